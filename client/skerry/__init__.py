@@ -1,0 +1,1 @@
+"""Skerry: train language models across network blocks."""

@@ -1,0 +1,61 @@
+"""The cluster as the service sees it."""
+
+from skerry.response import Response
+
+BLOCK_LABEL = "skerry/block"
+BLOCK_IFNAME_LABEL = "skerry/block-ifname"
+SOCKET_IFNAME_LABEL = "skerry/socket-ifname"
+
+DEFAULT_BLOCK = "default"
+"""The block of nodes that have no label."""
+
+
+class Devices(Response):
+    gpus: int = 0
+    free_gpus: int = 0
+    cpus: int = 0
+    """CPU slots: a rank on CPUs takes one."""
+    free_cpus: int = 0
+
+
+class Node(Devices):
+    id: str
+    address: str
+    block: str | None = None
+    block_ifname: str | None = None
+    socket_ifname: str | None = None
+    memory_bytes: int | None = None
+    """The host's memory, which its CPU slots share."""
+    gpu_memory_bytes: int | None = None
+    """Of one GPU; null where it is unknown."""
+    gpu_name: str | None = None
+
+
+class Block(Devices):
+    name: str
+    nodes: list[str]
+    """Node ids."""
+
+
+class ClusterInfo(Devices):
+    blocks: list[Block]
+    nodes: list[Node]
+    autoscaling: bool = False
+    dashboard_url: str | None = None
+
+
+class Check(Response):
+    """One finding of `skerry doctor`."""
+
+    name: str
+    """`versions`, `storage`, `interfaces` or `links`."""
+    ok: bool
+    nodes: list[str]
+    """Addresses."""
+    detail: str
+    """What was found; for a fault, also the fix."""
+
+
+class Diagnosis(Response):
+    ok: bool
+    checks: list[Check]

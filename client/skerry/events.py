@@ -1,0 +1,96 @@
+"""What happens to a job, in order."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, SerializeAsAny, TypeAdapter
+
+from skerry.job import JobState
+from skerry.plan import Plan
+from skerry.response import Response
+
+
+class Event(Response):
+    """An event of a type that this version does not know keeps its fields as extras."""
+
+    model_config = ConfigDict(extra="allow")
+
+    seq: int | None = None
+    """1, 2, 3... within a job. Only `end` has none."""
+    time: datetime | None = None
+    type: str
+
+
+class StateEvent(Event):
+    type: Literal["state"] = "state"
+    state: JobState
+    reason: str | None = None
+
+
+class EndEvent(Event):
+    """Closes a stream. It is not stored."""
+
+    type: Literal["end"] = "end"
+    state: JobState
+
+
+class PlanEvent(Event):
+    type: Literal["plan"] = "plan"
+    plan: Plan
+
+
+class DataEvent(Event):
+    """What the data came to, before the first step."""
+
+    type: Literal["data"] = "data"
+    documents: int
+    tokens: int
+    samples: int
+    eval_samples: int
+    steps: int
+    """The job's length, also where the spec gives it in epochs."""
+
+
+class WarningEvent(Event):
+    type: Literal["warning"] = "warning"
+    message: str
+
+
+class EvalEvent(Event):
+    type: Literal["eval"] = "eval"
+    step: int
+    loss: float | None
+
+
+class StepEvent(Event):
+    type: Literal["step"] = "step"
+    step: int
+    attempt: int
+    loss: float | None
+    """Null where it is not finite, as is `grad_norm`."""
+    grad_norm: float | None
+    lr: float
+    tokens: int
+    """Target tokens in the global batch."""
+    step_s: float
+    tokens_per_s: float
+    comm_wait_s: float
+    """The longest that any rank's compute stood waiting for communication."""
+    in_block_bytes: int
+    cross_block_bytes: int
+    """Payload in both directions, over all ranks."""
+    peak_memory_bytes: int
+    """On the fullest rank."""
+    mfu: float | None = None
+
+
+_Known = StateEvent | EndEvent | PlanEvent | DataEvent | WarningEvent | EvalEvent | StepEvent
+AnyEvent = Annotated[
+    Annotated[_Known, Field(discriminator="type")] | SerializeAsAny[Event],
+    Field(union_mode="left_to_right"),
+]
+_EVENTS: TypeAdapter[Event] = TypeAdapter(AnyEvent)
+
+
+def parse_event(data: dict[str, Any]) -> Event:
+    return _EVENTS.validate_python(data)

@@ -1,0 +1,73 @@
+"""A job as the service reports it."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from skerry.plan import Plan
+from skerry.response import Response
+
+Item = TypeVar("Item")
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether the job stays so until somebody acts. Streams and `wait()` end here."""
+        return self in ("paused", "succeeded", "failed", "cancelled")
+
+
+class Worker(Response):
+    rank: int
+    node: str
+    block: str
+    pid: int | None = None
+    """The process that trains."""
+
+
+class JobInfo(Response):
+    id: str
+    name: str
+    state: JobState
+    reason: str | None = None
+    """Why the job waits or failed."""
+    spec: dict[str, Any]
+    """With every default filled in."""
+    plan: Plan | None = None
+    step: int = 0
+    steps: int | None = None
+    """The job's length; null until the data is read, where the spec gives epochs."""
+    attempt: int = 0
+    """1 from the first start."""
+    workers: list[Worker] = []
+    warnings: list[str] = []
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class LogLine(Response):
+    rank: int
+    attempt: int
+    time: datetime
+    text: str
+
+
+class Artifact(Response):
+    path: str
+    size: int
+
+
+class Page(Response, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+    """Pass it as `cursor` for the next page; null on the last."""

@@ -1,0 +1,89 @@
+"""A plan: where each rank runs, which groups it joins, and what `auto` chose."""
+
+from typing import Literal
+
+from skerry.response import Response
+
+
+class Degrees(Response, frozen=True):
+    data: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    sequence: int = 1
+
+    @property
+    def workers(self) -> int:
+        return self.data * self.tensor * self.pipeline * self.sequence
+
+
+class Rank(Response):
+    rank: int
+    node: str
+    """The node's address."""
+    node_id: str
+    """Ray's id for the node."""
+    block: str
+    data: int
+    """This and the next three: the rank's index along each degree."""
+    tensor: int
+    pipeline: int
+    sequence: int
+    block_ifname: str | None = None
+    """The interface of the block's fabric, from the node's label."""
+    socket_ifname: str | None = None
+    """The interface that reaches every node, from the spec or else the node's label."""
+    memory_bytes: int = 0
+    """Estimated peak: `state_bytes`, activations and working space."""
+    state_bytes: int = 0
+    """Weights, gradients and optimizer state."""
+
+
+class Group(Response):
+    """Ranks that communicate, in the order of their index in the group.
+
+    | Kind | Ranks |
+    |---|---|
+    | `tensor`, `sequence`, `pipeline` | differ along that degree alone |
+    | `shard` | replicas of one piece of the model, in one block; they divide its gradient |
+    | `twin` | one from each `shard` group of a piece, whose parts of the gradient overlap |
+    | `embedding` | a pipeline's first and last, where they hold tied embeddings |
+    """
+
+    kind: str
+    ranks: list[int]
+    crosses_blocks: bool
+    network: str
+    """The NCCL network. With `auto`, NCCL chooses. On CPUs every group runs on gloo."""
+
+
+class Alternative(Response):
+    """A layout that `auto` weighed and did not choose."""
+
+    parallel: Degrees
+    device_microbatch_size: int | float
+    crosses_blocks: list[str]
+    """The kinds of group that would span blocks."""
+    memory_per_rank_bytes: int
+    cross_block_bytes: int
+    step_s: float
+
+
+class Plan(Response):
+    parallel: Degrees
+    device: Literal["cuda", "cpu"]
+    precision: Literal["fp32", "bf16"]
+    device_microbatch_size: int | float
+    bucket_cap_mb: float
+    stages: list[int]
+    """Decoder layers in each stage. Stage i runs on pipeline index i mod `parallel.pipeline`."""
+    ranks: list[Rank]
+    groups: list[Group]
+    """Every group of two ranks or more. Workers build exactly these."""
+    memory_per_rank_bytes: int
+    """Estimated, on the fullest rank."""
+    cross_block_bytes: int
+    """Estimated payload of a step, in both directions, over all ranks."""
+    step_s: float
+    """Estimated."""
+    alternatives: list[Alternative] = []
+    warnings: list[str] = []

@@ -1,0 +1,151 @@
+"""The whole spec, validated so that every fault shows at once."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, InitErrorDetails
+
+from skerry.faults import Fault, SpecError
+from skerry.spec.files import read_spec
+from skerry.spec.rules import DEGREES, broken_rules
+from skerry.spec.sections import (
+    DataSpec,
+    DistoptSpec,
+    ModelSpec,
+    MpSpec,
+    NetworkSpec,
+    OptimizerSpec,
+    ParallelSpec,
+    ResourcesSpec,
+    Section,
+    TrainSpec,
+)
+from skerry.spec.values import Auto, expects, fault
+
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+def _expand_auto(parallel: Any) -> Any:
+    return dict.fromkeys(DEGREES, "auto") if parallel == "auto" else parallel
+
+
+class JobSpec(Section):
+    name: Annotated[Name | None, expects("a line of up to 200 characters")] = None
+    """What lists and the dashboard call the job."""
+    model: ModelSpec
+    data: DataSpec
+    train: TrainSpec
+    optimizer: OptimizerSpec = OptimizerSpec()
+    parallel: Annotated[
+        ParallelSpec, BeforeValidator(_expand_auto, json_schema_input_type=ParallelSpec | Auto)
+    ] = ParallelSpec()
+    mp: MpSpec = MpSpec()
+    distopt: DistoptSpec = DistoptSpec()
+    network: NetworkSpec = NetworkSpec()
+    resources: ResourcesSpec = ResourcesSpec()
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """Validate plain data. Raises `SpecError`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise SpecError.from_validation(error) from None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
+        """Read YAML or JSON, then apply overrides such as `train.steps=10`. Raises `SpecError`."""
+        data, faults = read_spec(path, overrides)
+        try:
+            spec = cls.parse(data)
+        except SpecError as error:
+            raise SpecError(faults + error.errors) from None
+        if faults:
+            raise SpecError(faults)
+        return spec
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _report_every_fault(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        faults: list[Fault] = []
+        if isinstance(data, Mapping):
+            # An absent or empty section has its defaults, so a fault names the field that it lacks.
+            empty = {name for name in SECTIONS if data.get(name, {}) is None}
+            data = {"model": {}, "data": {}, "train": {}, **data, **{name: {} for name in empty}}
+        try:
+            spec = handler(data)
+        except ValidationError as error:
+            faults += map(_explain, error.errors())
+        faults += broken_rules(_sound_fields(data))
+        if faults:
+            raise ValidationError.from_exception_data(
+                cls.__name__,
+                [
+                    InitErrorDetails(type=fault(f.message), loc=(*f.field.split("."),), input=None)
+                    for f in faults
+                ],
+                hide_input=True,
+            )
+        return spec
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in JobSpec.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+
+
+@cache
+def _adapter(section: str, key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(SECTIONS[section].model_fields[key].rebuild_annotation())
+
+
+def _sound_fields(data: Any) -> dict[str, Any]:
+    """The value of each field that is valid taken alone."""
+    fields: dict[str, Any] = {}
+    if not isinstance(data, Mapping | JobSpec):
+        return fields
+    for name, section in SECTIONS.items():
+        given = dict(data).get(name, {})
+        given = _expand_auto(given) if name == "parallel" else given
+        if not isinstance(given, Mapping | BaseModel):
+            continue
+        for key, field in section.model_fields.items():
+            with suppress(ValidationError):
+                value = dict(given).get(key, field.default)
+                fields[f"{name}.{key}"] = _adapter(name, key).validate_python(value)
+    return fields
+
+
+def _explain(error: ErrorDetails) -> Fault:
+    path = [str(part) for part in error["loc"]]
+    message = {
+        "missing": "this field is required.",
+        "model_type": "expected a map of settings.",
+    }.get(error["type"], error["msg"])
+    if error["type"] == "extra_forbidden":
+        message = f"unknown key. {_suggestion(*path)}"
+    return Fault(field=".".join(path), message=message)
+
+
+def _suggestion(*path: str) -> str:
+    *section, key = path
+    siblings = list((SECTIONS[section[0]] if section else JobSpec).model_fields)
+    homes = [f"{name}.{key}" for name, other in SECTIONS.items() if key in other.model_fields]
+    if near := homes or difflib.get_close_matches(key.lower(), siblings, n=1):
+        return f"Did you mean {' or '.join(near)}?"
+    return f"The keys here are {', '.join(siblings)}."

@@ -1,0 +1,91 @@
+"""Rules that tie fields together. Each runs whenever the fields that it reads are sound."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from skerry.faults import Fault
+
+DEGREES = ("data", "tensor", "pipeline", "sequence")
+
+Fields = Mapping[str, Any]
+"""Values by dotted path. A field that has a fault of its own is absent."""
+
+
+def _model_is_described(fields: Fields) -> str | None:
+    if fields["model.name"] is None and "model_type" not in (fields["model.config"] or {}):
+        return "give a Hugging Face id or a folder, or a model.config with a model_type."
+    return None
+
+
+def _length_is_given_once(fields: Fields) -> str | None:
+    steps, epochs = fields["train.steps"], fields["train.epochs"]
+    if steps is None and epochs is None:
+        return "say how long to train, with train.steps or train.epochs."
+    if steps is not None and epochs is not None:
+        return f"{steps} steps and train.epochs {epochs} are both given. Keep one."
+    return None
+
+
+def _evaluation_has_data(fields: Fields) -> str | None:
+    if fields["train.eval_every"] is not None and fields["data.eval"] is None:
+        return "there is nothing to evaluate. Set data.eval, or remove this."
+    return None
+
+
+def _is_one(product: float) -> bool:
+    # The slack admits 0.3333 x 3, which is exactly 1e-4 from 1 before rounding.
+    return abs(product - 1) <= 1e-4 + 1e-12
+
+
+def _microbatch_is_whole_samples(fields: Fields) -> str | None:
+    size, sequence = fields["train.device_microbatch_size"], fields["parallel.sequence"]
+    if size == "auto" or (isinstance(size, int) and 1 <= size < 2**31):
+        return None
+    if sequence == "auto":
+        if 1e-6 < size < 1 and _is_one(size * round(1 / size)):
+            return None
+        return f"{size} x parallel.sequence auto cannot be 1. Write 1/n as a decimal, or auto."
+    if _is_one(size * sequence):
+        return None
+    share = f"{1 / sequence:.4g}"
+    if not _is_one(float(share) * sequence):
+        share = f"{1 / sequence:.6g}"
+    return (
+        f"{size} x parallel.sequence {sequence} is {size * sequence:.6g}, not 1. "
+        f"Write {share}, or auto."
+    )
+
+
+def _degrees_fill_the_workers(fields: Fields) -> str | None:
+    workers = fields["resources.workers"]
+    degrees = {name: fields[f"parallel.{name}"] for name in DEGREES}
+    given = {name: degree for name, degree in degrees.items() if degree != "auto"}
+    product = math.prod(given.values())
+    if workers is None or workers == product:
+        return None
+    factors = " x ".join(f"{name} {degree}" for name, degree in given.items())
+    if len(given) == len(degrees):
+        return f"{workers} is not parallel's {factors} = {product}. Write {product}, or remove it."
+    if workers % product:
+        return f"{workers} is not a multiple of parallel's {factors} = {product}. Change either."
+    return None
+
+
+RULES: dict[str, Callable[[Fields], str | None]] = {
+    "model.name": _model_is_described,
+    "train.steps": _length_is_given_once,
+    "train.eval_every": _evaluation_has_data,
+    "train.device_microbatch_size": _microbatch_is_whole_samples,
+    "resources.workers": _degrees_fill_the_workers,
+}
+
+
+def broken_rules(fields: Fields) -> Iterator[Fault]:
+    for field, rule in RULES.items():
+        try:
+            message = rule(fields)
+        except KeyError:
+            continue
+        if message:
+            yield Fault(field=field, message=message)

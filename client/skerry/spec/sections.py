@@ -1,0 +1,176 @@
+"""The sections of a job spec. Each field's docstring is its entry in the reference."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from skerry.spec.values import (
+    Auto,
+    Count,
+    Degree,
+    Finite,
+    NetworkName,
+    NonNegative,
+    OptionalCount,
+    OptionalText,
+    OptionalWireType,
+    Positive,
+    Sources,
+    Switch,
+    Whole,
+    WireType,
+    expects,
+    one_of,
+)
+
+Beta = Annotated[Finite, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ModelSpec(Section):
+    name: OptionalText = None
+    """A Hugging Face id or a folder."""
+    config: Annotated[dict[str, JsonValue] | None, expects("a map of settings, or null")] = None
+    """Overrides the named model's config. Alone it describes a new model, by `model_type`."""
+    tokenizer: OptionalText = None
+    """An id, a folder or `bytes`. Default: the model's own, or `bytes` for a new model."""
+
+
+class DataSpec(Section):
+    train: Annotated[Sources, expects("a file, folder, glob or URI, or a list of them")]
+    """A file, a folder, a glob, a URI, or a list of them."""
+    eval: Annotated[
+        Annotated[float, Field(gt=0, lt=1)] | Sources | None,
+        expects("sources as in data.train, or a fraction between 0 and 1"),
+    ] = None
+    """Held-out data: sources as for `train`, or the fraction of `train` to hold out."""
+    seq_len: Annotated[Whole, Field(ge=2), expects("a whole number from 2")] = 1024
+    """Tokens in a sample."""
+    shuffle: Switch = True
+    """Shuffle samples anew each epoch, by `train.seed`. Otherwise the order is the files'."""
+
+
+class TrainSpec(Section):
+    steps: OptionalCount = None
+    """Optimizer steps. Give this or `epochs`."""
+    epochs: Annotated[Whole | Positive | None, expects("a number above 0, or null")] = None
+    """Passes over the data, rounded up to whole steps."""
+    global_batch_size: Count = 8
+    """Samples in an optimizer step, whatever the layout."""
+    device_microbatch_size: Annotated[
+        int | Annotated[float, Field(allow_inf_nan=True)] | Auto,
+        Field(union_mode="left_to_right"),  # so that 2.0 is 2
+        expects("a whole number, a fraction or auto"),
+    ] = "auto"
+    """Samples that a device holds at once; 1/n with `parallel.sequence: n` is one sample a group.
+    `auto` picks a size that fits, and halves it if a rank runs out of memory."""
+    precision: Annotated[Literal["auto", "fp32", "bf16"], one_of("auto", "fp32", "bf16")] = "auto"
+    """`bf16` keeps fp32 master weights. `auto` is `bf16` on GPUs and `fp32` on CPUs."""
+    activation_checkpointing: Switch = False
+    """Recompute each layer's activations in the backward pass instead of keeping them."""
+    pipeline_schedule: Annotated[Literal["1f1b", "interleaved"], one_of("1f1b", "interleaved")] = (
+        "1f1b"
+    )
+    """`interleaved` gives each rank two stages: a smaller bubble for more traffic."""
+    compile: Switch = False
+    """Run each decoder layer through `torch.compile`."""
+    deterministic: Switch = False
+    """Use only kernels that repeat bit for bit. CPUs do so anyway."""
+    eval_every: OptionalCount = None
+    """Steps between evaluations, besides those before the first step and after the last."""
+    seed: Annotated[int, Field(ge=0, lt=2**63), expects("a whole number from 0")] = 0
+    """Decides the sample order, dropout and a new model's weights."""
+
+
+class OptimizerSpec(Section):
+    lr: NonNegative = 1e-4
+    """AdamW's peak learning rate."""
+    betas: Annotated[tuple[Beta, Beta], expects("two numbers from 0 and below 1")] = (0.9, 0.95)
+    """Decay rates of the two moments."""
+    eps: Annotated[Positive, expects("a number above 0")] = 1e-8
+    """Added to the update's denominator."""
+    weight_decay: NonNegative = 0.1
+    """Applies to parameters of two or more dimensions."""
+    clip_grad_norm: Annotated[Positive | None, expects("a number above 0, or null")] = 1.0
+    """The largest gradient norm that an update uses. `null` turns clipping off."""
+    schedule: Annotated[
+        Literal["constant", "linear", "cosine"], one_of("constant", "linear", "cosine")
+    ] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0), expects("a whole number from 0")] = 0
+    """Steps over which the learning rate rises to `lr`."""
+    min_lr_ratio: Annotated[Finite, Field(ge=0, le=1), expects("a number from 0 to 1")] = 0.1
+    """Where `linear` and `cosine` end, as a share of `lr`."""
+
+
+class ParallelSpec(Section):
+    data: Degree = "auto"
+    """Copies of the model. `auto` is what `resources.workers` leaves over, or 1 without it."""
+    tensor: Degree = 1
+    """Ranks that split each layer's matrices."""
+    pipeline: Degree = 1
+    """Ranks that split the layers."""
+    sequence: Degree = 1
+    """Ranks that split each sample's tokens."""
+
+
+class MpSpec(Section):
+    need_broadcast_data: Switch = True
+    """A tensor group's first rank reads the batch and broadcasts it. Otherwise each rank reads."""
+    async_allreduce: Switch = False
+    """Reduce a layer's input gradient while computing its weight gradient."""
+    sync_grad: Switch = False
+    """Make replicated parameters' gradients equal in the group, before the update."""
+    sync_param: Switch = False
+    """Make replicated parameters equal, master copies too, after the update."""
+    sync_moment: Switch = False
+    """Make replicated parameters' Adam moments equal, after the update."""
+    sync_mode: Annotated[Literal["broadcast", "average"], one_of("broadcast", "average")] = (
+        "broadcast"
+    )
+    """Whether the `sync_*` settings take the first rank's values or the group's mean."""
+
+
+class DistoptSpec(Section):
+    overlap_grad_sync: Switch = True
+    """Reduce each bucket of gradients during the last backward pass."""
+    overlap_param_sync: Switch = False
+    """Gather updated parameters during the next forward pass."""
+    bucket_cap_mb: Annotated[Positive | Auto, expects("a number above 0, or auto")] = "auto"
+    """The most MiB of fp32 gradient in a bucket. A larger parameter gets a bucket of its own."""
+    shard: Annotated[Literal["block", "all", "none"], one_of("block", "all", "none")] = "block"
+    """Who divides the optimizer state: the replicas in each block, all replicas, or nobody."""
+    grad_sync_dtype: WireType = "fp32"
+    """The type in which gradients travel."""
+    param_sync_dtype: OptionalWireType = None
+    """The type in which updated parameters travel. Default: their own."""
+    cross_block_dtype: OptionalWireType = None
+    """The type in which gradients cross blocks. Default: `grad_sync_dtype`."""
+
+
+class NetworkSpec(Section):
+    in_block: NetworkName = "auto"
+    """The NCCL network of groups inside a block: `IB`, `Socket`, a plugin's name, or `auto`."""
+    cross_block: NetworkName = "Socket"
+    """The NCCL network of groups that span blocks."""
+    socket_ifname: OptionalText = None
+    """The interface that reaches every node. Default: the node's label or `NCCL_SOCKET_IFNAME`."""
+    gpus_per_block: OptionalCount = None
+    """On unlabelled nodes, each run of so many devices (or CPU slots) is a block."""
+    placement: Annotated[
+        Literal["prefer_one_block", "require_one_block", "spread"],
+        one_of("prefer_one_block", "require_one_block", "spread"),
+    ] = "prefer_one_block"
+    """Take as few blocks as possible, wait for a single one, or take as many as possible."""
+
+
+class ResourcesSpec(Section):
+    device: Annotated[Literal["auto", "cuda", "cpu"], one_of("auto", "cuda", "cpu")] = "auto"
+    """`auto` is `cuda` if the cluster has GPUs."""
+    workers: OptionalCount = None
+    """The number of ranks. Default: the product of the `parallel` degrees."""
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31), expects("a whole number")] = 0
+    """Jobs of a higher priority start first."""

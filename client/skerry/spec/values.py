@@ -1,0 +1,50 @@
+"""The kinds of value that a spec holds, each with one sentence that says what it expects."""
+
+import reprlib
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic_core import PydanticCustomError
+
+Auto = Literal["auto"]
+
+
+def fault(message: str) -> PydanticCustomError:
+    return PydanticCustomError("spec", "{message}", {"message": message})
+
+
+def expects(wanted: str) -> WrapValidator:
+    """Report one fault for the field, where pydantic would give one for each member of a union."""
+
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            parsed = handler(value)
+        except ValidationError:
+            pass
+        else:
+            if isinstance(parsed, bool) == isinstance(value, bool):  # true is not 1, nor 1 true
+                return parsed
+        raise fault(f"expected {wanted}, got {reprlib.repr(value)}.")
+
+    return WrapValidator(check)
+
+
+def one_of(*choices: str) -> WrapValidator:
+    return expects(f"{', '.join(choices[:-1])} or {choices[-1]}")
+
+
+Whole = Annotated[int, Field(ge=1, lt=2**31)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[Finite, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Sources = Text | Annotated[list[Text], Field(min_length=1)]
+
+Switch = Annotated[bool, expects("true or false")]
+Count = Annotated[Whole, expects("a whole number from 1")]
+OptionalCount = Annotated[Whole | None, expects("a whole number from 1, or null")]
+Degree = Annotated[Whole | Auto, expects("a whole number from 1, or auto")]
+NonNegative = Annotated[Finite, Field(ge=0), expects("a number from 0")]
+OptionalText = Annotated[Text | None, expects("text, or null")]
+WireType = Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
+OptionalWireType = Annotated[Literal["fp32", "bf16"] | None, one_of("fp32", "bf16", "null")]
+NetworkName = Annotated[Text, expects("an NCCL network: IB, Socket or a plugin's name")]

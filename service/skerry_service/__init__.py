@@ -1,0 +1,1 @@
+"""The control plane: REST API, store, planner, scheduler and Ray cluster."""

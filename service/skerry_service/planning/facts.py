@@ -1,0 +1,47 @@
+"""What the planner is told about a model and a cluster's speed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """From a probe on a worker, since reading a config needs torch."""
+
+    model_type: str
+    splittable: bool
+    """Whether the runtime has the family's recipe for tensor, pipeline and sequence parallelism."""
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp: int
+    vocab: int
+    tied: bool
+    max_positions: int | None
+    """The longest sample that the model can take, where its positions are a table."""
+    parameters: int
+    """All of them, a tied matrix counted once."""
+    layer_query_parameters: int
+    """Of one layer: the query and output projections, which are split by query heads."""
+    layer_kv_parameters: int
+    """Of one layer: the key and value projections."""
+    layer_mlp_parameters: int
+    """Of one layer: what is split along the MLP's width."""
+    layer_replicated_parameters: int
+    """Of one layer: norms and output biases, which each rank of a tensor group holds whole."""
+    position_parameters: int
+    """A table of positions, whole on the first stage."""
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Measured on the cluster. Links are in bytes a second, each way; null is not measured."""
+
+    flops: float | None = None
+    """Of one rank's matrix products, in the device's usual precision, while its node is busy."""
+    in_node: float | None = None
+    in_block: float | None = None
+    cross_block: float | None = None
+    """Shared by all ranks of a block."""
+    cross_block_latency_s: float | None = None

@@ -1,0 +1,1 @@
+"""What runs on the nodes: the Ray actors and the training runtime."""

@@ -1,0 +1,17 @@
+"""The failures that a supervisor treats differently from a plain exception."""
+
+
+class InputError(Exception):
+    """The user's input is at fault, so trying again would not help."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}"
+
+
+class PeerError(Exception):
+    """Communication failed, most likely because another rank did first."""
