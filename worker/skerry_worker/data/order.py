@@ -1,0 +1,36 @@
+"""Which sample comes when. Plain arithmetic and a hash, so no library's version can change it."""
+
+import hashlib
+import math
+
+ROUNDS = 8
+
+
+def shuffled(position: int, size: int, seed: int, epoch: int) -> int:
+    """The item at `position` in this seed's and epoch's permutation of range(size).
+
+    A Feistel network permutes a square that holds the range, without ever listing it.
+    A result outside the range goes through again, which keeps the map one to one.
+    """
+    side = max(math.isqrt(size - 1) + 1, 4)  # a smaller square mixes badly
+    while True:
+        left, right = divmod(position, side)
+        for turn in range(ROUNDS):
+            noise = hashlib.blake2b(b"%d %d %d %d" % (seed, epoch, turn, right), digest_size=8)
+            left, right = right, (left + int.from_bytes(noise.digest(), "little")) % side
+        position = left * side + right
+        if position < size:
+            return position
+
+
+def held_out_row(index: int, held: int, total: int) -> int:
+    """Held-out samples are evenly spaced, so every source has its share, under any seed.
+
+    They start at the first row and never take the last, which may be mostly padding.
+    """
+    return index * total // held
+
+
+def kept_row(index: int, held: int, total: int) -> int:
+    """The rows that `held_out_row` leaves, in order."""
+    return ((index + 1) * total - 1) // (total - held)

@@ -1,0 +1,69 @@
+"""The job's tokenizer: the one that the spec names, the model's own, or plain bytes."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from skerry_worker.errors import InputError
+from skerry_worker.inputs import TOKENIZER_FILES, VOCABULARIES, model_folder
+
+BYTES = "bytes"
+END_OF_TEXT = "<|endoftext|>"
+
+
+def load_tokenizer(
+    model: dict[str, Any], storage: str
+) -> "transformers.PreTrainedTokenizerBase | None":
+    """None for a model that comes without one, which can still train on whole samples of ids."""
+    field, name = _choice(model)
+    if name == BYTES:
+        return _byte_tokenizer()
+    folder = model_folder(name, storage, field=field, weights=False)
+    # Given no vocabulary, transformers would make up an empty tokenizer.
+    if not any((folder / file).is_file() for file in VOCABULARIES):
+        if model["tokenizer"] is None:
+            return None
+        raise InputError(field, f"{name} holds no tokenizer, such as a tokenizer.json.")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise InputError(field, f"the tokenizer of {name} does not load: {error}") from error
+
+
+def tokenizer_fingerprint(model: dict[str, Any], storage: str) -> list[str]:
+    """Changes whenever the tokenizer's output might, and is far quicker than loading it."""
+    field, name = _choice(model)
+    if name == BYTES:
+        return [BYTES]
+    folder = model_folder(name, storage, field=field, weights=False)
+    files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
+    return [transformers.__version__, tokenizers.__version__, *map(_describe, files)]
+
+
+def _describe(path: Path) -> str:
+    return f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}"
+
+
+def _choice(model: dict[str, Any]) -> tuple[str, str]:
+    if model["tokenizer"] is not None:
+        return "model.tokenizer", model["tokenizer"]
+    return "model.name", model["name"] or BYTES
+
+
+def _byte_tokenizer() -> "transformers.PreTrainedTokenizerBase":
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
+    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {END_OF_TEXT: 256}, merges=[]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT
+    )

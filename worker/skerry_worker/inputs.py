@@ -1,0 +1,134 @@
+"""A local folder for the model that a spec names: an upload, a path or a Hugging Face id."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from glob import escape
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from skerry_worker.errors import InputError
+from skerry_worker.storage import node_cache
+from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload, stays_inside
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+)
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "config.json",  # picks the tokenizer's class
+)
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+Provide = Callable[[Sequence[str]], Path]
+"""Makes the files that match some patterns local, and returns their folder."""
+
+
+def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
+    """A folder with the config and the tokenizer and, if `weights`, the safetensors files.
+
+    Pickles and code are never fetched. Any number of ranks may call this at once.
+    """
+    provide: Provide
+    if name.startswith(SCHEME):
+        provide = partial(_from_upload, name, storage, field)
+    elif Path(name).is_absolute():
+        provide = partial(_from_disk, name, field)
+    else:
+        provide = partial(_from_hub, name, field)
+    wanted = [*TOKENIZER_FILES, "generation_config.json", WEIGHTS_INDEX]
+    folder = provide(wanted)
+    if not weights:
+        return folder
+    files = _weight_files(folder, name, field)
+    folder = provide([*wanted, *map(escape, files)])
+    for file in files:
+        if not (folder / file).is_file():
+            raise InputError(
+                field,
+                f"{name} has no {file}. Only safetensors weights are loaded: "
+                "save the model again with save_pretrained.",
+            )
+    return folder
+
+
+def _weight_files(folder: Path, name: str, field: str) -> list[str]:
+    if not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS]
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        files = sorted(
+            set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
+        )
+        if files and all(file.endswith(".safetensors") and stays_inside(file) for file in files):
+            return files
+    raise InputError(
+        field,
+        f"{WEIGHTS_INDEX} of {name} must map each weight to a safetensors file in its folder.",
+    )
+
+
+def _from_disk(name: str, field: str, patterns: Sequence[str]) -> Path:
+    if not Path(name).is_dir():
+        raise InputError(field, f"{name} is not a folder on the worker's node.")
+    return Path(name)
+
+
+def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) -> Path:
+    sha256, file_name = parse_upload(uri, field)
+    if file_name:
+        raise InputError(field, f"{file_name} is a file. Give the model's folder.")
+    folder = node_cache() / "folders" / hashlib.sha256(f"{storage} {sha256}".encode()).hexdigest()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in folder_map(sha256, storage, field).items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            target, link = fetch_upload(content, name, storage, field), folder / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if link.is_symlink() and not link.exists():  # its copy was cleared from the cache
+                link.unlink(missing_ok=True)
+            with suppress(FileExistsError):
+                link.symlink_to(target)
+    return folder
+
+
+def _from_hub(name: str, field: str, patterns: Sequence[str]) -> Path:
+    download = partial(huggingface_hub.snapshot_download, name, allow_patterns=list(patterns))
+    try:
+        with suppress(hub_errors.CachedRepoTreeNotFoundError, hub_errors.LocalEntryNotFoundError):
+            # Without the repository's listing, a partly cached model would pass for a whole one.
+            huggingface_hub.get_cached_repo_tree(name)
+            return Path(download(local_files_only=True))
+        return Path(download())
+    except hub_errors.HFValidationError:
+        problem = "is neither a folder nor a Hugging Face id, such as HuggingFaceTB/SmolLM2-135M."
+    except hub_errors.GatedRepoError:
+        problem = "is gated. Accept its terms on Hugging Face, and set HF_TOKEN on the workers."
+    except hub_errors.RepositoryNotFoundError:
+        problem = (
+            "is not on Hugging Face. Check the id; a private one needs HF_TOKEN on the workers."
+        )
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        problem = (
+            f"is not in this node's cache, and Hugging Face did not provide it ({cause}). "
+            "Check the id and the network, or give a folder."
+        )
+    raise InputError(field, f"{name} {problem}")

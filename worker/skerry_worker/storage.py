@@ -1,0 +1,134 @@
+"""The storage that nodes share: a folder, or any URI that fsspec knows.
+
+fsspec is imported for remote URIs only, so the runtime starts with just torch and transformers.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+DOWNLOAD_TIMEOUT_S = 3600
+
+
+def join(uri: str, *parts: str) -> str:
+    return "/".join([uri.removesuffix("/"), *parts])
+
+
+def node_cache() -> Path:
+    """Where this node keeps its copies of stored files."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
+
+
+def exists(uri: str) -> bool:
+    if path := _local(uri):
+        return path.exists()
+    filesystem, key = _remote(uri)
+    return bool(filesystem.exists(key))
+
+
+def names(uri: str) -> list[str]:
+    """What a folder holds, sorted, without hidden entries. An absent folder holds nothing."""
+    try:
+        if path := _local(uri):
+            found = [entry.name for entry in path.iterdir()]
+        else:
+            filesystem, key = _remote(uri)
+            found = [Path(entry).name for entry in filesystem.ls(key, detail=False)]
+    except FileNotFoundError:
+        return []
+    return sorted(name for name in found if not name.startswith("."))
+
+
+def remove(uri: str) -> None:
+    """Remove a file or a folder, if it is there."""
+    with suppress(FileNotFoundError):
+        if (path := _local(uri)) is None:
+            filesystem, key = _remote(uri)
+            filesystem.rm(key, recursive=True)
+        elif path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def fetch(uri: str) -> Path:
+    """A local path from which to read a file. A remote one is copied once for each node."""
+    if path := _local(uri):
+        path.stat()  # raises FileNotFoundError, as remote storage does
+        return path
+    filesystem, key = _remote(uri)
+    version = hashlib.sha256(f"{uri} {filesystem.ukey(key)}".encode()).hexdigest()
+    copy = node_cache() / "files" / version
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.with_suffix(".lock"), timeout=DOWNLOAD_TIMEOUT_S):
+        if not copy.exists():
+            with publish(str(copy)) as draft:
+                filesystem.get_file(key, str(draft))
+    return copy
+
+
+@contextmanager
+def publish(uri: str) -> Iterator[Path]:
+    """Yield a path at which to make a file or a folder, which then replaces what is at `uri`.
+
+    Nothing is published if the block raises, and a file appears whole or not at all. So does a
+    local folder. Object stores cannot rename, so there a folder appears file by file.
+    """
+    target = _local(uri)
+    # A rename cannot cross file systems, and the temporary folder may be in RAM.
+    workspace = target.parent if target else node_cache()
+    workspace.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=workspace) as scratch:
+        draft = Path(scratch, "new")
+        yield draft
+        if target:
+            _move(draft, target)
+        else:
+            _upload(draft, uri)
+
+
+def _move(draft: Path, target: Path) -> None:
+    for path in [*draft.rglob("*"), draft]:
+        _sync(path)
+    if target.is_dir():
+        target.rename(draft.with_name("old"))
+    draft.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _upload(draft: Path, uri: str) -> None:
+    filesystem, key = _remote(uri)
+    if draft.is_file():
+        filesystem.put_file(str(draft), key)
+        return
+    remove(uri)
+    for path in sorted(filter(Path.is_file, draft.rglob("*"))):
+        filesystem.put_file(str(path), join(key, path.relative_to(draft).as_posix()))
+
+
+def _local(uri: str) -> Path | None:
+    path = uri.removeprefix("file://")
+    return None if "://" in path else Path(path).absolute()
+
+
+def _remote(uri: str) -> tuple[Any, str]:
+    import fsspec
+
+    filesystem, key = fsspec.url_to_fs(uri)
+    filesystem.invalidate_cache()  # other nodes write here too
+    return filesystem, key
