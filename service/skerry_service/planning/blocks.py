@@ -1,0 +1,87 @@
+"""The cluster's devices of one kind, by block."""
+
+import ipaddress
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from skerry.cluster import DEFAULT_BLOCK, Node
+from skerry_service.planning.hardware import Device
+
+
+@dataclass(frozen=True)
+class Host:
+    """The devices that one node has in one block."""
+
+    node: Node
+    block: str
+    free: int
+    memory: int | None
+    """Of each GPU, or of the whole node for CPU slots."""
+
+
+Blocks = dict[str, list[Host]]
+
+
+def idle(nodes: Iterable[Node]) -> list[Node]:
+    """The same nodes with nothing running on them."""
+    return [n.model_copy(update={"free_gpus": n.gpus, "free_cpus": n.cpus}) for n in nodes]
+
+
+def devices(node: Node, device: Device) -> tuple[int, int]:
+    """How many the node has, and how many of them are free."""
+    return (node.gpus, node.free_gpus) if device == "cuda" else (node.cpus, node.free_cpus)
+
+
+def find_blocks(nodes: Iterable[Node], device: Device, per_block: int | None) -> Blocks:
+    blocks: Blocks = {}
+    counted = 0
+    for node in sorted(nodes, key=_by_address):
+        total, free = devices(node, device)
+        if node.block or not per_block:
+            parts = {node.block or DEFAULT_BLOCK: total}
+        else:
+            parts = dict(_cut(counted, counted + total, per_block))
+            counted += total
+        memory = node.gpu_memory_bytes if device == "cuda" else node.memory_bytes
+        # Ray tells how many devices are free, not which. Taking them to be those of the node's
+        # largest parts lets a second job have the shape that the first one got.
+        for block, size in sorted(parts.items(), key=lambda part: -part[1]):
+            if (taken := min(size, free)) > 0:
+                blocks.setdefault(block, []).append(Host(node, block, taken, memory or None))
+                free -= taken
+    return blocks
+
+
+def free_devices(blocks: Blocks) -> list[int]:
+    return [sum(host.free for host in hosts) for hosts in blocks.values()]
+
+
+def with_room(blocks: Blocks, device: Device, rank_bytes: int) -> Blocks:
+    """Only the devices whose memory holds a rank of this size."""
+    roomy: Blocks = {}
+    seated: dict[str, int] = {}
+    for block, hosts in blocks.items():
+        for host in hosts:
+            room = host.free
+            if host.memory and device == "cpu":
+                room = min(room, host.memory // rank_bytes - seated.get(host.node.id, 0))
+                seated[host.node.id] = seated.get(host.node.id, 0) + room
+            if room and rank_bytes <= (host.memory or rank_bytes):
+                roomy.setdefault(block, []).append(replace(host, free=room))
+    return roomy
+
+
+def _cut(start: int, stop: int, per_block: int) -> Iterator[tuple[str, int]]:
+    while start < stop:
+        index = start // per_block
+        end = min(stop, (index + 1) * per_block)
+        yield f"{DEFAULT_BLOCK}-{index}", end - start
+        start = end
+
+
+def _by_address(node: Node) -> tuple[float, int, str, str]:
+    try:
+        address = ipaddress.ip_address(node.address)
+    except ValueError:
+        return float("inf"), 0, node.address, node.id
+    return address.version, int(address), "", node.id

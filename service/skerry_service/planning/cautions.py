@@ -1,0 +1,80 @@
+"""A plan's warnings: what will be slow, and settings that change nothing in its layout."""
+
+from collections.abc import Iterator
+
+from skerry.cluster import Node
+from skerry.plan import Group
+from skerry.spec.sections import DistoptSpec, MpSpec
+from skerry_service.planning.batches import ceil_div
+from skerry_service.planning.blocks import devices
+from skerry_service.planning.search import Candidate
+
+
+def cautions(chosen: Candidate, groups: list[Group], nodes: list[Node]) -> list[str]:
+    spec = chosen.pieces.workload.spec
+    unused: dict[str, str] = {}
+    for paths, why in _without_effect(chosen, groups, nodes):
+        for path in paths:
+            name, key = path.split(".")
+            section = getattr(spec, name)
+            if getattr(section, key) != type(section).model_fields[key].default:
+                unused.setdefault(path, f"{path} has no effect: {why}.")
+    return [*_waste(chosen, groups), *unused.values()]
+
+
+def _waste(chosen: Candidate, groups: list[Group]) -> Iterator[str]:
+    degrees, work = chosen.layout.degrees, chosen.pieces.workload
+    for kind in ("tensor", "sequence"):
+        if any(group.kind == kind and group.crosses_blocks for group in groups):
+            yield (
+                f"A {kind} group spans blocks, so every layer waits for the slow link. Choose "
+                "degrees whose parallel.tensor x parallel.sequence (now "
+                f"{degrees.tensor} x {degrees.sequence}) divides the devices of a block."
+            )
+    batch = work.spec.train.global_batch_size
+    if degrees.data > batch:
+        yield (
+            f"parallel.data {degrees.data} is more than train.global_batch_size {batch}, "
+            "so some replicas have no sample. Raise the batch, or use fewer workers."
+        )
+    samples, size = ceil_div(batch, degrees.data), work.spec.train.device_microbatch_size
+    if size != "auto" and round(size * degrees.sequence) > samples:
+        effect = "the rest is padding" if degrees.pipeline > 1 else "it runs as one smaller one"
+        yield (
+            f"train.device_microbatch_size {size} asks for a microbatch of "
+            f"{round(size * degrees.sequence)} samples, but a replica has {samples}: {effect}."
+        )
+
+
+def _without_effect(
+    chosen: Candidate, groups: list[Group], nodes: list[Node]
+) -> Iterator[tuple[list[str], str]]:
+    degrees, work = chosen.layout.degrees, chosen.pieces.workload
+    mp, distopt, kinds = work.spec.mp, work.spec.distopt, {group.kind for group in groups}
+    if degrees.tensor == 1:
+        yield [f"mp.{key}" for key in MpSpec.model_fields], "parallel.tensor is 1"
+    if not (mp.sync_grad or mp.sync_param or mp.sync_moment):
+        yield ["mp.sync_mode"], "mp.sync_grad, mp.sync_param and mp.sync_moment are all off"
+    if degrees.pipeline == 1:
+        yield ["train.pipeline_schedule"], "parallel.pipeline is 1"
+
+    gathering = ["distopt.overlap_param_sync", "distopt.param_sync_dtype"]
+    if degrees.data * degrees.sequence == 1:
+        why = "parallel.data and parallel.sequence are 1, so there are no replicas to reduce over"
+        yield [f"distopt.{key}" for key in DistoptSpec.model_fields], why
+    if distopt.shard == "none":
+        yield gathering, "with distopt.shard none, no parameters are gathered"
+    if "twin" not in kinds:
+        why = "no gradient is reduced across blocks"
+        yield ["distopt.cross_block_dtype"] + ["distopt.shard"] * (distopt.shard == "all"), why
+    if "shard" not in kinds and distopt.shard != "all":
+        yield gathering, "each replica is alone in its block, so no parameters are gathered"
+
+    if work.device == "cpu":
+        yield ["network.in_block", "network.cross_block"], "on CPUs every group runs on gloo"
+    if not any(group.crosses_blocks for group in groups):
+        yield ["network.cross_block"], "no group spans blocks"
+    if all(group.crosses_blocks for group in groups):
+        yield ["network.in_block"], "no group lies inside a block"
+    if all(node.block for node in nodes if devices(node, work.device)[0]):
+        yield ["network.gpus_per_block"], "every node has a skerry/block label, which decides"

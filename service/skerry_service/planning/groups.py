@@ -1,0 +1,47 @@
+"""The process groups of a layout."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import product
+
+from skerry.plan import Group
+from skerry.spec.sections import NetworkSpec
+from skerry_service.planning.layout import Layout
+
+
+def groups(layout: Layout, tied: bool, network: NetworkSpec) -> list[Group]:
+    blocks = layout.seating.blocks
+    found = []
+    for kind, ranks in _members(layout, tied):
+        if len(ranks) > 1:
+            crosses = len({blocks[rank] for rank in ranks}) > 1
+            name = network.cross_block if crosses else network.in_block
+            found.append(Group(kind=kind, ranks=ranks, crosses_blocks=crosses, network=name))
+    return found
+
+
+def _members(layout: Layout, tied: bool) -> Iterator[tuple[str, list[int]]]:
+    degrees, rank = layout.degrees, layout.rank
+    data, stages = range(degrees.data), range(degrees.pipeline)
+    sequence, tensor = range(degrees.sequence), range(degrees.tensor)
+    for d, p, s in product(data, stages, sequence):
+        yield "tensor", [rank(d, p, s, t) for t in tensor]
+    for d, p, t in product(data, stages, tensor):
+        yield "sequence", [rank(d, p, s, t) for s in sequence]
+    for d, s, t in product(data, sequence, tensor):
+        yield "pipeline", [rank(d, p, s, t) for p in stages]
+        if tied and len(stages) > 1:
+            yield "embedding", [rank(d, 0, s, t), rank(d, stages[-1], s, t)]
+    shards = [island.copies for island in layout.islands]
+    for kind, sets in (("shard", shards), ("twin", _twins(shards))):
+        for p, t, copies in product(stages, tensor, sets):
+            yield kind, [layout.rank_in_copy(copy, p, t) for copy in copies]
+
+
+def _twins(shards: list[list[int]]) -> list[list[int]]:
+    """Cut [0, 1) wherever any shard begins. For each segment, its owner in each island."""
+    cuts = sorted({Fraction(i, n) for n in set(map(len, shards)) for i in range(n)})
+    return [
+        [copies[cut.numerator * len(copies) // cut.denominator] for copies in shards]
+        for cut in cuts
+    ]

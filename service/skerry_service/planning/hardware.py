@@ -1,0 +1,85 @@
+"""Every constant of the cost model. Measured speeds replace the defaults."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from skerry_service.planning.facts import Speeds
+
+Device = Literal["cuda", "cpu"]
+
+MIB = 2**20
+
+OVERLAP = 0.6
+"""The share of a pass that hides communication: buckets are ready only as it goes."""
+BUCKETS = 16
+"""Buckets to aim for, so that little is left to reduce when the backward pass ends."""
+BUCKET_LATENCIES = 20
+"""A bucket takes at least so many of its link's latencies to send."""
+BUCKET_MIB = (1, 128)
+UNEVEN_MICROBATCHES = 1.03
+"""How much faster a size must be to win over one that divides a replica's samples."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The first five fields are those of `Speeds`."""
+
+    flops: float
+    in_node: float
+    in_block: float
+    cross_block: float
+    cross_block_latency_s: float
+    latency_s: float
+    """Of a collective inside a block."""
+    efficiency: float
+    """The share of `flops` that a whole layer reaches."""
+    fp32_slowdown: float
+    overhead_tokens: int
+    """A microbatch's fixed cost, as the tokens that take as long."""
+    microbatch_tokens: int
+    """Beyond this many tokens on a rank, a larger microbatch is no faster."""
+    updates_per_s: float
+    """Parameters that AdamW updates."""
+    loss_logits: int
+    """Logits that the chunked loss holds at once."""
+    runtime_bytes: int
+    """What a rank takes before it holds a model."""
+
+
+DEFAULTS: dict[Device, Hardware] = {
+    "cpu": Hardware(
+        flops=4e10,
+        in_node=1e9,
+        in_block=1e9,
+        cross_block=1.25e8,
+        cross_block_latency_s=5e-4,
+        latency_s=3e-4,
+        efficiency=0.75,
+        fp32_slowdown=1,
+        overhead_tokens=32,
+        microbatch_tokens=2048,
+        updates_per_s=2e8,
+        loss_logits=2**24,
+        runtime_bytes=400 * MIB,
+    ),
+    "cuda": Hardware(
+        flops=3e14,
+        in_node=1.5e11,
+        in_block=2.5e10,
+        cross_block=3e9,
+        cross_block_latency_s=2e-4,
+        latency_s=2e-5,
+        efficiency=0.6,
+        fp32_slowdown=12,
+        overhead_tokens=512,
+        microbatch_tokens=16384,
+        updates_per_s=4e10,
+        loss_logits=2**27,
+        runtime_bytes=2048 * MIB,
+    ),
+}
+
+
+def hardware(device: Device, speeds: Speeds) -> Hardware:
+    measured = {name: value for name, value in asdict(speeds).items() if value}
+    return replace(DEFAULTS[device], **measured)

@@ -1,0 +1,106 @@
+"""Choose a layout, and write it out as a plan."""
+
+import math
+
+from skerry.cluster import Node
+from skerry.plan import Alternative, Plan, Rank
+from skerry.spec import JobSpec
+from skerry_service.planning.blocks import find_blocks, free_devices, idle
+from skerry_service.planning.cautions import cautions
+from skerry_service.planning.degrees import fixed_degrees
+from skerry_service.planning.facts import ModelShape, Speeds
+from skerry_service.planning.groups import groups
+from skerry_service.planning.memory import rank_bytes
+from skerry_service.planning.refusals import out_of_memory, too_busy, too_large
+from skerry_service.planning.search import Candidate, Search, capacity
+from skerry_service.planning.workload import Workload
+
+RUNNERS_UP = 5
+UNMEASURED = Speeds()
+
+
+def plan(spec: JobSpec, shape: ModelShape, nodes: list[Node], speeds: Speeds = UNMEASURED) -> Plan:
+    """The fastest layout on the nodes' free devices.
+
+    Raises `SpecError` if the job can never run as written, and `Shortage` if it lacks devices.
+    """
+    work = Workload.on(nodes, spec, shape, speeds)
+    chosen, *others = _ranked(work, nodes)
+    listed = groups(chosen.layout, shape.tied, spec.network)
+    return Plan(
+        parallel=chosen.layout.degrees,
+        device=work.device,
+        precision=work.precision,
+        device_microbatch_size=chosen.batches.size,
+        bucket_cap_mb=chosen.timing.bucket_cap_mb,
+        stages=chosen.pieces.stages,
+        ranks=_ranks(chosen),
+        groups=listed,
+        memory_per_rank_bytes=chosen.peak_bytes,
+        cross_block_bytes=chosen.timing.cross_block_bytes(chosen.batches),
+        step_s=chosen.step_s,
+        alternatives=[_alternative(other) for other in others[:RUNNERS_UP]],
+        warnings=cautions(chosen, listed, nodes),
+    )
+
+
+def _ranked(work: Workload, nodes: list[Node]) -> list[Candidate]:
+    """The idle cluster settles the job's size and whether groups may straddle, not today's load."""
+    fixed, given = fixed_degrees(work), work.spec.resources.workers
+    per_block = work.spec.network.gpus_per_block
+    whole = find_blocks(idle(nodes), work.device, per_block)
+    workers = given or math.prod(fixed.values())
+    if workers > capacity(work, whole):
+        raise too_large(work, workers, whole)
+
+    search = Search(work, fixed, whole)
+    ranked = search.ranked(workers) if given else search.on_fewest_workers()
+    if not ranked:
+        raise out_of_memory(search, workers)
+
+    free = find_blocks(nodes, work.device, per_block)
+    if sum(free_devices(free)) == sum(free_devices(whole)):
+        return ranked
+    ideal = ranked[0].layout
+    workers = ideal.degrees.workers
+    ranked = Search(work, fixed, free).ranked(workers) if workers <= capacity(work, free) else []
+    if not ranked or ranked[0].layout.straddles > ideal.straddles:
+        raise too_busy(work, workers, free, whole)
+    return ranked
+
+
+def _ranks(chosen: Candidate) -> list[Rank]:
+    layout, network = chosen.layout, chosen.pieces.workload.spec.network
+    held = rank_bytes(chosen.pieces, layout, chosen.batches)
+    ranks = []
+    for data, pipeline, sequence, tensor in layout.indices():
+        rank = layout.rank(data, pipeline, sequence, tensor)
+        host = layout.seating.hosts[rank]
+        ranks.append(
+            Rank(
+                rank=rank,
+                node=host.node.address,
+                node_id=host.node.id,
+                block=host.block,
+                data=data,
+                tensor=tensor,
+                pipeline=pipeline,
+                sequence=sequence,
+                block_ifname=host.node.block_ifname,
+                socket_ifname=network.socket_ifname or host.node.socket_ifname,
+                state_bytes=held[rank][0],
+                memory_bytes=held[rank][1],
+            )
+        )
+    return sorted(ranks, key=lambda rank: rank.rank)
+
+
+def _alternative(other: Candidate) -> Alternative:
+    return Alternative(
+        parallel=other.layout.degrees,
+        device_microbatch_size=other.batches.size,
+        crosses_blocks=other.timing.crossing,
+        memory_per_rank_bytes=other.peak_bytes,
+        cross_block_bytes=other.timing.cross_block_bytes(other.batches),
+        step_s=other.step_s,
+    )

@@ -1,0 +1,131 @@
+"""Why a job cannot start, and what would let it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from skerry.faults import SkerryError, SpecError
+from skerry.plan import Degrees
+from skerry_service.planning.blocks import Blocks, free_devices
+from skerry_service.planning.degrees import SPLITS
+from skerry_service.planning.hardware import Device
+from skerry_service.planning.search import Search, capacity
+from skerry_service.planning.workload import Workload
+
+LARGEST_ADVISED = 1024
+"""Devices in the imagined cluster on which a layout is sought when the real one holds none."""
+
+
+class Shortage(SkerryError):
+    """Too few devices are free. `ever` is false if even the idle cluster has too few."""
+
+    def __init__(self, message: str, device: Device, workers: int, ever: bool) -> None:
+        super().__init__(message, device, workers, ever)
+        self.message, self.device, self.workers, self.ever = message, device, workers, ever
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def too_large(work: Workload, workers: int, whole: Blocks) -> Shortage:
+    needs, total = _devices(workers, work.device), sum(free_devices(whole))
+    message = f"The job needs {needs}, and the cluster has {total}."
+    if workers <= total:
+        message = (
+            f"The job needs {needs} in one block (network.placement is require_one_block), "
+            f"and the largest block has {capacity(work, whole)}."
+        )
+    return Shortage(message, work.device, workers, ever=False)
+
+
+def too_busy(work: Workload, workers: int, free: Blocks, whole: Blocks) -> Shortage:
+    count = sum(free_devices(free))
+    needs = _devices(workers, work.device)
+    has = f"the cluster has {count} of {sum(free_devices(whole))} free"
+    if work.spec.network.placement == "require_one_block" and workers > capacity(work, free):
+        needs += " in one block"
+        has = f"no block has more than {capacity(work, free)} free"
+    elif workers <= count:
+        has = (
+            f"the {count} that are free lack the memory, "
+            "or would split a tensor or sequence group across blocks"
+        )
+    return Shortage(f"The job needs {needs}, and {has}.", work.device, workers, ever=True)
+
+
+def out_of_memory(search: Search, workers: int) -> SpecError:
+    work = search.work
+    most = max(host.memory or 0 for hosts in search.blocks.values() for host in hosts)
+    room = (
+        f"too few GPUs have that (the largest has {_gib(most)})"
+        if work.device == "cuda"
+        else f"ranks share their host's memory (the largest has {_gib(most)})"
+    )
+    advice = next(_advice(search, workers), "Use a smaller model, or a shorter data.seq_len.")
+    return SpecError.at(
+        "parallel",
+        f"the job does not fit in memory: on {_devices(workers, work.device)} a rank needs "
+        f"about {_gib(search.smallest_peak(workers))}, and {room}. {advice}",
+    )
+
+
+def _advice(search: Search, workers: int) -> Iterator[str]:
+    """Settings that fit: in the job's own degrees, then in others, then on a larger cluster."""
+    changes: list[dict[str, Any]] = [
+        {"train.device_microbatch_size": "auto"},
+        {"train.device_microbatch_size": "auto", "train.activation_checkpointing": True},
+    ]
+    changes.append(changes[-1] | {"distopt.shard": "all"})
+    unsplit = {} if search.work.shape.splittable else dict.fromkeys(SPLITS, 1)
+    for change in changes:
+        work, settings = _changed(search.work, change)
+        if settings and Search(work, search.fixed, search.blocks).ranked(workers):
+            yield f"It fits with {settings}."
+    for blocks, change in [
+        *((search.blocks, change) for change in changes),
+        (_enlarged(search.blocks), changes[-1] | {"network.placement": "prefer_one_block"}),
+    ]:
+        work, settings = _changed(search.work, change)
+        if found := Search(work, unsplit, blocks).on_fewest_workers():
+            degrees = found[0].layout.degrees
+            where = "" if blocks is search.blocks else ", with more nodes like these"
+            yield (
+                f"It fits with {', '.join(filter(None, [_yaml(degrees), settings]))} "
+                f"on {_devices(degrees.workers, work.device)}{where}."
+            )
+
+
+def _changed(work: Workload, change: dict[str, Any]) -> tuple[Workload, str]:
+    """The workload with these settings, and those of them that are news, in words."""
+    spec, news = work.spec.model_copy(deep=True), []
+    for path, value in change.items():
+        section, key = path.split(".")
+        if getattr(getattr(spec, section), key) != value:
+            setattr(getattr(spec, section), key, value)
+            news.append(f"{path}: {str(value).lower()}")
+    return replace(work, spec=spec), ", ".join(news)
+
+
+def _enlarged(blocks: Blocks) -> Blocks:
+    times = math.ceil(LARGEST_ADVISED / sum(free_devices(blocks)))
+    return {
+        name: [
+            replace(host, node=host.node.model_copy(update={"id": f"{host.node.id}/{copy}"}))
+            for copy in range(times)
+            for host in hosts
+        ]
+        for name, hosts in blocks.items()
+    }
+
+
+def _yaml(degrees: Degrees) -> str:
+    return f"parallel: {{{', '.join(f'{name}: {degree}' for name, degree in degrees)}}}"
+
+
+def _devices(count: int, device: Device) -> str:
+    return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'' if count == 1 else 's'}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"
