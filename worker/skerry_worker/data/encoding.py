@@ -81,11 +81,8 @@ class Encoder:
         """The end of a word that no token crosses, and the number of tokens in its context."""
         for match in islice(WORD_END.finditer(text, start, stop), 8):
             cut = match.start()
-            around = text[cut - CONTEXT_CHARACTERS : cut + CONTEXT_CHARACTERS]
-            [before], [both] = (
-                self._tokenize([around[:CONTEXT_CHARACTERS]]),
-                self._tokenize([around]),
-            )
+            context = text[cut - CONTEXT_CHARACTERS : cut]
+            before, both = self._tokenize([context, context + text[cut : cut + CONTEXT_CHARACTERS]])
             if both[: len(before)] == before:
                 return cut, len(before)
         return None

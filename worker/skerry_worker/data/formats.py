@@ -1,6 +1,7 @@
 """A reader for each file format, chosen by the file's name."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
@@ -9,6 +10,7 @@ from skerry_worker.data.documents import Document, document_from_row
 from skerry_worker.data.sources import Source
 
 Reader = Callable[[Source], Iterator[Document]]
+LEADING_BLANK_LINES = re.compile(r"\A[ \t\n]*\n")
 
 
 def _read_text(source: Source) -> Iterator[Document]:
@@ -16,15 +18,15 @@ def _read_text(source: Source) -> Iterator[Document]:
 
 
 def _trimmed(blocks: Iterator[str]) -> Iterator[str]:
-    """The text without empty lines at either end, and with its last newline."""
-    started, newlines = False, 0
+    """The text without blank lines at either end, and with its last newline."""
+    started, blank = False, ""
     for block in blocks:
-        if body := block.rstrip("\n"):
-            yield "\n" * newlines + body if started else body.lstrip("\n")
-            started, newlines = True, 0
-        newlines += len(block) - len(body)
+        if body := block.rstrip(" \t\n"):
+            yield blank + body if started else LEADING_BLANK_LINES.sub("", blank + body)
+            started, blank = True, ""
+        blank += block[len(body) :]
     if started:
-        yield "\n"
+        yield blank.partition("\n")[0] + "\n"
 
 
 def _read_jsonl(source: Source) -> Iterator[Document]:

@@ -1,0 +1,92 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skerry_worker.data.order import held_out_row, kept_row, shuffled
+from skerry_worker.errors import InputError
+
+seeded = settings(derandomize=True, deadline=None, max_examples=50)
+
+
+@pytest.fixture
+def numbered(write):
+    """A file of samples whose ids are their own numbers."""
+    return lambda count: write(f"{count}.jsonl", [{"input_ids": [n] * 8} for n in range(count)])
+
+
+def numbers(batch):
+    return batch[0, :, 0].tolist()
+
+
+@seeded
+@given(size=st.integers(1, 200), seed=st.integers(0, 2**63 - 1), epoch=st.integers(0, 1000))
+def test_an_epoch_is_a_permutation(size, seed, epoch):
+    assert sorted(shuffled(at, size, seed, epoch) for at in range(size)) == list(range(size))
+
+
+@seeded
+@given(held=st.integers(0, 100), kept=st.integers(1, 100))
+def test_each_sample_is_either_held_out_or_kept(held, kept):
+    total = held + kept
+    training = [kept_row(at, held, total) for at in range(kept)]
+    evaluation = [held_out_row(at, held, total) for at in range(held)]
+    assert training == sorted(training)
+    assert sorted(training + evaluation) == list(range(total))
+
+
+def test_the_order_never_changes_between_releases():
+    assert [shuffled(at, 10, seed=0, epoch=0) for at in range(10)] == [9, 5, 4, 3, 7, 1, 2, 0, 6, 8]
+    assert shuffled(123, 10**15, seed=7, epoch=2) == 104286618356104
+
+
+def test_all_orders_of_a_tiny_dataset_are_about_as_likely():
+    orders = Counter(tuple(shuffled(at, 3, seed, 0) for at in range(3)) for seed in range(600))
+    assert len(orders) == 6
+    assert all(70 < count < 130 for count in orders.values())
+
+
+def test_each_epoch_and_each_seed_shuffles_afresh(load, numbered):
+    _, samples = load(numbered(20), shuffle=True)
+    _, reseeded = load(numbered(20), shuffle=True, train={"steps": 1, "seed": 1})
+    orders = [samples.train(0, 20), samples.train(20, 40), reseeded.train(0, 20)]
+    assert all(sorted(numbers(order)) == list(range(20)) for order in orders)
+    assert len({tuple(numbers(order)) for order in orders}) == 3
+
+
+def test_resuming_twice_inside_a_shuffled_second_epoch_skips_and_repeats_nothing(load, numbered):
+    def opened():
+        return load(numbered(10), shuffle=True)[1]
+
+    parts = [numbers(opened().train(*span)) for span in [(0, 13), (13, 17), (17, 30)]]
+    assert [number for part in parts for number in part] == numbers(opened().train(0, 30))
+
+
+def test_without_shuffling_every_epoch_is_in_file_order(load, numbered):
+    assert numbers(load(numbered(3))[1].train(1, 7)) == [1, 2, 0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(("fraction", "held"), [(0.001, 1), (0.3, 3), (0.999, 9)])
+def test_a_fraction_holds_out_at_least_one_sample_and_never_all(load, numbered, fraction, held):
+    dataset, samples = load(numbered(10), eval=fraction, shuffle=True)
+    assert (dataset["samples"], dataset["eval_samples"]) == (10 - held, held)
+    trained, evaluated = set(numbers(samples.train(0, 30))), numbers(samples.eval(0, held))
+    assert sorted([*trained, *evaluated]) == list(range(10))
+
+
+def test_a_single_sample_cannot_be_split(load, numbered):
+    with pytest.raises(InputError, match=r"data\.eval: .*just one sample"):
+        load(numbered(1), eval=0.5)
+
+
+def test_workers_that_do_not_divide_the_eval_set_read_each_sample_once(load, numbered):
+    _, samples = load(numbered(2), eval=numbered(5), shuffle=True)
+    shares = [numbers(samples.eval(2 * rank, 2 * rank + 2)) for rank in range(4)]
+    assert shares == [[0, 1], [2, 3], [4], []]
+
+
+@pytest.mark.parametrize(("epochs", "batch", "steps"), [(1, 8, 13), (1.1, 1, 110), (0.001, 8, 1)])
+def test_epochs_round_up_to_whole_steps(load, numbered, epochs, batch, steps):
+    dataset, _ = load(numbered(100), train={"epochs": epochs, "global_batch_size": batch})
+    assert dataset["steps"] == steps

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+
+from skerry_worker.storage import exists, fetch, join, names, publish, remove
+
+
+@pytest.fixture(params=["", "file://", "memory://"])
+def root(request, tmp_path):
+    uri = f"{request.param}{tmp_path}/root"
+    yield uri
+    remove(uri)
+
+
+def put(uri, text):
+    with publish(uri) as draft:
+        draft.write_text(text)
+
+
+def test_a_file_appears_only_when_its_block_ends_well(root):
+    uri = join(root, "a", "b")
+    with publish(uri) as draft:
+        draft.write_text("whole")
+        assert not exists(uri)
+        assert names(join(root, "a")) == []
+    with pytest.raises(ZeroDivisionError), publish(uri) as draft:
+        draft.write_text("half")
+        raise ZeroDivisionError
+    assert fetch(uri).read_text() == "whole"
+
+
+def test_a_folder_replaces_the_one_before(root):
+    put(join(root, "model", "stale"), "old")
+    with publish(join(root, "model")) as draft:
+        (draft / "inner").mkdir(parents=True)
+        (draft / "inner" / "file").write_text("new")
+    assert names(root) == ["model"]
+    assert names(join(root, "model")) == ["inner"]
+    assert fetch(join(root, "model/inner/file")).read_text() == "new"
+
+
+def test_a_file_is_fetched_once_until_it_changes(root):
+    put(uri := join(root, "file"), "one")
+    assert fetch(uri).stat().st_ino == fetch(uri).stat().st_ino
+    put(uri, "two")
+    assert fetch(uri).read_text() == "two"
+
+
+def test_what_is_removed_is_gone_and_may_be_removed_again(root):
+    put(uri := join(root, "folder", "file"), "text")
+    remove(join(root, "folder"))
+    remove(uri)
+    with pytest.raises(FileNotFoundError):
+        fetch(uri)
+
+
+def test_local_storage_needs_no_fsspec(tmp_path):
+    program = (
+        "import sys; sys.modules['fsspec'] = None\n"
+        "from skerry_worker.data import samples; from skerry_worker import storage\n"
+        "with storage.publish(sys.argv[1]) as draft: draft.write_text('done')"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "file"], check=True, timeout=60)
+    assert (tmp_path / "file").read_text() == "done"

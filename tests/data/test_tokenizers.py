@@ -1,0 +1,96 @@
+from pydoc_data.topics import topics
+
+import pytest
+import tokenizers
+import transformers
+
+from skerry_worker.data.documents import Document
+from skerry_worker.data.encoding import Encoder
+from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.errors import InputError
+
+SMOL = {"name": "HuggingFaceTB/SmolLM2-135M", "tokenizer": None}
+PROSE = topics["specialnames"]
+
+
+def llama_style(template="<s> $A"):
+    """Marks the start of a text with a space, and has tokens that span words."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    backend.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=250, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False
+    )
+    backend.train_from_iterator(PROSE[:5000].splitlines(keepends=True), trainer)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    backend.enable_truncation(16)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>"
+    )
+
+
+def test_the_byte_tokenizer_is_utf8_and_survives_an_export(tmp_path):
+    load_tokenizer({"name": None, "tokenizer": None}, "").save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = "".join(map(chr, range(0x900))) + " . 日本 🙂"
+    assert tokenizer.encode(text) == list(text.encode())
+    assert tokenizer.decode(list(text.encode())) == text
+    assert (len(tokenizer), tokenizer.eos_token_id) == (257, 256)
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+@pytest.mark.parametrize("text", ["the class", "<s>the class</s>"])
+def test_a_document_gets_one_start_and_one_end_which_is_learned_though_it_pads(
+    load, write, tmp_path, template, text
+):
+    tokenizer = llama_style(template)
+    tokenizer.save_pretrained(tmp_path / "model")
+    body = tokenizer.encode("the class", add_special_tokens=False)
+    model = {"name": str(tmp_path / "model")}
+    dataset, samples = load(write("a.jsonl", [{"text": text}]), model=model, seq_len=16)
+    ids, _, labels = samples.train(0, 1)[:, 0].tolist()
+    assert ids[: dataset["tokens"]] == [1, *body, 2]
+    assert [label for label in labels if label != -100] == [*body, 2]
+
+
+@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
+def test_a_long_text_streams_in_pieces_yet_gives_the_tokens_of_the_whole(make, monkeypatch):
+    monkeypatch.setattr("skerry_worker.data.encoding.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("skerry_worker.data.encoding.BATCH_CHARACTERS", 4000)
+    tokenizer = make()
+    text = PROSE[:20_000] + "1" * 3000 + " " * 2000 + "日本語。\n" * 500 + PROSE[20_000:30_000]
+    blocks = (text[at : at + 1700] for at in range(0, len(text), 1700))
+    runs = Encoder(tokenizer, 8, len(tokenizer)).encode([Document(None, None, blocks)])
+    first = next(runs)
+    assert blocks.gi_frame is not None, "the whole text was read before any of it was encoded"
+    rest = list(runs)
+    assert first.starts and not any(run.starts for run in rest)
+    streamed = [token for run in [first, *rest] for token in run.ids]
+    assert streamed == [*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]
+
+
+def test_a_model_without_a_tokenizer_takes_whole_samples_and_nothing_else(load, write, tmp_path):
+    write("model/config.json", '{"model_type": "llama"}')
+    model = {"name": str(tmp_path / "model")}
+    dataset, _ = load(write("a.jsonl", [{"input_ids": [1] * 8}]), model=model, vocab_size=2)
+    assert dataset["samples"] == 1
+    for row in [{"text": "a"}, {"input_ids": [1]}]:
+        with pytest.raises(InputError, match=r"line 1: .*Set model\.tokenizer"):
+            load(write("a.jsonl", [row]), model=model)
+
+
+def test_an_end_of_text_token_outside_the_vocabulary_is_refused(load, write):
+    with pytest.raises(InputError, match=r"end-of-text token, 256, is outside .* of 256"):
+        load(write("a.txt", "a"), vocab_size=256)
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"), [("notes.txt", "holds no tokenizer"), ("tokenizer.json", "does not load")]
+)
+def test_a_bad_tokenizer_folder_names_its_field(write, tmp_path, file, cause):
+    write(f"folder/{file}", "{")
+    with pytest.raises(InputError, match=f"^model.tokenizer: .*{cause}"):
+        load_tokenizer({"name": None, "tokenizer": str(tmp_path / "folder")}, "")
