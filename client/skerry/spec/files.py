@@ -1,14 +1,73 @@
-"""Reading a spec file into plain data."""
+"""Reading a spec file, and overrides of its fields, into plain data."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from skerry.faults import Fault
+from skerry.faults import Fault, SpecError
+from skerry.spec.paths import anchor
+from skerry.spec.rules import DEGREES
+from skerry.spec.syntax import MAX_BYTES, MAX_DEPTH, bare_value, parse
 
 
 def read_spec(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple[Any, list[Fault]]:
-    return yaml.safe_load(Path(path).read_text()), []
+    """The spec's data, with absolute paths, and the faults that still left something to check."""
+    file = Path(path)
+    spec, faults = parse(_read_text(file), str(file))
+    if not isinstance(spec, dict):
+        found = "is empty" if spec is None else "holds no map of settings"
+        raise SpecError.at(str(file), f"the file {found}. A spec has model, data and train.")
+    anchor(spec, file.parent.resolve() if file.is_file() else Path.cwd())  # a pipe has no folder
+    for override in overrides:
+        try:
+            _apply(override, spec)
+        except SpecError as error:
+            faults += error.errors
+    return spec, faults
+
+
+def _read_text(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SpecError.at(str(file), f"cannot read the spec: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise SpecError.at(str(file), "a spec is at most 1 MiB. Is this a data file?")
+    encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, with or without a byte-order mark
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        message = "this line is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        raise SpecError.at(f"{file}:{line}", message) from None
+
+
+def _apply(override: str, spec: dict[str, Any]) -> None:
+    field, equals, text = (part.strip() for part in override.partition("="))
+    path = tuple(field.split("."))
+    if not equals or not all(path) or len(path) > MAX_DEPTH:
+        raise SpecError.at(f"--set {override}", "write key.path=value, such as train.steps=10.")
+    if text.startswith(("[", "{", '"', "'")):
+        value, faults = parse(text, f"--set {field}", path)
+        if faults:
+            raise SpecError(faults)
+    else:
+        value = bare_value(text, path)
+
+    # Anchored apart from the file's fields, since its paths start from the working folder.
+    for key in reversed(path):
+        value = {key: value}
+    anchor(value, Path.cwd())
+
+    if path[0] == "parallel" and spec.get("parallel") == "auto":
+        spec["parallel"] = dict.fromkeys(DEGREES, "auto")
+    for depth, key in enumerate(path[:-1], 1):
+        if spec.get(key) is None:
+            spec[key] = {}
+        if not isinstance(spec[key], dict):
+            raise SpecError.at(field, f"{'.'.join(path[:depth])} is not a map. Set it as a whole.")
+        spec, value = spec[key], value[key]
+    spec.update(value)

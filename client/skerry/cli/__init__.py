@@ -1,0 +1,66 @@
+"""The `skerry` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from skerry.cli import cluster, jobs, run, serve
+from skerry.cli.terminal import plain, terminal
+from skerry.faults import SkerryError
+from skerry.sdk.errors import JobError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    run.run,
+    serve.serve,
+    jobs.submit,
+    jobs.plan,
+    jobs.ls,
+    jobs.show,
+    jobs.watch,
+    jobs.logs,
+    jobs.cancel,
+    jobs.download,
+    jobs.rm,
+    cluster.cluster,
+    cluster.doctor,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"skerry {version('skerry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train language models on clusters of fast blocks with slow links between them."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="skerry")
+    except JobError as error:
+        _fail(error, 1)
+    except (SkerryError, OSError) as error:
+        _fail(error, 2)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    terminal(stderr=True).print(plain(error, "red"))
+    sys.exit(status)

@@ -1,0 +1,42 @@
+"""Commands that need more than the base install say what to install."""
+
+import json
+import shlex
+from importlib.metadata import distribution
+from importlib.util import find_spec
+
+from skerry.faults import SkerryError
+
+MODULES = {
+    "service": (
+        "alembic",
+        "fastapi",
+        "fsspec",
+        "psutil",
+        "ray",
+        "sqlalchemy",
+        "sse_starlette",
+        "uvicorn",
+    ),
+    "worker": ("fsspec", "numpy", "psutil", "ray", "safetensors", "torch", "transformers"),
+}
+
+
+def require(command: str, *extras: str) -> None:
+    missing = sorted({name for extra in extras for name in MODULES[extra] if not find_spec(name)})
+    if missing:
+        requirement = _requirement(extras[0] if len(extras) == 1 else "all")
+        raise SkerryError(
+            f"skerry {command} needs {', '.join(missing)}. To install:\n"
+            f"  pip install {shlex.quote(requirement)}"
+        )
+
+
+def _requirement(extra: str) -> str:
+    """Skerry with the extra, from wherever this copy was installed."""
+    origin = json.loads(distribution("skerry").read_text("direct_url.json") or "{}")
+    if "url" not in origin:
+        return f"skerry[{extra}]"
+    if vcs := origin.get("vcs_info"):
+        return f"skerry[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return f"skerry[{extra}] @ {origin['url']}"

@@ -1,0 +1,177 @@
+"""Commands that submit a job, or look at and act on one."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from skerry.cli.layout import draw_plan, summary
+from skerry.cli.live import follow
+from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, SpecFile
+from skerry.cli.terminal import (
+    duration,
+    plain,
+    print_json,
+    state_text,
+    table,
+    terminal,
+    warning_text,
+)
+from skerry.job import JobState
+from skerry.sdk.blocking import Client, Job
+from skerry.spec import JobSpec
+
+
+def submit(
+    spec: SpecFile,
+    watch: Annotated[bool, Option("--watch", help="Follow the job until it ends.")] = False,
+    overrides: Overrides = None,
+    no_upload: NoUpload = False,
+    as_json: Json = False,
+) -> None:
+    """Upload a job's local files and queue it. Prints its id."""
+    job = Client().submit(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
+    if watch:
+        print(job.id, file=terminal(stderr=as_json).file, flush=True)
+        _watch(job, as_json)
+    elif as_json:
+        print_json(job)
+    else:
+        print(job.id)
+        if job.reason:
+            terminal(stderr=True).print(plain(f"{job.state}: {job.reason}"))
+
+
+def plan(
+    spec: SpecFile, overrides: Overrides = None, no_upload: NoUpload = False, as_json: Json = False
+) -> None:
+    """Show the layout that a job would get. Nothing runs."""
+    chosen = Client().plan(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
+    if as_json:
+        print_json(chosen)
+    else:
+        terminal().print(draw_plan(chosen), soft_wrap=False)
+
+
+def ls(
+    state: Annotated[JobState | None, Option(help="Only jobs in this state.")] = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="At most so many jobs.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first."""
+    jobs = Client().jobs(state, limit)
+    if as_json:
+        print_json(jobs)
+        return
+    rows = [
+        (job.id, job.name, state_text(job.state), _step(job), f"{_age(job.created_at)} ago")
+        for job in jobs
+    ]
+    terminal().print(table(("Job", "Name", "State", "Step", "Submitted"), rows), soft_wrap=False)
+
+
+def show(job_id: JobId, as_json: Json = False) -> None:
+    """Show a job's state, layout and workers."""
+    job = Client().job(job_id)
+    if as_json:
+        print_json(job)
+        return
+    facts = {
+        "Job": job.id,
+        "Name": job.name,
+        "State": state_text(job.state),
+        "Reason": job.reason,
+        "Step": _step(job),
+        "Layout": job.plan and summary(job.plan),
+        "Submitted": _clock(job.created_at),
+        "Started": _clock(job.started_at),
+        "Finished": _clock(job.finished_at),
+    }
+    console = terminal()
+    console.print(table(None, [fact for fact in facts.items() if fact[1]]), soft_wrap=False)
+    if job.workers:
+        rows = [(each.rank, each.node, each.block, each.pid or "") for each in job.workers]
+        console.print("", table(("Rank", "Node", "Block", "Process"), rows), soft_wrap=False)
+    for warning in job.warnings:
+        console.print(warning_text(warning))
+
+
+def watch(job_id: JobId, as_json: Json = False) -> None:
+    """Follow a job until it ends. Ctrl-C leaves it running."""
+    _watch(Client().job(job_id), as_json)
+
+
+def logs(
+    job_id: JobId,
+    rank: Annotated[int | None, Option(min=0, metavar="N", help="Only this rank's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print what a job's workers have printed."""
+    for line in Client().job(job_id).logs(rank):
+        print(line.model_dump_json() if as_json else plain(f"[rank {line.rank}] {line.text}"))
+
+
+def cancel(job_id: JobId, as_json: Json = False) -> None:
+    """Stop a job and free its devices."""
+    job = Client().job(job_id).cancel()
+    print(job.model_dump_json() if as_json else f"{job.id} {job.state}")
+
+
+def download(
+    job_id: JobId,
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="The same as --output.")] = None,
+    output: Output = None,
+    as_json: Json = False,
+) -> None:
+    """Download a job's model as a Hugging Face folder."""
+    job = Client().job(job_id)
+    saved = job.download(output or folder or default_output(job))
+    if as_json:
+        print_json(job.artifacts())
+    else:
+        print(saved)
+
+
+def rm(job_id: JobId, as_json: Json = False) -> None:
+    """Remove a finished job and its files."""
+    job = Client().job(job_id)
+    job.delete()
+    print(job.model_dump_json() if as_json else f"{job.id} removed")
+
+
+def default_output(job: Job) -> Path:
+    return Path("out", job.id)
+
+
+def report(job: Job, as_json: bool) -> None:
+    """Follow the job to its end. Exits with status 1 if it failed or was cancelled."""
+    if as_json:
+        for event in job.events():
+            print_json(event)
+    else:
+        follow(job)
+    if job.state in (JobState.FAILED, JobState.CANCELLED):
+        if not terminal().is_interactive or as_json:
+            terminal(stderr=True).print(plain(f"Job {job.id} {job.state}. {job.reason or ''}"))
+        raise Exit(1)
+
+
+def _watch(job: Job, as_json: bool) -> None:
+    try:
+        report(job, as_json)
+    except KeyboardInterrupt:
+        terminal(stderr=True).print(f"The job goes on. To stop it: skerry cancel {job.id}")
+        raise
+
+
+def _step(job: Job) -> str:
+    return f"{job.step}/{job.steps}" if job.steps else str(job.step)
+
+
+def _age(time: datetime) -> str:
+    return duration(max(1, round((datetime.now(UTC) - time).total_seconds())))
+
+
+def _clock(time: datetime | None) -> str | None:
+    return time.astimezone().strftime("%Y-%m-%d %H:%M:%S") if time else None

@@ -1,0 +1,115 @@
+"""A plan, drawn: the choice, ranks by block, each group's network, and the runners-up."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from rich.columns import Columns
+from rich.console import Group, RenderableType
+from rich.panel import Panel
+from rich.text import Text
+
+from skerry import plan as model
+from skerry.cli.terminal import counted, duration, plain, size, table, warning_text
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+
+RANKS_DRAWN = 64
+"""In a larger job, a block's ranks are given as ranges."""
+
+
+def summary(plan: model.Plan) -> str:
+    ranks = counted(len(plan.ranks), "GPU" if plan.device == "cuda" else "CPU worker")
+    blocks = counted(len({rank.block for rank in plan.ranks}), "block")
+    return f"{_degrees(plan.parallel)} on {ranks} in {blocks}, {plan.precision}"
+
+
+def draw_plan(plan: model.Plan) -> Group:
+    parts = [_figures(plan), _blocks(plan)]
+    if plan.groups:
+        parts.append(table(("Group", "Ranks", "Spans", "Network"), _group_rows(plan)))
+    if plan.alternatives:
+        parts.append(_alternatives(plan))
+    parts += map(warning_text, plan.warnings)
+    spaced = [piece for part in parts for piece in (Text(), part)]
+    return Group(*spaced[1:])
+
+
+def _degrees(degrees: model.Degrees) -> str:
+    return " x ".join(f"{name} {degree}" for name, degree in degrees if degree > 1) or "data 1"
+
+
+def _figures(plan: model.Plan) -> RenderableType:
+    state = max(rank.state_bytes for rank in plan.ranks)
+    memory = f"about {size(plan.memory_per_rank_bytes)}; weights, gradients and optimizer take"
+    rows = [
+        ("Layout", summary(plan)),
+        ("Microbatch", f"{plan.device_microbatch_size:g} a device"),
+        ("Memory per rank", f"{memory} {size(state)}"),
+        ("Across blocks", f"{size(plan.cross_block_bytes)} a step"),
+        ("Step time", f"about {duration(plan.step_s)}"),
+    ]
+    if len(plan.stages) > 1:
+        rows.insert(1, ("Layers by stage", " ".join(map(str, plan.stages))))
+    return table(None, rows)
+
+
+def _blocks(plan: model.Plan) -> RenderableType:
+    split = [name for name, degree in plan.parallel if degree > 1]
+    panels = []
+    for block, ranks in _grouped(plan.ranks, lambda rank: rank.block).items():
+        nodes = _grouped(ranks, lambda rank: rank.node)
+        if len(plan.ranks) > RANKS_DRAWN:
+            body = table(None, [("ranks", _ranges(r.rank for r in ranks)), ("nodes", len(nodes))])
+        else:
+            rows = [
+                (node if rank is held[0] else "", rank.rank, *(rank[name] for name in split))
+                for node, held in nodes.items()
+                for rank in held
+            ]
+            body = table(("node", "rank", *split), rows)
+        panels.append(Panel(body, title=plain(f"block {block}", "bold"), expand=False))
+    return Group(*(Columns(panels[row : row + 4]) for row in range(0, len(panels), 4)))
+
+
+def _group_rows(plan: model.Plan) -> Iterator[tuple[object, ...]]:
+    alike = _grouped(plan.groups, lambda group: (group.kind, group.crosses_blocks, group.network))
+    for (kind, crosses, network), groups in alike.items():
+        ranks = " ".join(f"[{_ranges(group.ranks)}]" for group in groups[:4])
+        more = f" and {len(groups) - 4:,} more" if len(groups) > 4 else ""
+        spans = plain("blocks", "yellow") if crosses else "one block"
+        yield kind, ranks + more, spans, network if plan.device == "cuda" else f"{network} (gloo)"
+
+
+def _alternatives(plan: model.Plan) -> RenderableType:
+    rows = [
+        (
+            _degrees(other.parallel),
+            f"{other.device_microbatch_size:g}",
+            size(other.memory_per_rank_bytes),
+            f"{size(other.cross_block_bytes)} {', '.join(other.crosses_blocks)}".strip(),
+            duration(other.step_s),
+        )
+        for other in plan.alternatives
+    ]
+    return table(("Runner-up", "Microbatch", "Memory", "Across blocks", "Step"), rows)
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """`0-3,8`, with the middle left out where it would be long."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
+    return ",".join(words if len(words) <= 5 else [*words[:2], "...", words[-1]])

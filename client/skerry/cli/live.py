@@ -1,0 +1,133 @@
+"""Following a job: a live view on a terminal, a line an event elsewhere."""
+
+import math
+from collections import deque
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from skerry import events
+from skerry.cli.layout import summary
+from skerry.cli.terminal import counted, duration, plain, state_text, table, terminal, warning_text
+from skerry.sdk.blocking import Job
+
+BARS = "▁▂▃▄▅▆▇█"
+CURVE_WIDTH = 40
+RECENT_STEPS = 20
+
+
+def follow(job: Job) -> None:
+    """Show the job until it is at rest."""
+    console, progress = terminal(), Progress(job)
+    if not console.is_interactive:
+        for event in job.events():
+            progress.update(event)
+            if line := progress.line(event):
+                console.print(line)
+        return
+    console.soft_wrap = False
+    with Live(progress, console=console, refresh_per_second=4):
+        for event in job.events():
+            progress.update(event)
+            in_view = isinstance(event, events.StepEvent | events.StateEvent)
+            if not in_view and (line := progress.line(event)):
+                console.print(line)
+
+
+class Progress:
+    """What the events so far add up to."""
+
+    def __init__(self, job: Job) -> None:
+        self.title = job.id if job.name == job.id else f"{job.name} ({job.id})"
+        self.state, self.reason, self.steps = job.state, job.reason, job.steps
+        self.recent: deque[events.StepEvent] = deque(maxlen=RECENT_STEPS)
+        self.losses: list[float] = []
+        self.evals: list[events.EvalEvent] = []
+        self.spinner = Spinner("dots")
+
+    def update(self, event: events.Event) -> None:
+        match event:
+            case events.StateEvent():
+                self.state, self.reason = event.state, event.reason
+            case events.DataEvent():
+                self.steps = event.steps
+            case events.EvalEvent():
+                self.evals.append(event)
+            case events.StepEvent():
+                self.recent.append(event)
+                if event.loss is not None:
+                    self.losses.append(event.loss)
+
+    def line(self, event: events.Event) -> Text | None:
+        match event:
+            case events.StateEvent():
+                return plain(f"{event.state}: {event.reason}" if event.reason else event.state)
+            case events.PlanEvent():
+                return plain(f"plan: {summary(event.plan)}")
+            case events.DataEvent():
+                found = f"{counted(event.documents, 'document')}, {counted(event.tokens, 'token')}"
+                held = f" and {event.eval_samples:,} held out" if event.eval_samples else ""
+                return plain(f"data: {found}, {counted(event.samples, 'sample')}{held}")
+            case events.WarningEvent():
+                return warning_text(event.message)
+            case events.EvalEvent():
+                return plain(f"held-out loss {_loss(event.loss)} at step {event.step}")
+            case events.StepEvent():
+                parts = self._count(), f"loss {_loss(event.loss)}", *self._pace()
+                return plain("  ".join(filter(None, parts)))
+        return None
+
+    def __rich__(self) -> RenderableType:
+        title = Text.assemble(plain(self.title, "bold"), "  ", state_text(self.state))
+        self.spinner.update(text=title)
+        parts: list[RenderableType] = [title if self.state.at_rest else self.spinner]
+        if self.reason:
+            parts.append(plain(self.reason))
+        if self.recent:
+            throughput, left = self._pace()
+            bar = Table.grid(padding=(0, 2))
+            bar.add_row(
+                ProgressBar(self.steps, self.recent[-1].step, width=40), self._count(), left
+            )
+            rows = [("loss", f"{_loss(self.recent[-1].loss)}  {_curve(self.losses)}")]
+            if self.evals:
+                first, last = self.evals[0], self.evals[-1]
+                start = f"  from {_loss(first.loss)} at step {first.step}" * (last is not first)
+                rows.append(("held-out loss", _loss(last.loss) + start))
+            parts += [bar, table(None, [*rows, ("throughput", throughput)])]
+        return Group(*parts)
+
+    def _count(self) -> str:
+        return f"step {self.recent[-1].step}/{self.steps or '?'}"
+
+    def _pace(self) -> tuple[str, str]:
+        """Throughput and time left, by the recent steps."""
+        steps = list(self.recent)  # the view is drawn by another thread
+        steps = [step for step in steps if step.step > 1] or steps  # the first one warms up
+        seconds = sum(step.step_s for step in steps)
+        throughput = f"{sum(step.tokens for step in steps) / max(seconds, 1e-9):,.0f} tokens/s"
+        if steps[-1].mfu is not None:
+            throughput += f", MFU {steps[-1].mfu:.0%}"
+        remaining = (self.steps or 0) - steps[-1].step
+        if remaining <= 0 or self.state.at_rest:
+            return throughput, ""
+        return throughput, f"{duration(remaining * seconds / len(steps))} left"
+
+
+def _loss(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{loss:.4f}"
+
+
+def _curve(losses: list[float]) -> str:
+    """The whole run in a row of bars, each the mean of as many steps."""
+    if not losses:
+        return ""
+    span = math.ceil(len(losses) / CURVE_WIDTH)
+    runs = (losses[start : start + span] for start in range(0, len(losses), span))
+    means = [sum(run) / len(run) for run in runs]
+    low, height = min(means), max(means) - min(means) or 1
+    return "".join(BARS[round((mean - low) / height * (len(BARS) - 1))] for mean in means)

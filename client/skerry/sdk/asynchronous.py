@@ -1,0 +1,167 @@
+"""The client and its jobs, for asyncio. `Client` runs this same code."""
+
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, ClassVar, Self
+from urllib.parse import quote
+
+from skerry.cluster import ClusterInfo, Diagnosis
+from skerry.events import Event, StepEvent
+from skerry.faults import SpecError
+from skerry.job import Artifact, JobInfo, JobState, LogLine, Page
+from skerry.plan import Plan
+from skerry.sdk.connection import Connection, Model
+from skerry.sdk.downloads import download
+from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
+from skerry.sdk.io import AsyncIo, Io
+from skerry.sdk.local import SpecLike, absent_paths, given_fields
+from skerry.sdk.settings import find_settings
+from skerry.sdk.stream import stream_events
+from skerry.sdk.uploads import Uploader
+
+RECONNECT_S = 600.0
+POLL_S = 0.25
+
+
+def _job_path(job_id: str) -> str:
+    if not job_id.strip("."):  # as a path, it would name another route
+        raise NotFoundError(404, f"There is no job {job_id!r}.")
+    return f"/jobs/{quote(job_id, safe='')}"
+
+
+class AsyncJob(JobInfo):
+    """`Job`, with methods to await."""
+
+    _connection: Connection
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r} {self.state}>"
+
+    async def refresh(self) -> Self:
+        return await self._update("GET")
+
+    async def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
+        path = f"{_job_path(self.id)}/events"
+        async with aclosing(stream_events(self._connection, path, after)) as stream:
+            async for event in stream:
+                if event.type == "end":
+                    await self._update("GET", patience_s=self._connection.reconnect_s)
+                yield event
+
+    async def wait(self, timeout: float | None = None) -> Self:
+        # Polling costs the same for any job, where the stream would replay every step.
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            patience_s = min(self._connection.reconnect_s, deadline - time.monotonic())
+            await self._update("GET", patience_s=patience_s)
+            if self.state.at_rest:
+                return self
+            if time.monotonic() >= deadline:
+                raise WaitTimeoutError(f"After {timeout:g} s, {self._standing()}")
+            await self._connection.io.sleep(POLL_S)
+
+    async def metrics(self) -> list[StepEvent]:
+        return await self._connection.collect(Page[StepEvent], f"{_job_path(self.id)}/metrics")
+
+    async def logs(self, rank: int | None = None) -> list[LogLine]:
+        path = f"{_job_path(self.id)}/logs"
+        return await self._connection.collect(Page[LogLine], path, rank=rank)
+
+    async def artifacts(self) -> list[Artifact]:
+        return await self._connection.collect(Page[Artifact], f"{_job_path(self.id)}/artifacts")
+
+    async def download(self, folder: str | os.PathLike[str]) -> Path:
+        await self.refresh()
+        if self.state != JobState.SUCCEEDED:
+            raise JobError(f"There is no model to download: {self._standing()}")
+        path = f"{_job_path(self.id)}/artifacts"
+        await download(self._connection, path, await self.artifacts(), Path(folder).expanduser())
+        return Path(folder).expanduser()
+
+    async def cancel(self) -> Self:
+        return await self._update("POST", "/cancel")
+
+    async def delete(self) -> None:
+        await self._connection.send("DELETE", _job_path(self.id))
+
+    async def _update(self, method: str, action: str = "", **options: Any) -> Self:
+        info = await self._connection.fetch(JobInfo, method, _job_path(self.id) + action, **options)
+        vars(self).update(info)
+        return self
+
+    def _standing(self) -> str:
+        state = "failed" if self.state == JobState.FAILED else f"is {self.state}"
+        return f"job {self.id} {state}. {self.reason or ''}".strip()
+
+
+class AsyncClient:
+    """`Client`, with methods to await."""
+
+    _io: ClassVar[type[Io]] = AsyncIo
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, reconnect_s: float = RECONNECT_S
+    ) -> None:
+        self._connection = Connection(self._io, find_settings(url, token), reconnect_s)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._connection.io.close()
+
+    async def submit(
+        self, spec: SpecLike, *, idempotency_key: str | None = None, upload: bool = True
+    ) -> AsyncJob:
+        uploader = Uploader(self._connection) if upload else None
+        headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)}
+        return self._attach(await self._post(AsyncJob, "/jobs", spec, uploader, headers=headers))
+
+    async def plan(self, spec: SpecLike, *, upload: bool = True) -> Plan:
+        uploader = Uploader(self._connection, for_plan=True) if upload else None
+        return await self._post(Plan, "/plans", spec, uploader)
+
+    async def job(self, job_id: str) -> AsyncJob:
+        return self._attach(await self._connection.fetch(AsyncJob, "GET", _job_path(job_id)))
+
+    async def jobs(self, state: str | None = None, limit: int | None = None) -> list[AsyncJob]:
+        jobs = await self._connection.collect(Page[AsyncJob], "/jobs", limit, state=state)
+        return [self._attach(job) for job in jobs]
+
+    async def cluster(self) -> ClusterInfo:
+        return await self._connection.fetch(ClusterInfo, "GET", "/cluster")
+
+    async def doctor(self) -> Diagnosis:
+        return await self._connection.fetch(Diagnosis, "POST", "/doctor")
+
+    def _attach(self, job: AsyncJob) -> AsyncJob:
+        job._connection = self._connection
+        return job
+
+    async def _post(
+        self,
+        answer: type[Model],
+        path: str,
+        spec: SpecLike,
+        uploader: Uploader | None,
+        **options: Any,
+    ) -> Model:
+        fields = given_fields(spec)
+        if uploader:
+            await uploader.upload(fields)
+        try:
+            return await self._connection.fetch(answer, "POST", path, json=fields, **options)
+        except SpecError as error:
+            # The service takes a mistyped local path for one on the cluster, and says only that.
+            refused = {fault.field for fault in error.errors}
+            absent = [
+                fault for fault in absent_paths(fields) if uploader and fault.field in refused
+            ]
+            raise SpecError(absent + error.errors) from None

@@ -1,0 +1,131 @@
+"""The client and its jobs, as plain calls."""
+
+import os
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from skerry.cluster import ClusterInfo, Diagnosis
+from skerry.events import Event, StepEvent
+from skerry.job import Artifact, JobInfo, LogLine
+from skerry.plan import Plan
+from skerry.sdk.asynchronous import RECONNECT_S, AsyncClient, AsyncJob
+from skerry.sdk.io import BlockingIo, finish, iterate
+from skerry.sdk.local import SpecLike
+
+
+class Job(JobInfo):
+    """A job as last seen. `refresh`, `wait`, `cancel` and the end of `events` update it."""
+
+    _job: AsyncJob
+
+    def __repr__(self) -> str:
+        return repr(self._job)
+
+    def refresh(self) -> Self:
+        return self._run(self._job.refresh())
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """Every event after the `seq` given, live, each once. The last is `end`.
+
+        A dropped connection is made again, and is never taken for the end.
+        """
+        for event in iterate(self._job.events(after)):
+            vars(self).update(self._job)
+            yield event
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return once the job is at rest, whether or not it succeeded."""
+        return self._run(self._job.wait(timeout))
+
+    def metrics(self) -> list[StepEvent]:
+        """Each step so far, once and in order."""
+        return finish(self._job.metrics())
+
+    def logs(self, rank: int | None = None) -> list[LogLine]:
+        """What the workers have printed so far."""
+        return finish(self._job.logs(rank))
+
+    def artifacts(self) -> list[Artifact]:
+        """The files of the exported model."""
+        return finish(self._job.artifacts())
+
+    def download(self, folder: str | os.PathLike[str]) -> Path:
+        """Put the exported model in `folder`. Raises `JobError` unless the job succeeded."""
+        self._run(self._job.download(folder))
+        return Path(folder).expanduser()
+
+    def cancel(self) -> Self:
+        return self._run(self._job.cancel())
+
+    def delete(self) -> None:
+        """Remove a finished job and its files."""
+        finish(self._job.delete())
+
+    def _run(self, call: Coroutine[Any, Any, Any]) -> Self:
+        try:
+            finish(call)
+        finally:
+            vars(self).update(self._job)
+        return self
+
+
+def _blocking(job: AsyncJob) -> Job:
+    blocking = Job(**dict(job))
+    blocking._job = job
+    return blocking
+
+
+class _NeverSuspends(AsyncClient):
+    _io = BlockingIo
+
+
+class Client:
+    """A connection to the service.
+
+    `url` and `token` default to `SKERRY_URL` and `SKERRY_TOKEN`, then to those of a local
+    `skerry serve`. A job's `events()` and `wait()` outlast an outage of `reconnect_s` seconds.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, reconnect_s: float = RECONNECT_S
+    ) -> None:
+        self._client = _NeverSuspends(url, token, reconnect_s=reconnect_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        finish(self._client.close())
+
+    def submit(
+        self, spec: SpecLike, *, idempotency_key: str | None = None, upload: bool = True
+    ) -> Job:
+        """Upload the spec's local files and queue the job. Raises `SpecError`.
+
+        The same `idempotency_key` gives the same job. Without `upload`, paths are the cluster's.
+        """
+        call = self._client.submit(spec, idempotency_key=idempotency_key, upload=upload)
+        return _blocking(finish(call))
+
+    def plan(self, spec: SpecLike, *, upload: bool = True) -> Plan:
+        """The layout that the spec would get. Nothing runs."""
+        return finish(self._client.plan(spec, upload=upload))
+
+    def job(self, job_id: str) -> Job:
+        return _blocking(finish(self._client.job(job_id)))
+
+    def jobs(self, state: str | None = None, limit: int | None = None) -> list[Job]:
+        """Newest first."""
+        return [_blocking(job) for job in finish(self._client.jobs(state, limit))]
+
+    def cluster(self) -> ClusterInfo:
+        """Blocks, nodes, devices, and what is free."""
+        return finish(self._client.cluster())
+
+    def doctor(self) -> Diagnosis:
+        """Check the cluster's versions, storage, interfaces and links."""
+        return finish(self._client.doctor())

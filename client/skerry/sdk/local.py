@@ -1,0 +1,96 @@
+"""Which files on this machine a spec names."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from skerry.faults import Fault, SpecError
+from skerry.spec import JobSpec
+from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
+from skerry.spec.sections import Section
+
+SpecLike = JobSpec | Mapping[str, Any]
+
+MODEL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja")
+
+
+def given_fields(spec: SpecLike) -> dict[str, Any]:
+    """The fields that were set, checked, with absolute paths. Raises `SpecError`.
+
+    Defaults stay out, so that a service that is older or newer than this client uses its own.
+    """
+    data: Any = _set_fields(spec) if isinstance(spec, JobSpec) else spec
+    if isinstance(data, Mapping):
+        data = {
+            key: dict(part) if isinstance(part, Mapping) else part for key, part in data.items()
+        }
+    anchor(data, Path.cwd())
+    return JobSpec.parse(data).model_dump(mode="json", exclude_unset=True)
+
+
+def _set_fields(spec: JobSpec) -> dict[str, Any]:
+    # By section, since `spec.optimizer.lr = ...` does not mark `optimizer` itself as set.
+    return {
+        name: {key: value for key, value in part if key in part.model_fields_set}
+        if isinstance(part, Section)
+        else part
+        for name, part in spec
+        if name in spec.model_fields_set or (isinstance(part, Section) and part.model_fields_set)
+    }
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def is_path(source: Any) -> bool:
+    """Whether a value from `given_fields` is a path, and not an id, a URI or a fraction."""
+    return isinstance(source, str) and Path(source).is_absolute()
+
+
+def matches(field: str, source: str) -> list[Path]:
+    """The file or folder that a path names here, or the files of a glob."""
+    path = Path(source)
+    if os.path.exists(path):  # noqa: PTH110
+        return [path] if field in DATA_FIELDS or path.is_dir() else []
+    if field not in DATA_FIELDS or not glob.has_magic(source):
+        return []
+    root = next(p for p in path.parents if p.is_dir() or not glob.has_magic(str(p)))
+    try:
+        return _data_files(root, list(root.glob(str(path.relative_to(root)))))
+    except ValueError as error:
+        raise SpecError.at(field, f"{source} is not a valid glob. {error}.") from None
+
+
+def absent_paths(spec: dict[str, Any]) -> Iterator[Fault]:
+    """The paths that name nothing here. They may still name something on the cluster."""
+    for field, section, key in path_fields(spec):
+        for source in filter(is_path, listed(section[key])):
+            if not matches(field, source):
+                what = "nothing" if field in DATA_FIELDS else "no folder"
+                yield Fault(field=field, message=f"there is {what} at {source} on this machine.")
+
+
+def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
+    """The files of `folder` that a job would read."""
+    if field in DATA_FIELDS:
+        return _data_files(folder, [folder])
+    patterns = [*MODEL_FILES, "*.safetensors"] if weights and field == "model.name" else MODEL_FILES
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+
+
+def _data_files(root: Path, found: list[Path]) -> list[Path]:
+    """The same files, in the same order, as a worker takes when it reads them in place."""
+    inside, files = root.resolve(), set()
+    while found:
+        path = found.pop()
+        hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
+        if hidden or not Path(os.path.realpath(path)).is_relative_to(inside):
+            continue
+        if path.is_file():
+            files.add(path)
+        elif path.is_dir() and (path == root or not path.is_symlink()):
+            found += path.iterdir()
+    return sorted(files, key=str)

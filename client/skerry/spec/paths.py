@@ -1,0 +1,49 @@
+"""The fields of a spec that may name local files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+DATA_FIELDS = ("data.train", "data.eval")
+MODEL_FIELDS = ("model.name", "model.tokenizer")
+
+
+def path_fields(spec: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each such field that `spec` has: its dotted name, its section, and its key there."""
+    for field in DATA_FIELDS + MODEL_FIELDS:
+        name, key = field.split(".")
+        section = spec.get(name) if isinstance(spec, dict) else None
+        if isinstance(section, dict) and key in section:
+            yield field, section, key
+
+
+def anchor(spec: Any, folder: Path) -> None:
+    """Make the relative paths in `spec` absolute, from `folder`. It need not be valid yet."""
+    for field, section, key in path_fields(spec):
+        value = section[key]
+        if isinstance(value, list):
+            section[key] = [_anchored(field, item, folder) for item in value]
+        else:
+            section[key] = _anchored(field, value, folder)
+
+
+def _anchored(field: str, value: Any, folder: Path) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.path.normpath(folder / value)
+    if not isinstance(value, str) or not value or re.match(r"[\w+.-]+://", value):
+        return value
+    if (field, value) == ("model.tokenizer", "bytes") or Path(value).is_absolute():
+        return value
+    # Unlike Path's methods, these functions take any text without raising.
+    relative = os.path.expanduser(value)  # noqa: PTH111
+    exists = os.path.exists(folder / relative)  # noqa: PTH110
+    if field in MODEL_FIELDS:
+        is_folder = exists and (folder / relative).is_dir()
+        if not is_folder and not value.startswith((".", "~")) and value.count("/") < 2:
+            return value  # a Hugging Face id
+    elif not exists and glob.has_magic(value):
+        folder = Path(glob.escape(str(folder)))
+    return os.path.normpath(folder / relative)
