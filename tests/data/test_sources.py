@@ -32,14 +32,19 @@ def test_a_list_keeps_its_order_and_globs_are_sorted(corpus):
     assert found(corpus, "a*", ".hidden.txt") == ["a.txt", "a/z.txt", ".hidden.txt"]
 
 
-def test_links_that_lead_out_or_loop_are_not_followed(corpus, write, tmp_path):
-    (corpus / "out.txt").symlink_to(write("private/secret.txt", "secret"))
+@pytest.mark.parametrize(("entry", "link"), [(".", "out"), ("*/*.txt", "out/secret.txt")])
+def test_a_link_that_leads_out_is_refused_by_name(corpus, write, tmp_path, entry, link):
+    write("private/secret.txt", "secret")
     (corpus / "out").symlink_to(tmp_path / "private")
+    with pytest.raises(InputError, match=f"/{link} leads out of"):
+        found(corpus, entry)
+
+
+def test_links_inside_a_folder_are_read_and_loops_end(corpus):
     (corpus / "a/loop").symlink_to(corpus)
     (corpus / "self.txt").symlink_to("self.txt")
     (corpus / "inside.txt").symlink_to("a.txt")
     assert found(corpus, ".") == [*VISIBLE, "inside.txt"]
-    assert found(corpus, "*/*.txt") == ["a/z.txt"]
 
 
 @pytest.mark.parametrize(

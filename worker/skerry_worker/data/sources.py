@@ -71,19 +71,22 @@ def _on_disk(path: Path, field: str) -> list[Path]:
             raise InputError(field, f"{path} is not a valid glob. {error}.") from None
     else:
         return []
-    inside = root.resolve()
-    files = {file for match in matches for file in _visible_files(match, root, inside)}
+    files = {file for match in matches for file in _visible_files(match, root, field)}
     return sorted(files, key=str)
 
 
-def _visible_files(path: Path, root: Path, inside: Path) -> Iterator[Path]:
-    if _hidden(path.relative_to(root)) or not Path(os.path.realpath(path)).is_relative_to(inside):
+def _visible_files(path: Path, root: Path, field: str) -> Iterator[Path]:
+    if _hidden(path.relative_to(root)):
         return
+    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
+        # Passing over it would train on part of the data without a word.
+        problem = f"{path} leads out of {root} by a link. Remove the link, or list its target."
+        raise InputError(field, problem)
     if path.is_file():
         yield path
     elif path.is_dir() and (path == root or not path.is_symlink()):  # a link could loop
         for child in path.iterdir():
-            yield from _visible_files(child, root, inside)
+            yield from _visible_files(child, root, field)
 
 
 def _hidden(path: PurePath) -> bool:
