@@ -1,0 +1,69 @@
+"""The checks between a request and the queue. A spec is told every fault at once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from skerry.faults import Fault, SpecError
+from skerry.plan import Plan
+from skerry.spec import JobSpec
+from skerry_service.cluster import Cluster
+from skerry_service.errors import Conflict
+from skerry_service.planning import Shortage, idle, plan
+from skerry_service.scheduling.scheduler import PREPARING
+from skerry_service.sources import Sources
+
+
+class Admission:
+    def __init__(self, cluster: Cluster, sources: Sources) -> None:
+        self._cluster = cluster
+        self._sources = sources
+
+    def parse(self, document: Any, faults: Sequence[Fault] = ()) -> JobSpec:
+        """`faults` are those already found in the document's text."""
+        try:
+            spec = JobSpec.parse(document)
+        except SpecError as error:
+            told = {fault.field for fault in error.errors}
+            others = [*faults, *self._sources.check(document)[0]]
+            raise SpecError(error.errors + [f for f in others if f.field not in told]) from None
+        if faults:
+            raise SpecError([*faults, *self._sources.check(document)[0]])
+        return spec
+
+    def admit(self, spec: JobSpec) -> str:
+        """Raise `SpecError` if the job can never run as written. Otherwise, why it first waits."""
+        faults, _ = self._sources.check(spec.model_dump(mode="json"))
+        reason = PREPARING
+        if not any(fault.field.startswith("model.") for fault in faults):
+            try:
+                plan(spec, self._cluster.probe(spec), idle(self._cluster.info().nodes))
+            except Shortage as shortage:
+                reason = shortage.message
+            except SpecError as error:
+                faults += error.errors
+        if faults:
+            raise SpecError(faults)
+        return reason
+
+    def uploads(self, spec: JobSpec) -> set[str]:
+        faults, uploads = self._sources.check(spec.model_dump(mode="json"))
+        if faults:
+            raise SpecError(faults)
+        return uploads
+
+    def preview(self, spec: JobSpec) -> Plan:
+        """The plan on free devices or, if the job would have to wait, on the idle cluster."""
+        self.admit(spec)
+        shape, speeds = self._cluster.probe(spec), self._cluster.speeds()
+        nodes = self._cluster.info().nodes
+        with suppress(Shortage):
+            return plan(spec, shape, nodes, speeds)
+        try:
+            later = plan(spec, shape, idle(nodes), speeds)
+        except Shortage as shortage:
+            raise Conflict(shortage.message) from None
+        later.warnings.append(
+            "The job would have to wait for devices. This is its plan on an idle cluster."
+        )
+        return later

@@ -1,0 +1,20 @@
+"""The cluster's devices and health."""
+
+from fastapi import APIRouter
+
+from skerry.cluster import ClusterInfo, Diagnosis
+from skerry_service.api.parameters import TheService
+
+router = APIRouter(tags=["cluster"])
+
+
+@router.get("/cluster")
+def get_cluster(service: TheService) -> ClusterInfo:
+    """Blocks, nodes, devices, and what is free."""
+    return service.cluster.info()
+
+
+@router.post("/doctor")
+def run_doctor(service: TheService) -> Diagnosis:
+    """Check versions, storage, interfaces and links on every node."""
+    return service.cluster.doctor()

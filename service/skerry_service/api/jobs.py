@@ -1,0 +1,67 @@
+"""Making, finding and ending jobs."""
+
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Response
+from fastapi.concurrency import run_in_threadpool
+
+from skerry.job import JobInfo, JobState, Page
+from skerry.plan import Plan
+from skerry_service.api.parameters import SPEC_BODY, Cursor, Limit, Spec, TheService
+
+CANCEL_WAIT_S = 20
+
+router = APIRouter(tags=["jobs"])
+
+
+@router.post("/jobs", status_code=201, openapi_extra=SPEC_BODY)
+def submit_job(
+    spec: Spec,
+    service: TheService,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> JobInfo:
+    """Queue a job. The same `Idempotency-Key` with the same spec gives the same job."""
+    job = service.submit(spec, idempotency_key)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job.info()
+
+
+@router.post("/plans", openapi_extra=SPEC_BODY)
+def plan_job(spec: Spec, service: TheService) -> Plan:
+    """Where the job would run. No job is made."""
+    return service.admission.preview(spec)
+
+
+@router.get("/jobs")
+def list_jobs(
+    service: TheService, state: JobState | None = None, cursor: Cursor = None, limit: Limit = 100
+) -> Page[JobInfo]:
+    """The newest first."""
+    jobs = service.store.newest(state, cursor, limit + 1)
+    following = str(jobs[limit - 1].number) if len(jobs) > limit else None
+    return Page(items=[job.info() for job in jobs[:limit]], next=following)
+
+
+@router.get("/jobs/{job_id}")
+def get_job(job_id: str, service: TheService) -> JobInfo:
+    return service.store.get(job_id).info()
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel_job(job_id: str, service: TheService) -> JobInfo:
+    """Answers once the job's devices are free, or after 20 s with the job as it then stands."""
+    deadline = time.monotonic() + CANCEL_WAIT_S
+    with service.feed.watch(job_id) as watch:
+        job = await run_in_threadpool(service.cancel, job_id)
+        while job.next_state and not service.feed.closed and time.monotonic() < deadline:
+            await watch.next(deadline - time.monotonic())
+            job = await run_in_threadpool(service.store.get, job_id)
+    return job.info()
+
+
+@router.delete("/jobs/{job_id}", status_code=204)
+def delete_job(job_id: str, service: TheService) -> None:
+    """Remove a finished job with its events, logs and model."""
+    service.delete(job_id)

@@ -1,0 +1,75 @@
+"""What a job puts out: events, metrics, logs and the model."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query
+from fastapi.responses import StreamingResponse
+from sse_starlette import EventSourceResponse
+
+from skerry.events import StepEvent
+from skerry.job import Artifact, LogLine, Page
+from skerry_service.api.parameters import Cursor, Limit, TheService
+from skerry_service.api.stream import event_frames
+from skerry_service.cluster.logs import read_logs
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["outputs"])
+
+
+@router.get(
+    "/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+def stream_events(
+    job_id: str, service: TheService, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
+) -> EventSourceResponse:
+    """Server-sent events: those after `Last-Event-ID`, then live ones, then `end`."""
+    job = service.store.get(job_id)
+    frames = event_frames(service.store, service.feed, job.id, last_event_id)
+    return EventSourceResponse(frames, sep="\n", ping=10, send_timeout=300)
+
+
+@router.get("/metrics")
+def list_metrics(
+    job_id: str, service: TheService, cursor: Cursor = None, limit: Limit = 1000
+) -> Page[StepEvent]:
+    """Each step once, in order; of a step that was redone, the latest attempt."""
+    events = service.store.metrics(job_id, cursor or 0, limit + 1)
+    steps = [StepEvent.model_validate_json(event.json) for event in events[:limit]]
+    return Page(items=steps, next=str(steps[-1].step) if len(events) > limit else None)
+
+
+@router.get("/logs")
+def list_logs(
+    job_id: str,
+    service: TheService,
+    rank: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
+    cursor: str | None = None,
+    limit: Limit = 1000,
+) -> Page[LogLine]:
+    """The workers' output, during the job and after it."""
+    return read_logs(service.storage.uri, service.store.get(job_id).id, rank, cursor, limit)
+
+
+@router.get("/artifacts")
+def list_artifacts(
+    job_id: str, service: TheService, cursor: Cursor = None, limit: Limit = 1000
+) -> Page[Artifact]:
+    """The files of the exported model, once the job has succeeded."""
+    artifacts, start = service.artifacts(job_id), cursor or 0
+    stop = start + limit
+    return Page(items=artifacts[start:stop], next=str(stop) if stop < len(artifacts) else None)
+
+
+@router.get(
+    "/artifacts/{path:path}",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+)
+def download_artifact(job_id: str, path: str, service: TheService) -> StreamingResponse:
+    artifact = service.artifact(job_id, path)
+    return StreamingResponse(
+        service.storage.read_artifact(job_id, artifact),
+        headers={"Content-Length": str(artifact.size), "X-Content-Type-Options": "nosniff"},
+        media_type="application/octet-stream",
+    )

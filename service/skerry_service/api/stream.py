@@ -1,0 +1,47 @@
+"""A job's events as server-sent events."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+from fastapi.concurrency import run_in_threadpool
+
+from skerry.events import EndEvent
+from skerry_service.errors import NotFound
+from skerry_service.feed import Feed
+from skerry_service.store import Store, StoredEvent
+
+_BATCH = 1000
+_RECHECK_S = 60
+
+
+async def event_frames(store: Store, feed: Feed, job_id: str, after: int) -> AsyncIterator[bytes]:
+    """Ends with `end` only if the job is at rest, so that a shutdown reads as a dropped stream."""
+    with feed.watch(job_id) as watch:
+        while not feed.closed:
+            try:
+                state, events = await run_in_threadpool(store.events, job_id, after, _BATCH)
+            except NotFound:  # deleted meanwhile
+                return
+            if events:
+                yield _frames(events)
+                after = events[-1].seq
+            if len(events) == _BATCH:
+                continue
+            if state.at_rest:
+                end = EndEvent(state=state, time=datetime.now(UTC))
+                yield f"event: end\ndata: {end.model_dump_json(exclude={'seq'})}\n\n".encode()
+                return
+            while not feed.closed and _go_straight_on(
+                events := await watch.next(_RECHECK_S), after
+            ):
+                yield _frames(events)
+                after = events[-1].seq
+
+
+def _go_straight_on(events: list[StoredEvent], after: int) -> bool:
+    """After a gap, an overlap or a change of state, the store has the last word."""
+    return bool(events) and events[0].seq == after + 1 and all(e.type != "state" for e in events)
+
+
+def _frames(events: list[StoredEvent]) -> bytes:
+    return "".join(f"id: {e.seq}\nevent: {e.type}\ndata: {e.json}\n\n" for e in events).encode()

@@ -1,0 +1,1 @@
+"""Which job runs when, and the loop that makes it so."""

@@ -1,0 +1,123 @@
+"""Uploads and exports, in the one place that all nodes share."""
+
+import hashlib
+import io
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fsspec import AbstractFileSystem, url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from skerry.faults import SpecError
+from skerry.job import Artifact
+from skerry_service.errors import NotFound, StartError
+
+LAYOUT = 1
+CHUNK_BYTES = 2**20
+_ABANDONED_AFTER_S = 24 * 3600
+
+
+class Storage:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri.rstrip("/") if "://" in uri else str(Path(uri).expanduser().resolve())
+        try:
+            self._fs, self._root = url_to_fs(self.uri)
+            self._claim()
+        except Exception as error:  # each fsspec backend has errors of its own
+            raise StartError(f"--storage: cannot use {uri}: {error}") from None
+
+    def upload_size(self, sha256: str) -> int | None:
+        """None if there is no such upload."""
+        self._fs.invalidate_cache()
+        try:
+            return int(self._fs.size(self._upload(sha256)))
+        except FileNotFoundError:
+            return None
+
+    def read_upload(self, sha256: str) -> bytes:
+        return bytes(self._fs.cat_file(self._upload(sha256)))
+
+    def receive(self, sha256: str) -> "Incoming":
+        draft = f"{self._root}/incoming/{int(time.time())}-{secrets.token_hex(8)}"
+        return Incoming(self._fs, draft, self._upload(sha256), sha256)
+
+    def delete_upload(self, sha256: str) -> None:
+        if self.upload_size(sha256) is None:
+            raise NotFound(f"There is no upload {sha256}.")
+        self._fs.rm_file(self._upload(sha256))
+
+    def artifacts(self, job_id: str) -> list[Artifact]:
+        """The export's plain files, by path. Links are left out: they could point anywhere."""
+        folder = self._export(job_id)
+        self._fs.invalidate_cache()
+        return [
+            Artifact(path=name.removeprefix(f"{folder}/"), size=info["size"])
+            for name, info in sorted(self._fs.find(folder, detail=True).items())
+            if info["type"] == "file" and not info.get("islink")
+        ]
+
+    def read_artifact(self, job_id: str, artifact: Artifact) -> Iterator[bytes]:
+        with self._fs.open(f"{self._export(job_id)}/{artifact.path}", "rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+
+    def delete_job(self, job_id: str) -> None:
+        self._fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            self._fs.rm(f"{self._root}/jobs/{job_id}", recursive=True)
+
+    def _upload(self, sha256: str) -> str:
+        return f"{self._root}/files/{sha256}"
+
+    def _export(self, job_id: str) -> str:
+        return f"{self._root}/jobs/{job_id}/model"
+
+    def _claim(self) -> None:
+        """Check the layout's version, and clear away uploads that a killed server left."""
+        marker = f"{self._root}/layout.json"
+        if self._fs.exists(marker):
+            found = json.loads(self._fs.cat_file(marker))["version"]
+            if found > LAYOUT:
+                raise ValueError(f"it has layout {found}, from a newer Skerry. Upgrade Skerry.")
+        for folder in ("files", "incoming"):
+            self._fs.makedirs(f"{self._root}/{folder}", exist_ok=True)
+        if not self._fs.exists(marker):
+            self._fs.pipe_file(marker, json.dumps({"version": LAYOUT}).encode())
+        for draft in self._fs.find(f"{self._root}/incoming"):
+            began = draft.rpartition("/")[2].partition("-")[0]
+            if began.isdecimal() and time.time() - int(began) > _ABANDONED_AFTER_S:
+                self._fs.rm_file(draft)
+
+
+class Incoming:
+    """An upload on its way. It gets its name only when it is whole and its hash is right."""
+
+    def __init__(self, fs: AbstractFileSystem, draft: str, target: str, sha256: str) -> None:
+        self._fs, self._draft, self._target = fs, draft, target
+        self._expected, self._hash = sha256, hashlib.sha256()
+        self._file: io.IOBase = self._fs.open(draft, "wb")
+
+    def write(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self._file.write(chunk)
+
+    def commit(self) -> None:
+        if (found := self._hash.hexdigest()) != self._expected:
+            raise SpecError.at("sha256", f"the body's SHA-256 is {found}. Send it under that name.")
+        if isinstance(self._fs, LocalFileSystem):
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        self._file.close()
+        self._fs.mv(self._draft, self._target)
+
+    def close(self) -> None:
+        """Discard whatever was not committed."""
+        with suppress(OSError):
+            self._file.close()
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._draft)

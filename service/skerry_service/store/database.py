@@ -1,0 +1,80 @@
+"""Opening a database: connect, take the lease, migrate."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from skerry_service.errors import StartError
+from skerry_service.store.lease import Renew, database_lease
+
+_EXAMPLES = "Write sqlite:////path/to/skerry.db or postgresql://user@host/name."
+
+
+@dataclass(frozen=True)
+class Database:
+    engine: Engine
+    renew_lease: Renew
+
+
+@contextmanager
+def open_database(url: str | URL) -> Iterator[Database]:
+    engine = _connect(url)
+    with ExitStack() as stack:
+        stack.callback(engine.dispose)
+        try:
+            renew = stack.enter_context(database_lease(engine))
+            _migrate(engine)
+        except (DBAPIError, OSError) as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error
+            raise StartError(f"--database: cannot open {engine.url}: {cause}") from None
+        yield Database(engine, renew)
+
+
+def _connect(url: str | URL) -> Engine:
+    try:
+        url = make_url(url)
+        if url.get_backend_name() == "postgresql":
+            url = url.set(drivername="postgresql+psycopg")
+            return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
+    except (ArgumentError, ValueError):
+        raise StartError(f"--database: this is not a database URL. {_EXAMPLES}") from None
+    except ImportError:
+        raise StartError("--database: PostgreSQL needs `pip install 'psycopg[binary]'`.") from None
+    if url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
+        raise StartError(f"--database: {url} is neither a SQLite file nor PostgreSQL. {_EXAMPLES}")
+    engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+    event.listen(engine, "connect", _configure_sqlite)
+    # The driver on its own begins no transaction for reads or schema changes.
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    return engine
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
+    for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _migrate(engine: Engine) -> None:
+    config = Config()
+    folder = Path(__file__).with_name("migrations")
+    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    with engine.begin() as connection:
+        found = MigrationContext.configure(connection).get_current_revision()
+        if found is not None and found not in known:
+            raise StartError(
+                f"The database {engine.url} has schema {found}, from a newer Skerry; this one "
+                f"knows up to {max(known)}. Upgrade Skerry, or use another --database."
+            )
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")

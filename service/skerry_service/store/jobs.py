@@ -1,0 +1,207 @@
+"""Every read and write of jobs and events."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Engine, delete, func, insert, select
+from sqlalchemy.orm import Session, sessionmaker
+
+from skerry.events import DataEvent, PlanEvent, StateEvent, WarningEvent, parse_event
+from skerry.job import JobState, Worker
+from skerry.plan import Plan
+from skerry.spec import JobSpec
+from skerry_service.errors import Conflict, NotFound
+from skerry_service.store.journal import Journal, StoredEvent
+from skerry_service.store.tables import Job, JobEvent, JobUpload
+from skerry_service.store.transitions import FINISHED, PLACED, UNFINISHED
+
+Listener = Callable[[str, list[StoredEvent]], None]
+"""Told a job's new events, in order, once they are committed. It must not block."""
+
+_EVENT = (JobEvent.seq, JobEvent.type, JobEvent.step, JobEvent.json)
+
+
+class Store:
+    """Thread-safe. The jobs that it returns are snapshots."""
+
+    def __init__(self, engine: Engine, listener: Listener = lambda job_id, events: None) -> None:
+        self._sessions = sessionmaker(engine, expire_on_commit=False)
+        self._listener = listener
+        # The lease makes this process the only writer, so a lock here orders all writes.
+        self._writing = threading.Lock()
+
+    def get(self, job_id: str) -> Job:
+        with self._sessions() as session:
+            return _find(session, job_id)
+
+    def with_key(self, key: str | None, spec: JobSpec) -> Job | None:
+        """The job that was submitted with this idempotency key, which must be for this spec."""
+        if key is None:
+            return None
+        with self._sessions() as session:
+            job = session.scalar(select(Job).where(Job.idempotency_key == key))
+        if job and JobSpec.parse(job.spec).model_dump(mode="json") != spec.model_dump(mode="json"):
+            raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
+        return job
+
+    def newest(self, state: JobState | None, before: int | None, limit: int) -> Sequence[Job]:
+        query = select(Job).order_by(Job.number.desc()).limit(limit)
+        if state is not None:
+            query = query.where(Job.state == state)
+        if before is not None:
+            query = query.where(Job.number < before)
+        with self._sessions() as session:
+            return session.scalars(query).all()
+
+    def unfinished(self) -> Sequence[Job]:
+        query = select(Job).where(Job.state.in_(UNFINISHED)).order_by(Job.number)
+        with self._sessions() as session:
+            return session.scalars(query).all()
+
+    def needing(self, sha256: str) -> str | None:
+        """The id of an unfinished job that needs this upload."""
+        query = select(Job.id).join(JobUpload).where(JobUpload.sha256 == sha256)
+        with self._sessions() as session:
+            return session.scalar(query.where(Job.state.in_(UNFINISHED)).limit(1))
+
+    def events(self, job_id: str, after: int, limit: int) -> tuple[JobState, list[StoredEvent]]:
+        """The job's state, and events that are at least as new as that."""
+        with self._sessions() as session:
+            job = _find(session, job_id)
+            query = select(*_EVENT).where(JobEvent.job == job.number, JobEvent.seq > after)
+            rows = session.execute(query.order_by(JobEvent.seq).limit(limit))
+            return job.state, [StoredEvent(*row) for row in rows]
+
+    def metrics(self, job_id: str, after_step: int, limit: int) -> list[StoredEvent]:
+        """Each step once, in order; of a step that was redone, the latest."""
+        with self._sessions() as session:
+            mine = JobEvent.job == _find(session, job_id).number
+            latest = (
+                select(func.max(JobEvent.seq))
+                .where(mine, JobEvent.step > after_step)
+                .group_by(JobEvent.step)
+                .order_by(JobEvent.step)
+                .limit(limit)
+            )
+            # Sorted here: with ORDER BY, SQLite would walk all of the job's steps.
+            rows = session.execute(select(*_EVENT).where(mine, JobEvent.seq.in_(latest)))
+            return sorted((StoredEvent(*row) for row in rows), key=lambda event: event.step or 0)
+
+    def create(
+        self, spec: JobSpec, reason: str, key: str | None = None, uploads: Iterable[str] = ()
+    ) -> Job:
+        """Queue a job, unless its idempotency key already has one."""
+        job_id = f"job-{secrets.token_hex(5)}"
+        job = Job(
+            id=job_id,
+            idempotency_key=key,
+            name=spec.name or job_id,
+            spec=spec.model_dump(mode="json"),
+            state=JobState.QUEUED,
+            steps=spec.train.steps,
+            created_at=datetime.now(UTC),
+        )
+        with self._writing:
+            if earlier := self.with_key(key, spec):
+                return earlier
+            with self._sessions.begin() as session:
+                session.add(job)
+                session.flush()
+                session.add_all(JobUpload(job=job.number, sha256=sha256) for sha256 in uploads)
+                journal = Journal(job)
+                journal.record(StateEvent(state=JobState.QUEUED, reason=reason))
+                session.execute(insert(JobEvent), journal.rows())
+        return job
+
+    def explain_wait(self, job_id: str, reason: str) -> None:
+        with self._change(job_id) as journal:
+            if journal.job.state == JobState.QUEUED and journal.job.reason != reason:
+                journal.record(StateEvent(state=JobState.QUEUED, reason=reason))
+
+    def set_dataset(self, job_id: str, dataset: dict[str, Any]) -> None:
+        with self._change(job_id) as journal:
+            if journal.job.state == JobState.QUEUED and journal.job.dataset is None:
+                journal.job.dataset = dataset
+                counts = ("documents", "tokens", "samples", "eval_samples", "steps")
+                journal.record(DataEvent(**{count: dataset[count] for count in counts}))
+
+    def count_overtaking(self, job_id: str) -> None:
+        with self._change(job_id) as journal:
+            journal.job.overtaken += 1
+
+    def start(self, job_id: str, plan: Plan) -> Job:
+        """Begin the next attempt, under a new supervisor."""
+        with self._change(job_id) as journal:
+            job = journal.job
+            journal.record(PlanEvent(plan=plan))
+            for message in plan.warnings:
+                journal.record(WarningEvent(message=message))
+            journal.record(StateEvent(state=JobState.STARTING))
+            job.attempt, job.relayed, job.overtaken = job.attempt + 1, 0, 0
+            job.workers = [
+                rank.model_dump(include={"rank", "node", "block"}) for rank in plan.ranks
+            ]
+        return job
+
+    def relay(
+        self,
+        job_id: str,
+        attempt: int,
+        events: Iterable[tuple[int, dict[str, Any]]],
+        workers: Sequence[Worker] = (),
+    ) -> Job:
+        """Take a supervisor's numbered events, less those already taken."""
+        with self._change(job_id) as journal:
+            job = journal.job
+            if job.attempt != attempt or job.state not in PLACED:
+                return job
+            if workers:
+                job.workers = [worker.model_dump(mode="json") for worker in workers]
+            for number, data in events:
+                if number <= job.relayed:
+                    continue
+                job.relayed, event = number, parse_event(data)
+                if isinstance(event, StateEvent) and event.state not in PLACED:
+                    journal.head_for(event.state, event.reason)
+                else:
+                    journal.record(event)
+        return job
+
+    def head_for(self, job_id: str, state: JobState, reason: str | None = None) -> Job:
+        """Ask for a state that the job enters with `settle`, once its devices are free."""
+        with self._change(job_id) as journal:
+            journal.head_for(state, reason)
+        return journal.job
+
+    def settle(self, job_id: str) -> None:
+        with self._change(job_id) as journal:
+            job = journal.job
+            if job.next_state is not None:
+                journal.record(StateEvent(state=job.next_state, reason=job.next_reason))
+                job.next_state = job.next_reason = None
+
+    def delete(self, job_id: str) -> None:
+        with self._writing, self._sessions.begin() as session:
+            session.execute(delete(Job).where(Job.id == job_id, Job.state.in_(FINISHED)))
+
+    @contextmanager
+    def _change(self, job_id: str) -> Iterator[Journal]:
+        with self._writing:
+            with self._sessions.begin() as session:
+                journal = Journal(_find(session, job_id))
+                yield journal
+                if journal.events:
+                    session.execute(insert(JobEvent), journal.rows())
+            if journal.events:
+                self._listener(job_id, journal.events)
+
+
+def _find(session: Session, job_id: str) -> Job:
+    job = session.scalar(select(Job).where(Job.id == job_id)) if job_id.isprintable() else None
+    if job is None:
+        raise NotFound(f"There is no job {job_id!r}. `skerry ls` lists the jobs.")
+    return job

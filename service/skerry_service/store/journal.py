@@ -1,0 +1,71 @@
+"""A job changes by its events: each is numbered, applied to the job's row, and kept."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from skerry.events import DataEvent, Event, PlanEvent, StateEvent, StepEvent, WarningEvent
+from skerry.job import JobState
+from skerry_service.errors import Conflict
+from skerry_service.store.tables import Job
+from skerry_service.store.transitions import FINISHED, allowed
+
+MAX_WARNINGS = 100
+"""On the job itself. Its events hold them all."""
+
+
+class StoredEvent(NamedTuple):
+    seq: int
+    type: str
+    step: int | None
+    json: str
+
+
+class Journal:
+    """What one transaction does to one job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.events: list[StoredEvent] = []
+
+    def record(self, event: Event) -> None:
+        job, step = self.job, None
+        event.time = event.time or datetime.now(UTC)
+        match event:
+            case StateEvent():
+                self._enter(event)
+            case StepEvent():
+                job.step = step = event.step
+            case DataEvent():
+                job.steps = event.steps
+            case PlanEvent():
+                job.plan = event.plan.model_dump(mode="json")
+            case WarningEvent() if event.message in job.warnings:
+                return
+            case WarningEvent():
+                job.warnings = [*job.warnings, event.message][:MAX_WARNINGS]
+        event.seq = job.last_seq = job.last_seq + 1
+        self.events.append(StoredEvent(event.seq, event.type, step, event.model_dump_json()))
+
+    def head_for(self, state: JobState, reason: str | None) -> None:
+        """Note where the job goes once its devices are free. The first cause stands."""
+        if self.job.next_state is None and allowed(self.job.state, state):
+            self.job.next_state, self.job.next_reason = state, _storable(reason)
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"job": self.job.number, **event._asdict()} for event in self.events]
+
+    def _enter(self, event: StateEvent) -> None:
+        job = self.job
+        if event.state != job.state and not allowed(job.state, event.state):
+            raise Conflict(f"Job {job.id} is {job.state}, and cannot become {event.state}.")
+        job.state = event.state
+        job.reason = event.reason = _storable(event.reason)
+        if job.state == JobState.STARTING:
+            job.started_at = job.started_at or datetime.now(UTC)
+        if job.state in FINISHED:
+            job.finished_at = datetime.now(UTC)
+
+
+def _storable(text: str | None) -> str | None:
+    """A reason can quote a user's bytes, and PostgreSQL takes neither NUL nor broken UTF-8."""
+    return text and text.encode(errors="replace").decode().replace("\0", "?")

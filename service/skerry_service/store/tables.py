@@ -1,0 +1,110 @@
+"""The schema. A change here needs a migration, and a test holds the two together."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Enum,
+    ForeignKey,
+    Index,
+    MetaData,
+    Text,
+    TypeDecorator,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from skerry.job import JobInfo, JobState
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite forgets time zones, so times are stored without one, in UTC."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value.astimezone(UTC).replace(tzinfo=None) if value else None
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value.replace(tzinfo=UTC) if value else None
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+        }
+    )
+    type_annotation_map = {
+        str: Text,
+        datetime: UtcTime,
+        dict[str, Any]: JSON(none_as_null=True),
+        list[Any]: JSON,
+        JobState: Enum(
+            JobState, native_enum=False, length=16, values_callable=lambda e: list(map(str, e))
+        ),
+    }
+
+
+class Job(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index("ix_jobs_state", "state", "number"), {"sqlite_autoincrement": True})
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    """The order of submission."""
+    id: Mapped[str] = mapped_column(unique=True)
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    name: Mapped[str]
+    spec: Mapped[dict[str, Any]]
+    state: Mapped[JobState]
+    reason: Mapped[str | None]
+    next_state: Mapped[JobState | None]
+    """Where the job goes once its devices are free. Stored, so that a restart finishes the move."""
+    next_reason: Mapped[str | None]
+    dataset: Mapped[dict[str, Any] | None]
+    plan: Mapped[dict[str, Any] | None]
+    step: Mapped[int] = mapped_column(BigInteger, default=0)
+    steps: Mapped[int | None] = mapped_column(BigInteger)
+    attempt: Mapped[int] = mapped_column(default=0)
+    workers: Mapped[list[Any]] = mapped_column(default=list)
+    warnings: Mapped[list[Any]] = mapped_column(default=list)
+    overtaken: Mapped[int] = mapped_column(default=0)
+    """How many jobs have gone ahead while this one was first in line."""
+    last_seq: Mapped[int] = mapped_column(BigInteger, default=0)
+    relayed: Mapped[int] = mapped_column(BigInteger, default=0)
+    """The present supervisor's own number for the last of its events that is stored."""
+    created_at: Mapped[datetime]
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+    def info(self) -> JobInfo:
+        return JobInfo.model_validate(self, from_attributes=True)
+
+
+class JobEvent(Base):
+    __tablename__ = "events"
+    __table_args__ = (Index("ix_events_step", "job", "step", "seq"),)
+
+    job: Mapped[int] = mapped_column(ForeignKey(Job.number, ondelete="CASCADE"), primary_key=True)
+    seq: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    type: Mapped[str]
+    step: Mapped[int | None] = mapped_column(BigInteger)
+    """Of `step` events alone."""
+    json: Mapped[str]
+    """As it is sent, so that a stream parses nothing."""
+
+
+class JobUpload(Base):
+    """An upload that a job's spec names, directly or through a folder."""
+
+    __tablename__ = "job_uploads"
+
+    job: Mapped[int] = mapped_column(ForeignKey(Job.number, ondelete="CASCADE"), primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True, index=True)

@@ -1,0 +1,88 @@
+"""`skerry serve` in a process of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx
+import psutil
+
+
+def eventually(condition, timeout=90):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.05)
+    return value
+
+
+class ServerProcess:
+    def __init__(self, home, *options):
+        self.home, self.storage = home, home.resolve() / "storage"
+        self.command = [sys.executable, "-m", "skerry", "serve", "--port", "0", *map(str, options)]
+        self.environment = {**os.environ, "SKERRY_HOME": str(home)}
+        self.log = home / "serve.log"
+        self._descendants = set()
+
+    def start(self):
+        self.home.mkdir(exist_ok=True)
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                self.command, env=self.environment, stdout=log, stderr=subprocess.STDOUT
+            )
+        self.url = eventually(self._announced, timeout=120)[1]
+        self.token = (self.home / "token").read_text().strip()
+        self.api = httpx.Client(
+            base_url=f"{self.url}/v1",
+            headers={"Authorization": f"Bearer {self.token}"},
+            timeout=120,
+            trust_env=False,
+        )
+
+    def stop(self, signal_number=signal.SIGTERM):
+        self.descendants()
+        self.process.send_signal(signal_number)
+        return self.process.wait(timeout=90)
+
+    def descendants(self):
+        """The live processes that this server, or one before it in this home, has started."""
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self._descendants.update(psutil.Process(self.process.pid).children())
+        for process in list(self._descendants):
+            with suppress(psutil.NoSuchProcess):
+                self._descendants.update(process.children(recursive=True))
+        return [process for process in self._descendants if alive(process)]
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.stop()
+        finally:
+            self.process.kill()
+            for process in self.descendants():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    def _announced(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return re.search(r"serving at (\S+)\n", self.log.read_text())
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

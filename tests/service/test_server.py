@@ -1,0 +1,113 @@
+"""Starting, killing and stopping the server."""
+
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from skerry_service.server import StartError, embedded
+from tests.service.jobs import ENDLESS, Jobs
+from tests.service.process import ServerProcess, alive, eventually
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    server = ServerProcess(tmp_path / "home", "--slots", "2", "--data-root", tmp_path)
+    with server:
+        yield Jobs(server, tmp_path)
+
+
+def refusal(home, *options):
+    server = ServerProcess(home, *options)
+    result = subprocess.run(
+        server.command, env=server.environment, capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 2 and "Traceback" not in result.stderr, result.stderr
+    return " ".join(result.stderr.split())
+
+
+def named(server, fragment):
+    def matches(process):
+        with suppress(psutil.NoSuchProcess):
+            return fragment in " ".join(process.cmdline()[:1])
+
+    [process] = filter(matches, server.descendants())
+    return process
+
+
+def test_a_second_server_on_one_database_is_kept_out(service, tmp_path):
+    message = refusal(tmp_path, "--database", f"sqlite:///{service.home}/skerry.db")
+    assert f"Another Skerry server (process {service.process.pid} " in message
+
+
+def test_a_port_in_use_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Cannot listen on 127.0.0.1:{port}" in refusal(tmp_path, "--port", port)
+
+
+def test_a_data_root_must_be_a_folder(tmp_path):
+    with pytest.raises(StartError, match="--data-root"), embedded(data_roots=[tmp_path / "absent"]):
+        pass
+
+
+def test_a_job_outlives_a_killed_server_and_a_clean_stop_leaves_no_process(jobs):
+    server = jobs.server
+    job_id = jobs.submit(ENDLESS)
+    before = jobs.training(job_id)
+    queued = jobs.submit(workers=2)
+    server.stop(signal.SIGKILL)
+    server.start()
+
+    after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
+    assert (after["state"], after["attempt"], after["workers"]) == ("running", 1, before["workers"])
+    jobs.cancel(job_id)
+    *events, _ = jobs.events(job_id)
+    steps = [event["step"] for event in events if event["type"] == "step"]
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
+    assert steps == list(range(1, len(steps) + 1))
+    assert jobs.finished(queued)["state"] == "succeeded"
+
+    stream = jobs.events(jobs.submit(ENDLESS))
+    next(event for event in stream if event["type"] == "step")
+    assert server.stop(signal.SIGINT) == 0
+    assert "end" not in {event["type"] for event in stream}
+    assert server.descendants() == []
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_lost_supervisor_and_then_a_lost_ray_each_fail_their_job(jobs):
+    job_id = jobs.submit(ENDLESS)
+    rank = psutil.Process(jobs.training(job_id)["workers"][0]["pid"])
+    named(jobs.server, "ray::Supervisor").kill()
+    job = jobs.finished(job_id)
+    assert job["state"] == "failed" and "supervisor" in job["reason"]
+    assert jobs.free_slots() == 2
+    eventually(lambda: not alive(rank))
+
+    job_id = jobs.submit(ENDLESS)
+    jobs.training(job_id)
+    named(jobs.server, "gcs_server").kill()
+    named(jobs.server, "raylet").kill()
+    job = jobs.finished(job_id)
+    assert job["state"] == "failed" and "Ray" in job["reason"]
+    assert jobs.server.stop() == 0 and jobs.server.descendants() == []
+
+
+def test_an_embedded_server_answers_and_leaves_no_process_or_torch(tmp_path):
+    script = """
+import sys, httpx, psutil
+from skerry_service.server import embedded
+
+with embedded(slots=3) as server:
+    headers = {"Authorization": f"Bearer {server.token}"}
+    assert httpx.get(f"{server.url}/v1/cluster", headers=headers, trust_env=False).json()["cpus"] == 3
+    started = psutil.Process().children(recursive=True)
+assert started and not [p for p in started if p.is_running() and p.status() != "zombie"]
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)

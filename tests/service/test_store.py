@@ -1,0 +1,102 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC
+
+import pytest
+
+from skerry.job import JobState
+from skerry_service.errors import Conflict, NotFound
+from tests.planning.cases import job
+from tests.service.records import PLAN, SPEC, SUCCEEDED, started, step
+
+
+def stored(store, job_id):
+    return [json.loads(event.json) for event in store.events(job_id, 0, 1000)[1]]
+
+
+def test_events_sent_twice_are_stored_once_and_numbered_without_a_gap(store):
+    job_id = started(store)
+    store.relay(job_id, 1, [(2, step(1)), (3, step(2))])
+    store.relay(job_id, 1, [(2, step(1)), (3, step(2)), (4, step(3))])
+    events = stored(store, job_id)
+    assert [event["seq"] for event in events] == list(range(1, 8))
+    assert [event["step"] for event in events if event["type"] == "step"] == [1, 2, 3]
+    assert store.get(job_id).step == 3
+
+
+def test_another_attempts_supervisor_is_not_heard(store):
+    job_id = started(store)
+    assert store.relay(job_id, 2, [(2, step(1))]).step == 0
+
+
+def test_metrics_give_each_step_once_in_order_from_its_latest_attempt(store):
+    job_id = started(store)
+    steps = [step(1), step(2), step(3), step(2, attempt=2), step(3, attempt=2), step(4, attempt=2)]
+    store.relay(job_id, 1, enumerate([*steps, {"type": "eval", "step": 4, "loss": 1}], 2))
+    pages = [*store.metrics(job_id, 0, 2), *store.metrics(job_id, 2, 10)]
+    found = [(event.step, json.loads(event.json)["attempt"]) for event in pages]
+    assert found == [(1, 1), (2, 2), (3, 2), (4, 2)]
+
+
+def test_a_number_that_is_not_finite_is_stored_as_null(store):
+    job_id = started(store)
+    store.relay(job_id, 1, [(2, step(1, loss=float("nan")))])
+    assert stored(store, job_id)[-1]["loss"] is None
+
+
+def test_warnings_of_plan_and_workers_reach_the_job_once(store):
+    job_id = store.create(SPEC, "Waiting.").id
+    store.start(job_id, PLAN.model_copy(update={"warnings": ["slow link"]}))
+    warnings = [{"type": "warning", "message": text} for text in ("nan", "slow link", "nan")]
+    assert store.relay(job_id, 1, enumerate(warnings, 1)).info().warnings == ["slow link", "nan"]
+
+
+def test_a_job_ends_only_when_settled_and_by_its_first_cause(store):
+    job_id = started(store)
+    store.relay(job_id, 1, [(2, SUCCEEDED)])
+    assert store.head_for(job_id, JobState.CANCELLED).state == "running"
+    store.settle(job_id)
+    info = store.get(job_id).info()
+    assert info.state == "succeeded"
+    assert info.created_at <= info.started_at <= info.finished_at
+    assert info.finished_at.tzinfo == UTC
+
+
+def test_a_finished_job_takes_no_event_and_no_other_state(store):
+    job_id = started(store)
+    store.head_for(job_id, JobState.FAILED, "bad \0 byte \udc80")
+    store.settle(job_id)
+    before = stored(store, job_id)
+    store.relay(job_id, 1, [(2, step(1))])
+    with pytest.raises(Conflict, match="is failed, and cannot become starting"):
+        store.start(job_id, PLAN)
+    assert stored(store, job_id) == before
+    assert store.get(job_id).reason == "bad ? byte ?"
+
+
+def test_one_idempotency_key_makes_one_job_even_in_a_race(store):
+    with ThreadPoolExecutor(8) as pool:
+        ids = set(pool.map(lambda _: store.create(SPEC, "Waiting.", "key").id, range(8)))
+    assert len(ids) == 1
+    with pytest.raises(Conflict, match="another spec"):
+        store.create(job(batch=2), "Waiting.", "key")
+
+
+def test_an_upload_is_needed_until_its_job_finishes(store):
+    job_id = store.create(SPEC, "Waiting.", uploads=["a"]).id
+    assert (store.needing("a"), store.needing("b")) == (job_id, None)
+    store.head_for(job_id, JobState.CANCELLED)
+    store.settle(job_id)
+    assert store.needing("a") is None
+
+
+def test_a_deleted_job_leaves_nothing_to_the_next(store):
+    old = store.create(SPEC, "Waiting.", "key", ["a"])
+    store.head_for(old.id, JobState.CANCELLED)
+    store.settle(old.id)
+    store.delete(old.id)
+    with pytest.raises(NotFound):
+        store.get(old.id)
+    new = store.create(SPEC, "Waiting.", "key")
+    assert new.number > old.number
+    assert len(stored(store, new.id)) == 1
