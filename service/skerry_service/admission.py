@@ -55,7 +55,7 @@ class Admission:
     def preview(self, spec: JobSpec) -> Plan:
         """The plan on free devices or, if the job would have to wait, on the idle cluster."""
         self.admit(spec)
-        shape, speeds = self._cluster.probe(spec), self._cluster.speeds()
+        shape, speeds = self._cluster.probe(spec), self._cluster.speeds(spec.resources.device)
         nodes = self._cluster.info().nodes
         with suppress(Shortage):
             return plan(spec, shape, nodes, speeds)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +43,20 @@ class Server:
     renew_lease: Callable[[], bool]
 
 
+@dataclass(frozen=True)
+class _Options:
+    home: Path
+    host: str
+    port: int
+    slots: int | None
+    data_roots: Iterable[Path]
+    ray_address: str | None = None
+    database: str | None = None
+    storage: str | None = None
+    tied: bool = False
+    """Whether Skerry's own Ray dies with this process, rather than wait for the next server."""
+
+
 def serve(
     *,
     home: Path,
@@ -55,18 +69,20 @@ def serve(
     data_roots: Iterable[Path] = (),
 ) -> None:
     """Run until SIGINT or SIGTERM."""
+    if ray_address and slots is not None:
+        raise StartError("--slots sizes Skerry's own Ray. With --ray-address, leave it out.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    with ExitStack() as stack:
-        signalled = threading.Event()
-        _note_signals(signalled)
-        server = stack.enter_context(
-            _running(home, host, port, ray_address, slots, database, storage, data_roots)
-        )
-        _note_signals(signalled)  # again: connecting to Ray replaces the handler of SIGTERM
+    # Signals are noted rather than raised, so that none interrupts a start or a clean-up.
+    signalled = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: signalled.set())
+    options = _Options(home, host, port, slots, data_roots, ray_address, database, storage)
+    with _running(options) as server:
         print(f"Skerry is serving at {server.url}", flush=True)
         print(f"Its token is in {home / 'token'}", flush=True)
-        if dashboard := server.service.cluster.info().dashboard_url:
-            print(f"Ray's dashboard is at {dashboard}", flush=True)
+        with suppress(ClusterError):
+            if dashboard := server.service.cluster.info().dashboard_url:
+                print(f"Ray's dashboard is at {dashboard}", flush=True)
         while not signalled.wait(_LEASE_CHECK_S):
             if not server.renew_lease():
                 raise StartError("Another server has taken the database's lease. This one stops.")
@@ -79,48 +95,36 @@ def embedded(
     """A server in this process, on a free port, with its own Ray. By default it leaves no file."""
     with ExitStack() as stack:
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
-        yield stack.enter_context(
-            _running(home, "127.0.0.1", 0, None, slots, None, None, data_roots)
-        )
+        options = _Options(home, "127.0.0.1", 0, slots, data_roots, tied=True)
+        yield stack.enter_context(_running(options))
 
 
 @contextmanager
-def _running(
-    home: Path,
-    host: str,
-    port: int,
-    ray_address: str | None,
-    slots: int | None,
-    database_url: str | None,
-    storage_uri: str | None,
-    data_roots: Iterable[Path],
-) -> Iterator[Server]:
-    if ray_address and slots is not None:
-        raise StartError("--slots sizes Skerry's own Ray. With --ray-address, leave it out.")
-    home, roots = make_home(home), [_data_root(root) for root in data_roots]
+def _running(options: _Options) -> Iterator[Server]:
+    home, roots = make_home(options.home), [_data_root(root) for root in options.data_roots]
     with ExitStack() as stack:
         # What can be refused quickly comes before Ray, which takes seconds to start.
-        url = database_url or URL.create("sqlite", database=str(home / "skerry.db"))
+        url = options.database or URL.create("sqlite", database=str(home / "skerry.db"))
         database = stack.enter_context(open_database(url))
         stack.enter_context(file_lease(home / "server.lease", str(home), "SKERRY_HOME"))
         token = read_token(home)
-        storage = Storage(storage_uri or str(home / "storage"))
-        listener = stack.enter_context(_bind(host, port))
+        storage = Storage(options.storage or str(home / "storage"))
+        listener = stack.enter_context(_bind(options.host, options.port))
 
-        cluster = _cluster(home, storage, ray_address, slots)
+        cluster = _cluster(options, home, storage)
         stack.callback(cluster.close)
         feed = Feed()
         store = Store(database.engine, feed.publish)
         scheduler = Scheduler(store, cluster)
         scheduler.start()
-        stack.callback(scheduler.stop, end_jobs=ray_address is None)
+        stack.callback(scheduler.stop, end_jobs=options.ray_address is None)
         admission = Admission(cluster, Sources(storage, roots))
         service = Service(store, feed, storage, cluster, admission, scheduler)
         stack.enter_context(_http(service, token, listener))
 
-        address = f"[{host}]" if ":" in host else host
+        host = f"[{options.host}]" if ":" in options.host else options.host
         port = listener.getsockname()[1]
-        yield Server(f"http://{address}:{port}", token, service, database.renew_lease)
+        yield Server(f"http://{host}:{port}", token, service, database.renew_lease)
 
 
 def _data_root(root: Path) -> Path:
@@ -143,11 +147,12 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _cluster(home: Path, storage: Storage, address: str | None, slots: int | None) -> Cluster:
+def _cluster(options: _Options, home: Path, storage: Storage) -> Cluster:
     try:
-        if address:
-            return Cluster.join(address, storage.uri, home)
-        return Cluster.start(home, slots or max(4, os.cpu_count() or 1), storage.uri)
+        if options.ray_address:
+            return Cluster.join(options.ray_address, storage.uri, home)
+        slots = options.slots or max(4, os.cpu_count() or 1)
+        return Cluster.start(home, slots, storage.uri, tied=options.tied)
     except ClusterError as error:
         raise StartError(str(error)) from None
 
@@ -176,9 +181,3 @@ def _http(service: Service, token: str, listener: socket.socket) -> Iterator[Non
         http.should_exit = True
         service.feed.close()
         thread.join(2 * _HTTP_DRAIN_S)
-
-
-def _note_signals(signalled: threading.Event) -> None:
-    """Note signals rather than raise them, so that none interrupts a start or a clean-up."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: signalled.set())

@@ -112,11 +112,11 @@ class Scheduler:
     def _prepare(self, job: Job) -> None:
         try:
             spec = JobSpec.parse(job.spec)
-            shape = self._cluster.probe(spec)
+            shape = self._cluster.probe(spec, job.id)
             if job.dataset is None:
-                self._store.set_dataset(job.id, self._cluster.prepare(spec))
+                self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
             degrees = (spec.parallel.tensor, spec.parallel.pipeline, spec.parallel.sequence)
-            speeds = self._cluster.speeds() if "auto" in degrees else Speeds()
+            speeds = self._cluster.speeds(spec.resources.device) if "auto" in degrees else Speeds()
         except SpecError as error:
             self._store.head_for(job.id, JobState.FAILED, str(error))
         except Exception as error:
