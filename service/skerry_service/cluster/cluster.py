@@ -1,0 +1,186 @@
+"""The service's handle on Ray. Calls block, have timeouts, and may come from any thread."""
+
+import logging
+import secrets
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from skerry.cluster import ClusterInfo, Diagnosis
+from skerry.plan import Plan
+from skerry.spec import JobSpec
+from skerry_service.cluster.channel import Channel
+from skerry_service.cluster.head import QUIET, Head, credentials
+from skerry_service.cluster.reports import ClusterError, Report
+from skerry_service.planning.facts import ModelShape, Speeds
+
+TASKS = "skerry_worker.tasks"
+"""The module whose `preload`, `probe`, `prepare` and `train` the workers call."""
+
+CALL_S = 30.0
+EXAMINE_S = 300.0
+PROBE_S = 300.0
+PREPARE_S = 24 * 3600.0
+SHAPE_S = 60.0
+"""How long a shape stands whose folder or Hub repository may have changed since."""
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    def __init__(
+        self, address: str, storage: str, home: Path, tasks: str, head: Head | None = None
+    ) -> None:
+        self._address = address
+        self._head = head
+        self._folder = _folder(home)
+        self._arguments = (address, _identity(self._folder), storage.rstrip("/"), tasks)
+        self._shapes: dict[str, tuple[ModelShape, float]] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        (self._folder / "driver.log").unlink(missing_ok=True)
+        self._channel = self._connect()
+
+    @classmethod
+    def start(
+        cls, home: Path, slots: int, storage: str, *, tied: bool = False, tasks: str = TASKS
+    ) -> Self:
+        """Runs Skerry's own Ray. Unless `tied`, it outlives a killed server, for the next one."""
+        if head := Head.find(_folder(home)):
+            with suppress(ClusterError):
+                cluster = cls(head.address, storage, home, tasks, head)
+                if cluster.supervised():
+                    if head.slots != slots:
+                        log.warning("Jobs are running, so Ray keeps its %d slots.", head.slots)
+                    return cluster
+                cluster.close()  # it has the old server's slots, environment and code
+            head.stop()
+        head = Head.start(_folder(home), slots, tied=tied)
+        try:
+            return cls(head.address, storage, home, tasks, head)
+        except BaseException:
+            head.stop()
+            raise
+
+    @classmethod
+    def join(cls, address: str, storage: str, home: Path, *, tasks: str = TASKS) -> Self:
+        if address != "auto" and ("://" in address or not address.rpartition(":")[2].isdigit()):
+            raise ClusterError(f"{address!r} is not a Ray address. Give the head's HOST:PORT.")
+        try:
+            return cls(address, storage, home, tasks)
+        except ClusterError as error:
+            raise ClusterError(
+                f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check the address and "
+                "RAY_AUTH_TOKEN, and that this machine is one of the cluster's nodes."
+            ) from None
+
+    def close(self) -> None:
+        """Stops Skerry's own Ray. On a joined cluster, running jobs go on."""
+        self._closed = True
+        if not self._head:
+            with suppress(ClusterError):
+                self._channel.call(5, "leave")
+        with self._lock:
+            self._channel.close()
+        if self._head:
+            self._head.stop()
+
+    def info(self) -> ClusterInfo:
+        """Free counts include every `launch` and `release` that has returned."""
+        return self._call(CALL_S, "nodes.info")
+
+    def demand(self, device: str, workers: int) -> None:
+        """Asks an autoscaler for so many devices beyond those in use. 0 withdraws all demand."""
+        self._call(CALL_S, "nodes.demand", device, workers)
+
+    def speeds(self, device: str = "auto") -> Speeds:
+        """Measured at the first call, and again when the nodes have changed."""
+        return Speeds(**self._call(EXAMINE_S, "examination.speeds", device))
+
+    def doctor(self) -> Diagnosis:
+        return self._call(EXAMINE_S, "examination.doctor")
+
+    def probe(self, spec: JobSpec, job_id: str | None = None) -> ModelShape:
+        """Raises `SpecError`. With `job_id`, output goes to its logs, and `release` ends it."""
+        key, now = spec.model.model_dump_json(), time.monotonic()
+        shape, expiry = self._shapes.get(key, (None, 0.0))
+        if shape is None or expiry < now:
+            shape = ModelShape(**self._run("probe", spec, job_id, PROBE_S))
+            if len(self._shapes) >= 1000:
+                self._shapes.clear()
+            fixed = spec.model.name is None or spec.model.name.startswith("upload://")
+            self._shapes[key] = shape, float("inf") if fixed else time.monotonic() + SHAPE_S
+        return shape
+
+    def prepare(self, spec: JobSpec, job_id: str | None = None) -> dict[str, Any]:
+        """Tokenizes the data, and returns the dataset's description. Otherwise like `probe`."""
+        return self._run("prepare", spec, job_id, PREPARE_S)
+
+    def launch(
+        self,
+        job_id: str,
+        name: str,
+        attempt: int,
+        spec: JobSpec,
+        plan: Plan,
+        dataset: dict[str, Any],
+    ) -> None:
+        """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`."""
+        request = {
+            "job_id": job_id,
+            "attempt": attempt,
+            "spec": spec.model_dump(mode="json"),
+            "plan": plan.model_dump(mode="json", exclude={"alternatives"}),
+            "dataset": dataset,
+        }
+        self._call(CALL_S, "jobs.launch", name, request)
+
+    def poll(self, job_id: str, after: int, timeout: float) -> Report:
+        """Acknowledges events up to `after`, and waits for later ones. Raises `SupervisorLost`."""
+        return self._call(timeout + CALL_S, "jobs.poll", job_id, after, timeout)
+
+    def release(self, job_id: str) -> None:
+        """Writes the last logs and frees all that the job holds, whatever state it is in."""
+        self._call(CALL_S, "jobs.release", job_id)
+
+    def supervised(self) -> list[str]:
+        """This service's jobs that were launched and not released."""
+        return self._call(CALL_S, "jobs.supervised")
+
+    def _run(self, task: str, spec: JobSpec, job_id: str | None, timeout: float) -> Any:
+        document = spec.model_dump(mode="json")
+        return self._call(timeout + 2 * CALL_S, "agents.run", task, document, job_id, timeout)
+
+    def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            if self._closed:
+                raise ClusterError("The connection to Ray is closed.")
+            if not self._channel.open:
+                self._channel = self._connect()
+        return self._channel.call(timeout, method, *arguments)
+
+    def _connect(self) -> Channel:
+        environment = QUIET | (credentials(self._head.token) if self._head else {})
+        channel = Channel(environment, self._folder / "driver.log")
+        try:
+            channel.call(CALL_S if self._head else 20, "connect", *self._arguments)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+def _folder(home: Path) -> Path:
+    folder = home.absolute() / "ray"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds Ray's token
+    return folder
+
+
+def _identity(folder: Path) -> str:
+    """The service's Ray namespace, which keeps it apart from others on the same cluster."""
+    file = folder / "namespace"
+    if not file.exists() or not file.read_text():
+        file.write_text(f"skerry-{secrets.token_hex(6)}")
+    return file.read_text().strip()

@@ -1,0 +1,64 @@
+"""The process that is Ray's driver. It serves the server's calls, each in a thread."""
+
+import logging
+import operator
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+
+from skerry.faults import SkerryError
+from skerry_service.cluster.agents import Agents
+from skerry_service.cluster.examination import Examination
+from skerry_service.cluster.jobs import Jobs
+from skerry_service.cluster.nodes import Nodes
+from skerry_service.cluster.reports import ClusterError
+
+
+class Driver:
+    def connect(self, address: str, service: str, storage: str, tasks: str) -> None:
+        os.chdir("/")  # Ray would put the server's folder on the workers' import path
+        ray.init(address, namespace=service, log_to_driver=False, logging_level=logging.WARNING)
+        self.agents = Agents(tasks, storage)
+        self.nodes = Nodes(self.agents, service)
+        self.jobs = Jobs(self.agents, service, storage, tasks)
+        self.examination = Examination(self.agents, self.nodes, storage)
+        threading.Thread(target=self.agents.welcome_forever, daemon=True).start()
+
+    def leave(self) -> None:
+        self.nodes.demand("cpu", 0)
+        if not self.jobs.supervised():
+            self.agents.dismiss()
+        ray.shutdown()
+
+
+def serve(connection: Connection) -> None:
+    driver, sending = Driver(), threading.Lock()
+
+    def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        result, failure = None, None
+        try:
+            result = operator.attrgetter(method)(driver)(*arguments)
+        except SkerryError as error:
+            failure = error
+        except Exception as error:
+            traceback.print_exc()
+            failure = ClusterError(str(error).strip().rpartition("\n")[2] or repr(error))
+        with sending:
+            connection.send((number, result, failure))
+
+    threads = ThreadPoolExecutor(max_workers=4096)  # each running job has a long poll
+    with suppress(EOFError, OSError):
+        while True:
+            threads.submit(answer, *connection.recv())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,110 @@
+"""Skerry's own Ray, from the outside: start it, find it again, stop it."""
+
+import json
+import os
+import secrets
+import select
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from skerry_service.cluster.reports import ClusterError
+
+VERSION = 1
+START_S = 120.0
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray then takes loopback as its address, and does not look for a route to a public one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+@dataclass(frozen=True)
+class Head:
+    version: int
+    pid: int
+    started: float
+    """Seconds after boot, which tells the head from a later process with its pid."""
+    slots: int
+    address: str
+    token: str
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """The head that an earlier server left running."""
+        try:
+            head = cls(**json.loads((folder / "head.json").read_text()))
+        except (OSError, ValueError, TypeError):
+            return None
+        return head if head._process() else None
+
+    @classmethod
+    def start(cls, folder: Path, slots: int, *, tied: bool) -> Self:
+        """A tied head stops when this process ends. Any other outlives it."""
+        token = secrets.token_hex(32)
+        module = "skerry_service.cluster.head_process"
+        arguments = [str(folder), str(slots), str(os.getpid()), "tied" if tied else "free"]
+        environment = os.environ | QUIET | credentials(token)
+        environment.pop("RAY_ADDRESS", None)
+        with (folder / "head.log").open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-Pm", module, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+        assert process.stdout
+        head = None
+        try:
+            with process.stdout:  # the head closes it once it has written its record
+                select.select([process.stdout], [], [], START_S)
+            head = cls.find(folder)
+        finally:
+            if head is None:
+                process.terminate()
+                process.wait(30)
+        if head is None:
+            last = (folder / "head.log").read_text().strip().rpartition("\n")[2]
+            raise ClusterError(f"Ray did not start: {last} (see {folder / 'head.log'})")
+        process.returncode = 0  # from here on it is known by its record, not by this object
+        return head
+
+    def stop(self) -> None:
+        if process := self._process():
+            with suppress(psutil.NoSuchProcess):
+                family = [*process.children(recursive=True), process]
+                process.terminate()
+                deadline = time.monotonic() + 10
+                while self._process() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                for member in family:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+        with suppress(ChildProcessError):
+            if process:
+                os.waitpid(self.pid, 0)
+
+    def _process(self) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            same = abs(seconds_after_boot(process) - self.started) < 1.5
+            if same and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+
+def credentials(token: str) -> dict[str, str]:
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+
+
+def seconds_after_boot(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()

@@ -1,0 +1,124 @@
+"""A job's place in Ray: a placement group and a supervisor, both named and detached."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError
+
+from skerry.job import Worker
+from skerry_service.cluster import gcs
+from skerry_service.cluster.agents import Agents, actor_class
+from skerry_service.cluster.logs import logs_folder
+from skerry_service.cluster.marker import place_marker, remove_marker
+from skerry_service.cluster.nodes import RESOURCE
+from skerry_service.cluster.reports import DevicesTaken, Report, SupervisorLost
+
+RESERVE_S = 2.0
+STOP_S = 4.0
+FREE_S = 3.0
+
+
+class Jobs:
+    def __init__(self, agents: Agents, service: str, storage: str, tasks: str) -> None:
+        self._agents = agents
+        self._storage = storage
+        self._tasks = tasks
+        # Written before anything is reserved and removed last, so that nothing can be orphaned.
+        self._titles = gcs.Table(f"{service}-jobs")
+        self._supervisors: dict[str, Any] = {}
+
+    def launch(self, name: str, request: dict[str, Any]) -> None:
+        job_id, plan = request["job_id"], request["plan"]
+        self.release(job_id)  # whatever an earlier attempt left
+        places = [place["node_id"] for place in sorted(plan["ranks"], key=lambda p: p["rank"])]
+        ports = {node.id: node.port for node in gcs.live_nodes()}
+        if not ports.keys() >= set(places):
+            raise DevicesTaken("A node of the plan has left the cluster.")
+        title = f"{name} ({job_id})"
+        self._titles.put(job_id, title)
+        try:
+            group = self._reserve(title, RESOURCE[plan["device"]], places)
+            options = actor_class("Supervisor").options(
+                name=f"{title} supervisor",
+                lifetime="detached",
+                num_cpus=0,
+                label_selector=gcs.own_node(),
+            )
+            self._supervisors[job_id] = options.remote(
+                title=title,
+                tasks=self._tasks,
+                request=request
+                | {"storage": self._storage, "output": f"{self._storage}/jobs/{job_id}/model"},
+                logs=logs_folder(self._storage, job_id),
+                group=group,
+                nodes={n: {"agent": self._agents.on(n), "port": ports[n]} for n in set(places)},
+                marker=place_marker(self._storage, job_id),
+                version=self._agents.version,
+            )
+        except BaseException:
+            self.release(job_id)
+            raise
+        _wait(lambda: _holders(group) >= set(places), 1.0)
+
+    def poll(self, job_id: str, after: int, timeout: float) -> Report:
+        try:
+            call = self._supervisor(job_id).poll.remote(after, timeout)
+            report = ray.get(call, timeout=timeout + 30)
+        except (ValueError, ActorDiedError, ActorUnschedulableError) as error:
+            raise SupervisorLost(f"The supervisor of job {job_id} is gone.") from error
+        return Report(report["events"], [Worker(**worker) for worker in report["workers"]])
+
+    def release(self, job_id: str) -> None:
+        self._agents.cancel(job_id)
+        if (title := self._titles.get(job_id)) is None:
+            return
+        with suppress(ValueError):
+            supervisor = self._supervisor(job_id)
+            with suppress(RayError):
+                ray.get(supervisor.stop.remote(), timeout=STOP_S)
+            ray.kill(supervisor)  # its ranks end with their owner, and their children with them
+        with suppress(ValueError):
+            group = ray.util.get_placement_group(title)
+            ray.util.remove_placement_group(group)
+            _wait(lambda: not _holders(group), FREE_S)
+        remove_marker(self._storage, job_id)
+        self._titles.remove(job_id)
+        self._supervisors.pop(job_id, None)
+
+    def supervised(self) -> list[str]:
+        return self._titles.keys()
+
+    def _supervisor(self, job_id: str) -> Any:
+        """Raises ValueError if there is none."""
+        if supervisor := self._supervisors.get(job_id):
+            return supervisor
+        return ray.get_actor(f"{self._titles.get(job_id)} supervisor")
+
+    def _reserve(self, title: str, resource: str, places: list[str]) -> Any:
+        group = ray.util.placement_group(
+            [{resource: 1} for _ in places],
+            name=title,
+            lifetime="detached",
+            bundle_label_selector=[{gcs.NODE_ID_LABEL: node_id} for node_id in places],
+        )
+        if not group.wait(RESERVE_S):
+            progress = ray.util.placement_group_table(group)["stats"]["scheduling_state"]
+            if progress in ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES"):
+                raise DevicesTaken("The plan's devices were taken before they could be reserved.")
+            # Otherwise Ray is waiting for a node, and the preflight will name it.
+        return group
+
+
+def _holders(group: Any) -> set[str]:
+    """The nodes whose last report to Ray, and so whose free counts, include the group."""
+    mark = f"bundle_group_{group.id.hex()}"
+    return {node_id for node_id, totals in gcs.total_resources().items() if mark in totals}
+
+
+def _wait(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -1,0 +1,96 @@
+"""The cluster's nodes and blocks, and what the service asks of an autoscaler."""
+
+import ipaddress
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+from ray.autoscaler.sdk import request_resources
+
+from skerry.cluster import (
+    BLOCK_IFNAME_LABEL,
+    BLOCK_LABEL,
+    DEFAULT_BLOCK,
+    SOCKET_IFNAME_LABEL,
+    Block,
+    ClusterInfo,
+    Devices,
+    Node,
+)
+from skerry_service.cluster import gcs
+from skerry_service.cluster.agents import Agents
+
+RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
+
+
+class Nodes:
+    def __init__(self, agents: Agents, service: str) -> None:
+        self._agents = agents
+        self._service = service
+        self._demands = gcs.Table("skerry-demand")
+
+    def info(self) -> ClusterInfo:
+        workers = sorted(gcs.workers(), key=_by_address)
+        hardware = self._agents.hardware(workers)
+        free = gcs.free_resources()
+        nodes = [
+            Node(
+                id=node.id,
+                address=node.address,
+                block=node.labels.get(BLOCK_LABEL),
+                block_ifname=node.labels.get(BLOCK_IFNAME_LABEL),
+                socket_ifname=node.labels.get(SOCKET_IFNAME_LABEL),
+                cpus=node.cpus,
+                gpus=node.gpus,
+                free_cpus=int(free.get(node.id, {}).get("CPU", 0)),
+                free_gpus=int(free.get(node.id, {}).get("GPU", 0)),
+                **{
+                    key: value
+                    for key, value in hardware.get(node.id, {}).items()
+                    if node.gpus or not key.startswith("gpu")
+                },
+            )
+            for node in workers
+        ]
+        members: dict[str, list[Node]] = {}
+        for node in nodes:
+            members.setdefault(node.block or DEFAULT_BLOCK, []).append(node)
+        return ClusterInfo(
+            nodes=nodes,
+            blocks=[
+                Block(name=name, nodes=[node.id for node in block], **_sum(block))
+                for name, block in sorted(members.items())
+            ],
+            autoscaling=gcs.autoscaling(),
+            dashboard_url=gcs.dashboard_url(),
+            **_sum(nodes),
+        )
+
+    def demand(self, device: str, workers: int) -> None:
+        """Ray keeps one request, for the cluster's whole size. So add up every service's wishes."""
+        wishes = Counter(json.loads(self._demands.get(self._service) or "{}"))
+        if not wishes and not workers:
+            return  # and leave any request of the operator's alone
+        wishes[RESOURCE[device]] = workers
+        self._demands.put(self._service, json.dumps(+wishes if workers else {}))
+        wanted: Counter[str] = Counter()
+        for service in self._demands.keys():  # noqa: SIM118
+            wanted.update(json.loads(self._demands.get(service) or "{}"))
+        info = self.info()
+        taken = {"GPU": info.gpus - info.free_gpus, "CPU": info.cpus - info.free_cpus}
+        request_resources(
+            bundles=[
+                {name: 1} for name, count in wanted.items() for _ in range(count + taken[name])
+            ]
+        )
+
+
+def _sum(nodes: Sequence[Node]) -> dict[str, int]:
+    return {name: sum(getattr(node, name) for node in nodes) for name in Devices.model_fields}
+
+
+def _by_address(node: gcs.RayNode) -> tuple[int, str, str]:
+    try:
+        return int(ipaddress.ip_address(node.address)), "", node.id
+    except ValueError:
+        return 0, node.address, node.id

@@ -1,0 +1,24 @@
+"""What calls to the cluster return and raise."""
+
+from typing import Any, NamedTuple
+
+from skerry.faults import SkerryError
+from skerry.job import Worker
+
+
+class Report(NamedTuple):
+    events: list[tuple[int, dict[str, Any]]]
+    """Numbered 1, 2, 3... by each supervisor."""
+    workers: list[Worker]
+
+
+class ClusterError(SkerryError):
+    """Ray is unreachable, or could not do what was asked."""
+
+
+class DevicesTaken(ClusterError):
+    """A plan's devices went to somebody else before they could be reserved."""
+
+
+class SupervisorLost(SkerryError):
+    """The job has no supervisor any more."""

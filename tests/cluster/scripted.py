@@ -1,0 +1,77 @@
+"""Tasks that need no torch. A job's `dataset` says what each of its ranks does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from skerry_worker.errors import InputError, PeerError
+
+PRELOADED_BY = []
+
+
+def preload():
+    PRELOADED_BY.append(os.getpid())
+
+
+def probe(request, emit):
+    from skerry_service.planning.facts import ModelShape
+
+    return dict.fromkeys(ModelShape.__annotations__, 1) | {"model_type": f"pid {os.getpid()}"}
+
+
+def prepare(request, emit):
+    source = request["spec"]["data"]["train"]
+    print(f"reading {source}")
+    if source == "/broken":
+        raise InputError("data.train", "/broken:3: not JSON.")
+    if source == "/bug":
+        raise KeyError("text")
+    return {"environ": dict(os.environ), "pid": os.getpid()}
+
+
+def train(request, emit):
+    rank = request["rank"]
+    if rank == 0:
+        emit({"type": "rendezvous", "address": "there:1"})
+    print(json.dumps({"rendezvous": request["rendezvous"], "environ": dict(os.environ)}))
+    emit({"type": "warning", "message": "said by all"})
+    if rank == 0:
+        emit({"type": "ready"})
+        for step in (1, 2, 3):
+            emit({"type": "step", "step": step, "loss": 1 / step})
+    act(request["dataset"].get(str(rank), request["dataset"].get("others")), emit)
+
+
+def act(action, emit):
+    if action == "hang":
+        time.sleep(600)
+    elif action == "lose peer":
+        raise PeerError("connection reset")
+    elif action == "raise":
+        raise ValueError("bad shape")
+    elif action == "raise late":
+        time.sleep(0.5)
+        raise ValueError("bad shape")
+    elif action == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    elif action == "exit":
+        os._exit(7)
+    elif action == "print":
+        print("out")
+        os.write(2, b"10%\r100%\nbad \xff\n")
+        sys.stdout.write("unfinished")
+    elif action == "flood":
+        threads = [
+            threading.Thread(target=lambda: [emit({"n": n, "pad": "x" * 999}) for n in range(2000)])
+            for _ in range(2)
+        ]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+    elif action == "spawn":
+        emit({"grandchild": subprocess.Popen(["sleep", "600"]).pid})
+        time.sleep(600)
+    return {"warm": PRELOADED_BY == [os.getppid()], "environ": dict(os.environ)}

@@ -1,0 +1,116 @@
+"""One agent per node and service: it keeps a warm fork server, and answers for the node."""
+
+import asyncio
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import ray
+
+from skerry_worker.preflight import host, wire
+from skerry_worker.preflight.sites import Site
+from skerry_worker.process.child import Child
+from skerry_worker.process.forks import ForkServer
+from skerry_worker.process.logs import LogWriter
+
+STORAGE_S = 8.0
+
+
+class Agent:
+    def __init__(self, tasks: str, retire_s: float | None) -> None:
+        """With `retire_s` it exits once idle so long, since an actor keeps a node from shrinking."""
+        self._tasks = tasks
+        self._forks = ForkServer(tasks)
+        self._versions = host.versions()
+        self._responders: dict[str, wire.Responder] = {}
+        self._threads = ThreadPoolExecutor(max_workers=1024)
+        self._used = time.monotonic()
+        if retire_s:
+            self._retirement = asyncio.ensure_future(self._retire(retire_s))
+
+    def __repr__(self) -> str:
+        return "Skerry agent"
+
+    async def fork_server(self) -> str:
+        self._used = time.monotonic()
+        if not self._forks.alive:
+            self._forks = ForkServer(self._tasks)
+        return self._forks.address
+
+    async def run(
+        self, function: str, request: Any, timeout: float, logs: str | None = None
+    ) -> dict[str, Any]:
+        """Runs a task that takes no GPU. Returns its outcome, with its `events`."""
+        child = Child(await self.fork_server(), function, request, {"CUDA_VISIBLE_DEVICES": ""})
+        try:
+            return await self._in_thread(_collect, child, timeout, logs)
+        finally:
+            child.kill()  # the call may have been cancelled
+
+    async def hardware(self) -> dict[str, Any]:
+        return await self._in_thread(host.hardware)
+
+    async def facts(self, marker: str | None) -> dict[str, Any]:
+        self._used = time.monotonic()
+        try:
+            async with asyncio.timeout(STORAGE_S):
+                fault = marker and await self._in_thread(host.storage_fault, marker)
+        except TimeoutError:
+            fault = f"it did not answer in {STORAGE_S:g} s"
+        return host.network() | {
+            "versions": self._versions,
+            "storage_fault": fault,
+            "rdma_speed": host.rdma_speed(),
+        }
+
+    async def listen(self, address: str) -> wire.Endpoint:
+        if address not in self._responders:
+            self._responders[address] = wire.Responder(address)
+        return self._responders[address].endpoint
+
+    async def reach(self, source: str | None, target: wire.Endpoint, speed: bool) -> dict[str, Any]:
+        return await self._in_thread(wire.measure, source, target, speed)
+
+    async def _in_thread(self, function: Any, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+    async def _retire(self, idle_s: float) -> None:
+        while time.monotonic() - self._used < idle_s:
+            await asyncio.sleep(idle_s / 10)
+            if self._forks.busy:
+                self._used = time.monotonic()
+        self._forks.close()
+        os._exit(0)
+
+
+def site_of(agent: Any, **description: Any) -> Site:
+    """Presents an agent to the preflight checks, which know nothing of Ray."""
+    return Site(call=partial(_call, agent), **description)
+
+
+async def _call(agent: Any, method: str, *arguments: Any) -> Any:
+    try:
+        return await getattr(agent, method).remote(*arguments)
+    except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
+        if getattr(error, "actor_init_failed", False):
+            raise
+        raise ConnectionError("Ray lost the node's agent") from error
+
+
+def _collect(child: Child, timeout: float, logs: str | None) -> dict[str, Any]:
+    writer = LogWriter(logs, attempt=0) if logs else None
+    outcome: dict[str, Any] = {"events": []}
+    for kind, body in child.follow(timeout):
+        if kind == "line":
+            print(body[1])
+            if writer:
+                writer.add(0, *body)
+        elif kind == "event":
+            outcome["events"].append(body)
+        elif kind == "end":
+            outcome |= body
+    if writer:
+        writer.flush()
+    return outcome

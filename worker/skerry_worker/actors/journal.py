@@ -1,0 +1,37 @@
+"""A job's events, numbered and kept until the service has stored them."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+Event = dict[str, Any]
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._kept: deque[tuple[int, Event]] = deque()
+        self._count = 0
+        self._warnings: set[str] = set()
+        self._news = asyncio.Event()
+
+    def add(self, event: Event) -> None:
+        if event["type"] == "warning":
+            if event["message"] in self._warnings:  # every rank tends to give the same one
+                return
+            self._warnings.add(event["message"])
+        self._count += 1
+        self._kept.append((self._count, event | {"time": datetime.now(UTC).isoformat()}))
+        self._news.set()
+
+    async def read(self, after: int, timeout: float) -> list[tuple[int, Event]]:
+        """Forgets the events up to `after`, and waits up to `timeout` for later ones."""
+        while self._kept and self._kept[0][0] <= after:
+            self._kept.popleft()
+        if not self._kept:
+            self._news.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), timeout)
+        return [entry for entry in islice(self._kept, 5000) if entry[0] > after]

@@ -1,0 +1,1 @@
+"""Proves that nodes can train together, and measures how fast they compute and communicate."""

@@ -1,0 +1,57 @@
+"""A node under examination, and the words in which findings name nodes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+
+class Finding(TypedDict):
+    name: str
+    ok: bool
+    nodes: list[str]
+    detail: str
+
+
+@dataclass(eq=False)
+class Site:
+    call: Callable[..., Awaitable[Any]]
+    """Calls a method of the node's agent, by name."""
+    address: str
+    port: int
+    """Where the node's Ray listens."""
+    block: str
+    block_ifname: str | None = None
+    socket_ifname: str | None = None
+    socket_origin: str = "the label skerry/socket-ifname"
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the agent reported: `versions`, `interfaces`, `nccl_ifname`, `storage_fault`."""
+
+    async def ask(self, timeout: float, method: str, *arguments: Any) -> Any:
+        return await asyncio.wait_for(self.call(method, *arguments), timeout)
+
+
+def finding(name: str, ok: bool, sites: Iterable[Site], detail: str) -> Finding:
+    return Finding(name=name, ok=ok, nodes=_addresses(sites), detail=detail)
+
+
+def listed(sites: Iterable[Site]) -> str:
+    addresses = _addresses(sites)
+    more = f" and {len(addresses) - 8} more" if len(addresses) > 8 else ""
+    return ", ".join(addresses[:8]) + more
+
+
+def listed_by_block(sites: Iterable[Site]) -> str:
+    blocks = grouped(sites, lambda site: site.block)
+    return " and ".join(f"block {name} ({listed(members)})" for name, members in blocks.items())
+
+
+def grouped(sites: Iterable[Site], key: Callable[[Site], Any]) -> dict[Any, list[Site]]:
+    groups: dict[Any, list[Site]] = {}
+    for site in sites:
+        groups.setdefault(key(site), []).append(site)
+    return groups
+
+
+def _addresses(sites: Iterable[Site]) -> list[str]:
+    return list(dict.fromkeys(site.address for site in sites))
