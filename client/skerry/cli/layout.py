@@ -10,7 +10,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from skerry import plan as model
-from skerry.cli.terminal import counted, duration, plain, size, table, warning_text
+from skerry.cli.terminal import counted, plain, size, table, warning_text
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -40,6 +40,11 @@ def _degrees(degrees: model.Degrees) -> str:
     return " x ".join(f"{name} {degree}" for name, degree in degrees if degree > 1) or "data 1"
 
 
+def _seconds(seconds: float) -> str:
+    """To three digits, since layouts often differ by a few percent."""
+    return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
+
+
 def _figures(plan: model.Plan) -> RenderableType:
     state = max(rank.state_bytes for rank in plan.ranks)
     memory = f"about {size(plan.memory_per_rank_bytes)}; weights, gradients and optimizer take"
@@ -48,7 +53,7 @@ def _figures(plan: model.Plan) -> RenderableType:
         ("Microbatch", f"{plan.device_microbatch_size:g} a device"),
         ("Memory per rank", f"{memory} {size(state)}"),
         ("Across blocks", f"{size(plan.cross_block_bytes)} a step"),
-        ("Step time", f"about {duration(plan.step_s)}"),
+        ("Step time", f"about {_seconds(plan.step_s)}"),
     ]
     if len(plan.stages) > 1:
         rows.insert(1, ("Layers by stage", " ".join(map(str, plan.stages))))
@@ -89,7 +94,7 @@ def _alternatives(plan: model.Plan) -> RenderableType:
             f"{other.device_microbatch_size:g}",
             size(other.memory_per_rank_bytes),
             f"{size(other.cross_block_bytes)} {', '.join(other.crosses_blocks)}".strip(),
-            duration(other.step_s),
+            _seconds(other.step_s),
         )
         for other in plan.alternatives
     ]

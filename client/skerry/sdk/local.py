@@ -59,7 +59,7 @@ def matches(field: str, source: str) -> list[Path]:
         return []
     root = next(p for p in path.parents if p.is_dir() or not glob.has_magic(str(p)))
     try:
-        return _data_files(root, list(root.glob(str(path.relative_to(root)))))
+        return _data_files(field, root, list(root.glob(str(path.relative_to(root)))))
     except ValueError as error:
         raise SpecError.at(field, f"{source} is not a valid glob. {error}.") from None
 
@@ -76,19 +76,21 @@ def absent_paths(spec: dict[str, Any]) -> Iterator[Fault]:
 def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
     """The files of `folder` that a job would read."""
     if field in DATA_FIELDS:
-        return _data_files(folder, [folder])
+        return _data_files(field, folder, [folder])
     patterns = [*MODEL_FILES, "*.safetensors"] if weights and field == "model.name" else MODEL_FILES
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
-def _data_files(root: Path, found: list[Path]) -> list[Path]:
+def _data_files(field: str, root: Path, found: list[Path]) -> list[Path]:
     """The same files, in the same order, as a worker takes when it reads them in place."""
     inside, files = root.resolve(), set()
     while found:
         path = found.pop()
-        hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
-        if hidden or not Path(os.path.realpath(path)).is_relative_to(inside):
+        if any(part.startswith(".") for part in path.relative_to(root).parts):
             continue
+        if not Path(os.path.realpath(path)).is_relative_to(inside):
+            message = f"{path} leads out of {root} by a link. Remove the link, or list its target."
+            raise SpecError.at(field, message)
         if path.is_file():
             files.add(path)
         elif path.is_dir() and (path == root or not path.is_symlink()):

@@ -40,6 +40,8 @@ def _anchored(field: str, value: Any, folder: Path) -> Any:
     # Unlike Path's methods, these functions take any text without raising.
     relative = os.path.expanduser(value)  # noqa: PTH111
     exists = os.path.exists(folder / relative)  # noqa: PTH110
+    if field == "data.eval" and not exists and re.fullmatch(r"0?\.[0-9]+", value):
+        return float(value)  # a fraction in quotes, as the other fields take numbers
     if field in MODEL_FIELDS:
         is_folder = exists and (folder / relative).is_dir()
         if not is_folder and not value.startswith((".", "~")) and value.count("/") < 2:

@@ -37,6 +37,14 @@ _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep."
 
+# PyYAML would misread these, or stumble over them some lines later.
+_JSON_SLIPS = [(r"^[ \t]*/[/*]", "JSON has no comments. Remove this one, or write YAML.")]
+_YAML_SLIPS = [
+    (r"^ *\t[ \t]*[^\s#]", "this line is indented with a tab. Use spaces."),
+    (r"^ *(-|[\w.]+:)?\xa0", "this line has a no-break space, as from a web page. Use a space."),
+    (r"^```", "this is a Markdown fence. Keep only what is inside it."),
+]
+
 
 def bare_value(word: str, path: KeyPath) -> Any:
     """What a word without quotes means in the field at `path`."""
@@ -81,10 +89,9 @@ def _compose(text: str, source: str) -> list[yaml.Node]:
         line = text.count("\n", 0, index) + 1
         return SpecError.at(f"{source}:{line}", message)
 
-    indent = re.search(r"^ *([\t\xa0])[ \t\xa0]*[^\s#]", text, re.MULTILINE)
-    if indent and not text.lstrip().startswith("{"):
-        what = "a tab" if indent[1] == "\t" else "a no-break space"
-        raise refusal(indent.start(), f"this line is indented with {what}. Use spaces.")
+    for pattern, message in _JSON_SLIPS if text.lstrip().startswith("{") else _YAML_SLIPS:
+        if slip := re.search(pattern, text, re.MULTILINE):
+            raise refusal(slip.start(), message)
     try:
         return list(yaml.compose_all(text, _Composer))
     except yaml.reader.ReaderError as error:

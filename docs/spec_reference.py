@@ -1,0 +1,54 @@
+"""Rewrites the tables of spec.md from the spec's model. Run it after changing a field."""
+
+import json
+import re
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from skerry import JobSpec
+from skerry.spec.job import SECTIONS
+
+PAGE = Path(__file__).with_name("spec.md")
+MARKER = "<!-- docs/spec_reference.py writes the rest of this page. -->"
+
+
+def page() -> str:
+    prose, _, _ = PAGE.read_text().partition(MARKER)
+    top = {name: field for name, field in JobSpec.model_fields.items() if name not in SECTIONS}
+    tables = [_table("Top level", top)]
+    tables += [_table(f"`{name}`", section.model_fields) for name, section in SECTIONS.items()]
+    return "\n\n".join([prose + MARKER, *tables]) + "\n"
+
+
+def _table(title: str, fields: dict[str, FieldInfo]) -> str:
+    rows = [
+        f"| `{name}` | {_default(field)} | {_takes(field)} | {_meaning(field)} |"
+        for name, field in fields.items()
+    ]
+    header = ["| Field | Default | Takes | Meaning |", "|---|---|---|---|"]
+    return "\n".join([f"### {title}", "", *header, *rows])
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+
+
+def _takes(field: FieldInfo) -> str:
+    """In the words with which the field refuses anything else."""
+    try:
+        TypeAdapter(field.rebuild_annotation()).validate_python(object())
+    except ValidationError as error:
+        return re.sub(r"^expected |, got .*", "", error.errors()[0]["msg"])
+    return "anything"
+
+
+def _meaning(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,61 @@
+import math
+
+import pytest
+
+from skerry import JobSpec, SpecError
+
+BASE = {"model": {"name": "gpt2"}, "data": {"train": "/corpus.txt"}, "train": {"steps": 10}}
+
+
+def faults(**sections):
+    with pytest.raises(SpecError) as refusal:
+        JobSpec.parse(BASE | sections)
+    return {fault.field: fault.message for fault in refusal.value.errors}
+
+
+def microbatch(size, sequence):
+    return {
+        "train": {"steps": 10, "device_microbatch_size": size},
+        "parallel": {"sequence": sequence},
+    }
+
+
+def test_an_empty_spec_names_each_field_that_it_lacks():
+    found = faults(model={}, data={}, train={})
+    assert set(found) == {"model.name", "data.train", "train.steps"}
+
+
+def test_every_fault_is_told_at_once():
+    found = faults(
+        optimizer={"lr": -1, "schedule": "step"},
+        parallel={"data": 2, "tensor": 2},
+        resources={"workers": 3},
+        mp={"sync_grad": 1},
+    )
+    assert set(found) == {"optimizer.lr", "optimizer.schedule", "resources.workers", "mp.sync_grad"}
+
+
+def test_a_misspelt_key_is_refused_with_the_near_name():
+    found = faults(distopt={"overlap_param_synk": True})
+    assert "overlap_param_sync?" in found["distopt.overlap_param_synk"]
+
+
+def test_a_key_in_the_wrong_section_is_pointed_to_its_own():
+    assert "optimizer.lr" in faults(train={"steps": 1, "lr": 0.1})["train.lr"]
+
+
+@pytest.mark.parametrize(("size", "sequence"), [(0.5, 2), (0.3333, 3), (1 / 49, 49), (2, 4)])
+def test_a_microbatch_of_whole_samples_is_accepted(size, sequence):
+    assert JobSpec.parse(BASE | microbatch(size, sequence)).train.device_microbatch_size == size
+
+
+@pytest.mark.parametrize(
+    ("size", "sequence"), [(0.333, 3), (0.5, 1), (math.nan, 2), (0, 2), (-1, 2)]
+)
+def test_another_microbatch_is_refused_with_both_numbers(size, sequence):
+    message = faults(**microbatch(size, sequence))["train.device_microbatch_size"]
+    assert message.startswith(f"{size} x parallel.sequence {sequence} is")
+
+
+def test_parallel_auto_frees_all_four_degrees():
+    assert set(dict(JobSpec.parse(BASE | {"parallel": "auto"}).parallel).values()) == {"auto"}
