@@ -117,7 +117,8 @@ def _running(options: _Options) -> Iterator[Server]:
         store = Store(database.engine, feed.publish)
         scheduler = Scheduler(store, cluster)
         scheduler.start()
-        stack.callback(scheduler.stop, end_jobs=options.ray_address is None)
+        own_ray = options.ray_address is None
+        stack.callback(lambda: scheduler.stop(end_jobs=own_ray and database.renew_lease()))
         admission = Admission(cluster, Sources(storage, roots))
         service = Service(store, feed, storage, cluster, admission, scheduler)
         stack.enter_context(_http(service, token, listener))

@@ -105,7 +105,8 @@ from skerry_service.server import embedded
 
 with embedded(slots=3) as server:
     headers = {"Authorization": f"Bearer {server.token}"}
-    assert httpx.get(f"{server.url}/v1/cluster", headers=headers, trust_env=False).json()["cpus"] == 3
+    cluster = httpx.get(f"{server.url}/v1/cluster", headers=headers, trust_env=False).json()
+    assert cluster["cpus"] == 3
     started = psutil.Process().children(recursive=True)
 assert started and not [p for p in started if p.is_running() and p.status() != "zombie"]
 assert "torch" not in sys.modules

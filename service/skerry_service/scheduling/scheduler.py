@@ -7,6 +7,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,8 +17,8 @@ from skerry.job import JobState
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError
-from skerry_service.planning import plan
-from skerry_service.planning.facts import Speeds
+from skerry_service.errors import NotFound
+from skerry_service.planning import Speeds, plan
 from skerry_service.scheduling import attempts
 from skerry_service.scheduling.queue import Refuse, Running, Start, Wait, Waiting, decide
 from skerry_service.scheduling.tasks import Tasks
@@ -90,6 +91,8 @@ class Scheduler:
                 placed.append(job)
                 kind, work = ("end", self._end) if job.next_state else ("follow", self._follow)
                 self._tasks.ensure(kind, job.id, partial(work, job.id))
+            elif job.next_state and job.id in self._tasks.jobs("prepare"):
+                self._tasks.ensure("end", job.id, partial(self._end, job.id))
             elif job.next_state:
                 self._store.settle(job.id)
             elif job.state == JobState.QUEUED:
@@ -113,18 +116,25 @@ class Scheduler:
         try:
             spec = JobSpec.parse(job.spec)
             shape = self._cluster.probe(spec, job.id)
-            if job.dataset is None:
+            if job.dataset is None and self._wanted(job.id):
                 self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
             degrees = (spec.parallel.tensor, spec.parallel.pipeline, spec.parallel.sequence)
             speeds = self._cluster.speeds(spec.resources.device) if "auto" in degrees else Speeds()
-        except SpecError as error:
-            self._store.head_for(job.id, JobState.FAILED, str(error))
         except Exception as error:
-            if not self._stopping.is_set():  # otherwise the next server takes it up
-                reason = f"The job could not be prepared: {error}"
-                self._store.head_for(job.id, JobState.FAILED, reason)
+            if self._wanted(job.id):
+                context = "" if isinstance(error, SpecError) else "The job could not be prepared: "
+                self._store.head_for(job.id, JobState.FAILED, f"{context}{error}")
         else:
-            self._ready[job.id] = _Ready(spec, lambda nodes: plan(spec, shape, nodes, speeds))
+            if self._wanted(job.id):
+                self._ready[job.id] = _Ready(spec, lambda nodes: plan(spec, shape, nodes, speeds))
+
+    def _wanted(self, job_id: str) -> bool:
+        """False once the job is cancelled or deleted, or is left to the next server."""
+        with suppress(NotFound):
+            if not self._stopping.is_set():
+                job = self._store.get(job_id)
+                return job.state == JobState.QUEUED and job.next_state is None
+        return False
 
     def _schedule(self, ready: dict[str, Job], placed: Sequence[Job]) -> None:
         try:
@@ -176,9 +186,11 @@ class Scheduler:
             self._store.explain_wait(job.id, reason)
 
     def _ask_for(self, demand: Counter[str]) -> None:
-        for device in demand | self._demand:
-            if demand[device] != self._demand[device]:
-                self._cluster.demand(device, demand[device])
+        # Asked again on every pass, since the request to Ray counts the devices in use as well.
+        if self._demand.keys() - demand.keys():
+            self._cluster.demand("cpu", 0)  # withdraws every kind
+        for device, workers in demand.items():
+            self._cluster.demand(device, workers)
         self._demand = demand
 
     def _follow(self, job_id: str) -> None:

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from skerry_service.errors import NotFound
+
 _RETRY_S = 1.0
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ class Tasks:
     def _run(self, kind: str, job_id: str, work: Callable[[], None]) -> None:
         try:
             work()
+        except NotFound:  # the job has ended and been deleted meanwhile
+            pass
         except Exception:
             log.exception("Could not %s job %s; will try again", kind, job_id)
             time.sleep(_RETRY_S)
