@@ -1,4 +1,4 @@
-"""How a replica's share of the global batch is cut into microbatches."""
+"""How the global batch is cut into replicas' shares, and those into microbatches."""
 
 from typing import NamedTuple
 
@@ -7,38 +7,48 @@ from skerry_service.planning.workload import Workload
 
 
 class Microbatches(NamedTuple):
+    """Of the replica with the most samples."""
+
     size: int | float
     """As `train.device_microbatch_size` has it."""
-    count: int
+    number: int
     tokens: int
     """On one rank, in a full microbatch."""
     step_tokens: int
-    """On one rank, in a step, with the rows that only pad."""
-    even: bool
-    """Whether the size divides the replica's samples."""
+    """On one rank, in a step."""
+
+    @property
+    def even(self) -> bool:
+        return self.number * self.tokens == self.step_tokens
 
 
 def ceil_div(amount: int, parts: int) -> int:
     return -(-amount // parts)
 
 
+def row_tokens(work: Workload, degrees: Degrees) -> int:
+    """A rank's share of a sample."""
+    return ceil_div(work.spec.data.seq_len, degrees.sequence)
+
+
+def replica_samples(work: Workload, degrees: Degrees) -> list[int]:
+    """By data index."""
+    batch, data = work.spec.train.global_batch_size, degrees.data
+    return [(index + 1) * batch // data - index * batch // data for index in range(data)]
+
+
 def microbatch_options(work: Workload, degrees: Degrees) -> list[Microbatches]:
     """The size that the user gave, or else those worth weighing, from the smallest."""
-    train, sequence = work.spec.train, degrees.sequence
+    train, sequence, row = work.spec.train, degrees.sequence, row_tokens(work, degrees)
     samples = ceil_div(train.global_batch_size, degrees.data)
-    row_tokens = ceil_div(work.spec.data.seq_len, sequence)
 
     def cut(size: int | float) -> Microbatches:
-        rows = round(size * sequence)
-        count = ceil_div(samples, rows)
-        # Only a pipeline needs its last microbatch to be as large as the others.
-        step_rows = count * rows if degrees.pipeline > 1 else samples
-        tokens = min(rows, step_rows) * row_tokens
-        return Microbatches(size, count, tokens, step_rows * row_tokens, samples % rows == 0)
+        rows = min(round(size * sequence), samples)
+        return Microbatches(size, ceil_div(samples, rows), rows * row, samples * row)
 
     if train.device_microbatch_size != "auto":
         return [cut(train.device_microbatch_size)]
-    useful = work.hardware.microbatch_tokens // (row_tokens * sequence)
+    useful = work.hardware.microbatch_tokens // (row * sequence)
     largest = min(useful, ceil_div(samples, sequence))
     sizes = [
         size

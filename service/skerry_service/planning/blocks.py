@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from skerry.cluster import DEFAULT_BLOCK, Node
-from skerry_service.planning.hardware import Device
+from skerry_service.planning.hardware import USABLE_MEMORY, Device
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Host:
     block: str
     free: int
     memory: int | None
-    """Of each GPU, or of the whole node for CPU slots."""
+    """What is usable: of each GPU, or of the whole node for CPU slots."""
 
 
 Blocks = dict[str, list[Host]]
@@ -43,11 +43,12 @@ def find_blocks(nodes: Iterable[Node], device: Device, per_block: int | None) ->
             parts = dict(_cut(counted, counted + total, per_block))
             counted += total
         memory = node.gpu_memory_bytes if device == "cuda" else node.memory_bytes
+        usable = int(memory * USABLE_MEMORY) if memory else None
         # Ray tells how many devices are free, not which. Taking them to be those of the node's
         # largest parts lets a second job have the shape that the first one got.
         for block, size in sorted(parts.items(), key=lambda part: -part[1]):
             if (taken := min(size, free)) > 0:
-                blocks.setdefault(block, []).append(Host(node, block, taken, memory or None))
+                blocks.setdefault(block, []).append(Host(node, block, taken, usable))
                 free -= taken
     return blocks
 

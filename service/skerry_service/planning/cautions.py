@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from skerry.cluster import Node
 from skerry.plan import Group
-from skerry.spec.sections import DistoptSpec, MpSpec
+from skerry.spec.sections import MpSpec
 from skerry_service.planning.batches import ceil_div
 from skerry_service.planning.blocks import devices
 from skerry_service.planning.search import Candidate
@@ -39,10 +39,15 @@ def _waste(chosen: Candidate, groups: list[Group]) -> Iterator[str]:
         )
     samples, size = ceil_div(batch, degrees.data), work.spec.train.device_microbatch_size
     if size != "auto" and round(size * degrees.sequence) > samples:
-        effect = "the rest is padding" if degrees.pipeline > 1 else "it runs as one smaller one"
         yield (
-            f"train.device_microbatch_size {size} asks for a microbatch of "
-            f"{round(size * degrees.sequence)} samples, but a replica has {samples}: {effect}."
+            f"train.device_microbatch_size {size} asks for {round(size * degrees.sequence)} "
+            f"samples at once, but a replica has only {samples} in a step."
+        )
+    gathers = {"block": ["shard"], "all": ["shard", "twin"], "none": []}[work.spec.distopt.shard]
+    if work.param_sync_bytes < work.value_bytes and not any(g.kind in gathers for g in groups):
+        yield (
+            "distopt.param_sync_dtype saves no traffic, as no parameters are gathered in this "
+            "layout. It only rounds them: remove it."
         )
 
 
@@ -58,12 +63,18 @@ def _without_effect(
     if degrees.pipeline == 1:
         yield ["train.pipeline_schedule"], "parallel.pipeline is 1"
 
-    gathering = ["distopt.overlap_param_sync", "distopt.param_sync_dtype"]
+    gathering = ["distopt.overlap_param_sync"]
+    if work.param_sync_bytes >= work.value_bytes:
+        gathering.append("distopt.param_sync_dtype")
     if degrees.data * degrees.sequence == 1:
+        keys = "overlap_grad_sync", "shard", "grad_sync_dtype", "cross_block_dtype"
         why = "parallel.data and parallel.sequence are 1, so there are no replicas to reduce over"
-        yield [f"distopt.{key}" for key in DistoptSpec.model_fields], why
+        yield [*gathering, *(f"distopt.{key}" for key in keys)], why
     if distopt.shard == "none":
         yield gathering, "with distopt.shard none, no parameters are gathered"
+    if "shard" not in kinds and distopt.cross_block_dtype:
+        why = "gradients travel only across blocks, in distopt.cross_block_dtype"
+        yield ["distopt.grad_sync_dtype"], why
     if "twin" not in kinds:
         why = "no gradient is reduced across blocks"
         yield ["distopt.cross_block_dtype"] + ["distopt.shard"] * (distopt.shard == "all"), why

@@ -88,10 +88,10 @@ def fillings(work: Workload, fixed: dict[str, int], workers: int) -> Iterator[De
 
 
 def worker_counts(least: int, most: int) -> Iterator[int]:
-    """Multiples of `least`: each up to 64 times, then eight for every doubling, then the last."""
+    """Multiples of `least`: each up to 32 times, then four for every doubling, then the last."""
     times, last = 1, most // least
     while times < last:
         yield times * least
-        times += 1 if times < 64 else 1 << (times.bit_length() - 4)
+        times += 1 if times < 32 else 1 << (times.bit_length() - 3)
     if last:
         yield last * least

@@ -9,6 +9,8 @@ Device = Literal["cuda", "cpu"]
 
 MIB = 2**20
 
+USABLE_MEMORY = 0.95
+"""The rest is lost to fragmentation."""
 OVERLAP = 0.6
 """The share of a pass that hides communication: buckets are ready only as it goes."""
 BUCKETS = 16

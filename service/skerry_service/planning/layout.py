@@ -129,5 +129,10 @@ class Layout:
         return [Island(copies, where) for where, copies in found.items()]
 
     @cached_property
+    def pipeline_crosses(self) -> bool:
+        lanes = self.lanes
+        return any(blocks[lanes:] != blocks[:-lanes] for _, blocks in self.islands)
+
+    @cached_property
     def island_sizes(self) -> set[int]:
         return {len(island.copies) for island in self.islands}

@@ -19,47 +19,41 @@ def state_bytes(work: Workload, parameters: int, sharers: int) -> int:
     return parameters * (work.value_bytes + 4) + parameters * (8 + masters) // sharers
 
 
-def working_bytes(pieces: Pieces, batches: Microbatches) -> list[int]:
+def working_bytes(pieces: Pieces, batches: Microbatches, slow_link: bool) -> list[int]:
     """Activations, scratch and the runtime itself, by pipeline index."""
     work, part = pieces.workload, pieces.slices[-1]
-    shape, stages = work.shape, pieces.pipeline
+    shape, stages, turns = work.shape, pieces.pipeline, pieces.turns
     # What autograd saves of a layer: around two norms, around attention, and in a gated MLP.
     saved = 6 * shape.hidden + (3 * part.heads + 2 * part.kv_heads) * shape.head_dim + 4 * part.mlp
     kept = shape.hidden if work.spec.train.activation_checkpointing else saved
     row = batches.tokens * work.value_bytes
-    # The backward pass works on one layer, and makes one matrix's gradient, at a time.
-    scratch = saved * row + 4 * shape.hidden * max(part.vocab, part.mlp)
-    working = [
-        work.hardware.runtime_bytes + scratch + int(in_flight * layers * kept * row)
-        for layers, in_flight in zip(pieces.layers, _in_flight(pieces, batches), strict=True)
-    ]
-    # A chunk of logits, its probabilities and their gradient, in fp32.
-    working[stages - 1] += 12 * min(batches.tokens * part.vocab, work.hardware.loss_logits)
+    scratch = saved * row  # the layer that the backward pass is in
+    if work.precision == "bf16":  # a matrix's gradient, before it is added in fp32
+        scratch += 2 * shape.hidden * max(part.vocab, part.mlp)
+    lead = 2 if slow_link or turns > 1 else 1
+    working = []
+    for index, layers in enumerate(pieces.layers):
+        ahead = lead * (stages - 1 - index) + (turns - 1) * stages
+        in_flight = min(batches.number * turns, 1 + ahead)
+        activations = in_flight * layers * kept * row // turns
+        working.append(work.hardware.runtime_bytes + scratch + activations)
+    # A chunk of logits in fp32, and their gradient.
+    working[-1] += 8 * min(batches.tokens * part.vocab, work.hardware.loss_logits)
     return working
 
 
-def _in_flight(pieces: Pieces, batches: Microbatches) -> list[float]:
-    """Microbatches whose activations a rank holds at once, by pipeline index."""
-    stages, count = pieces.pipeline, batches.count
-    if count < stages:  # Too few for one forward, one backward: all go forward first.
-        return [count] * stages
-    extra = (stages - 1) / 2 if len(pieces.stages) > stages else 0
-    return [min(count, stages - index + extra) for index in range(stages)]
-
-
-def peak_bytes(pieces: Pieces, batches: Microbatches, sharers: int) -> int:
+def peak_bytes(pieces: Pieces, batches: Microbatches, sharers: int, slow_link: bool) -> int:
     """On the fullest rank."""
+    working = working_bytes(pieces, batches, slow_link)
     return max(
-        state_bytes(pieces.workload, parameters[-1], sharers) + working
-        for parameters, working in zip(
-            pieces.parameters, working_bytes(pieces, batches), strict=True
-        )
+        state_bytes(pieces.workload, parameters[-1], sharers) + rest
+        for parameters, rest in zip(pieces.parameters, working, strict=True)
     )
 
 
 def rank_bytes(pieces: Pieces, layout: Layout, batches: Microbatches) -> dict[int, tuple[int, int]]:
     """State and peak, by rank."""
-    work, working = pieces.workload, working_bytes(pieces, batches)
+    work, working = pieces.workload, working_bytes(pieces, batches, layout.pipeline_crosses)
     held = {}
     for island in layout.islands:
         shared_by = sharers(work, len(island.copies), len(layout.islands))

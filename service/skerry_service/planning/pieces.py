@@ -39,12 +39,18 @@ class Pieces:
         return [_slice(shape, self.tensor, i, self.splits_kv) for i in range(self.tensor)]
 
     @cached_property
+    def turns(self) -> int:
+        """Stages on each rank."""
+        interleaved = self.workload.spec.train.pipeline_schedule == "interleaved"
+        return 2 if interleaved and self.pipeline > 1 else 1
+
+    @cached_property
     def stages(self) -> list[int]:
         """Layers in each stage, so that the slowest rank has as little to do as it can."""
         whole = _slice(self.workload.shape, 1, 0, True)
         head = self._head_flops(whole) / max(1, self._layer_flops(whole))
         layers = _balance(self.workload.shape.layers, self.pipeline, head)
-        if self.pipeline == 1 or self.workload.spec.train.pipeline_schedule != "interleaved":
+        if self.turns == 1:
             return layers
         halves = [_balance(count, 2, 0) for count in layers[:-1]] + [_balance(layers[-1], 2, head)]
         return [half[turn] for turn in (0, 1) for half in halves]
@@ -117,11 +123,15 @@ def _slice(shape: ModelShape, tensor: int, index: int, splits_kv: bool) -> Slice
 
 def _balance(layers: int, stages: int, head: float) -> list[int]:
     """Give each layer to the lightest stage. The last starts with `head` layers' worth of work."""
-    counts = [0] * stages
+    if stages == 1:
+        return [layers]
+    starts = [0.0] * (stages - 1) + [head]
+    level = min((layers + head) / stages, layers / (stages - 1))
+    counts = [max(0, int(level - start)) for start in starts]
     # Ties go to later stages, which hold fewer microbatches' activations.
-    loads = [(head if index == stages - 1 else 0.0, -index) for index in range(stages)]
+    loads = [(starts[index] + counts[index], -index) for index in range(stages)]
     heapq.heapify(loads)
-    for _ in range(layers):
+    for _ in range(layers - sum(counts)):
         load, order = loads[0]
         counts[-order] += 1
         heapq.heapreplace(loads, (load + 1, order))

@@ -45,14 +45,17 @@ class Placer:
         self._shares = cache(self._share_blocks)
         self._seating = cache(self._seat)
 
+    def straddles(self, degrees: Degrees) -> int:
+        """What `Layout.straddles` will be."""
+        sizes = degrees.tensor * degrees.sequence, degrees.tensor
+        return sum(not self._shares(size, 1, False) for size in sizes)
+
     def place(self, degrees: Degrees, outer: Outer) -> Layout | None:
         tensor, cell = degrees.tensor, degrees.tensor * degrees.sequence
-        for whole in (cell, tensor, 1):
-            # Spreading groups that already straddle would only cut them further.
-            spread = self.policy == "spread" and whole == cell
-            if shares := self._shares(whole, 1, spread):
-                break
-        else:
+        whole = (cell, tensor, 1)[self.straddles(degrees)]
+        # Spreading groups that already straddle would only cut them further.
+        spread = self.policy == "spread" and whole == cell
+        if not (shares := self._shares(whole, 1, spread)):
             return None
         # With the number of blocks settled, keep groups in nodes, and cut along `outer` alone.
         aligned = self.workers // getattr(degrees, outer)

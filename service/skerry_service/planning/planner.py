@@ -37,7 +37,7 @@ def plan(spec: JobSpec, shape: ModelShape, nodes: list[Node], speeds: Speeds = U
         ranks=_ranks(chosen),
         groups=listed,
         memory_per_rank_bytes=chosen.peak_bytes,
-        cross_block_bytes=chosen.timing.cross_block_bytes(chosen.batches),
+        cross_block_bytes=chosen.timing.traffic.total,
         step_s=chosen.step_s,
         alternatives=[_alternative(other) for other in others[:RUNNERS_UP]],
         warnings=cautions(chosen, listed, nodes),
@@ -99,8 +99,8 @@ def _alternative(other: Candidate) -> Alternative:
     return Alternative(
         parallel=other.layout.degrees,
         device_microbatch_size=other.batches.size,
-        crosses_blocks=other.timing.crossing,
+        crosses_blocks=sorted(other.timing.traffic.kinds),
         memory_per_rank_bytes=other.peak_bytes,
-        cross_block_bytes=other.timing.cross_block_bytes(other.batches),
+        cross_block_bytes=other.timing.traffic.total,
         step_s=other.step_s,
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from skerry.faults import SkerryError, SpecError
@@ -58,9 +59,9 @@ def out_of_memory(search: Search, workers: int) -> SpecError:
     work = search.work
     most = max(host.memory or 0 for hosts in search.blocks.values() for host in hosts)
     room = (
-        f"too few GPUs have that (the largest has {_gib(most)})"
+        f"too few GPUs have that (the largest has {_gib(most)} to use)"
         if work.device == "cuda"
-        else f"ranks share their host's memory (the largest has {_gib(most)})"
+        else f"ranks share their host's memory (the largest has {_gib(most)} to use)"
     )
     advice = next(_advice(search, workers), "Use a smaller model, or a shorter data.seq_len.")
     return SpecError.at(
@@ -82,18 +83,20 @@ def _advice(search: Search, workers: int) -> Iterator[str]:
         work, settings = _changed(search.work, change)
         if settings and Search(work, search.fixed, search.blocks).ranked(workers):
             yield f"It fits with {settings}."
-    for blocks, change in [
-        *((search.blocks, change) for change in changes),
-        (_enlarged(search.blocks), changes[-1] | {"network.placement": "prefer_one_block"}),
-    ]:
-        work, settings = _changed(search.work, change)
+    clusters = [search.blocks]
+    if (size := sum(free_devices(search.blocks))) < LARGEST_ADVISED:
+        clusters.append(_enlarged(search.blocks, math.ceil(LARGEST_ADVISED / size)))
+    for blocks, change in product(clusters, changes):
+        if blocks is not search.blocks:
+            change = change | {"network.placement": "prefer_one_block"}
+        work, _ = _changed(search.work, change)
         if found := Search(work, unsplit, blocks).on_fewest_workers():
             degrees = found[0].layout.degrees
+            if work.spec.resources.workers:
+                change = change | {"resources.workers": degrees.workers}
+            settings = ", ".join(filter(None, [_yaml(degrees), _changed(search.work, change)[1]]))
             where = "" if blocks is search.blocks else ", with more nodes like these"
-            yield (
-                f"It fits with {', '.join(filter(None, [_yaml(degrees), settings]))} "
-                f"on {_devices(degrees.workers, work.device)}{where}."
-            )
+            yield f"It fits on {_devices(degrees.workers, work.device)}{where}, as {settings}."
 
 
 def _changed(work: Workload, change: dict[str, Any]) -> tuple[Workload, str]:
@@ -107,8 +110,7 @@ def _changed(work: Workload, change: dict[str, Any]) -> tuple[Workload, str]:
     return replace(work, spec=spec), ", ".join(news)
 
 
-def _enlarged(blocks: Blocks) -> Blocks:
-    times = math.ceil(LARGEST_ADVISED / sum(free_devices(blocks)))
+def _enlarged(blocks: Blocks, times: int) -> Blocks:
     return {
         name: [
             replace(host, node=host.node.model_copy(update={"id": f"{host.node.id}/{copy}"}))

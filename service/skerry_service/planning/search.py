@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 
 from skerry.plan import Degrees
 from skerry_service.planning.batches import Microbatches, microbatch_options
@@ -11,7 +12,7 @@ from skerry_service.planning.blocks import Blocks, free_devices, with_room
 from skerry_service.planning.degrees import fillings, worker_counts
 from skerry_service.planning.hardware import UNEVEN_MICROBATCHES
 from skerry_service.planning.layout import Layout, Outer
-from skerry_service.planning.memory import fits, peak_bytes, sharers
+from skerry_service.planning.memory import fits, peak_bytes, sharers, state_bytes
 from skerry_service.planning.pieces import Pieces
 from skerry_service.planning.placement import Placer
 from skerry_service.planning.timing import Timing
@@ -41,29 +42,50 @@ class Search:
         self._pieces = cache(partial(Pieces, work))
         hosts = [host for hosts in blocks.values() for host in hosts]
         self._most_memory = max((host.memory or math.inf for host in hosts), default=0)
-        self._even_gpus = work.device == "cuda" and len({host.memory for host in hosts}) == 1
-        self._largest_block = max(free_devices(blocks), default=0)
+        self._all_memory = sum(
+            (host.memory or math.inf) * (host.free if work.device == "cuda" else 1)
+            for host in hosts
+        )
+        self._rank_sizes = {
+            host.memory // ranks
+            for host in hosts
+            if host.memory
+            for ranks in range(1, 2 if work.device == "cuda" else host.node.cpus + 1)
+        }
+        self._placers: dict[tuple[int, int], Placer] = {}
 
     def on_fewest_workers(self) -> list[Candidate]:
+        """But on more, if that keeps auto degrees from splitting a group across blocks."""
         least = math.prod(self.fixed.values())
         most = capacity(self.work, self.blocks) if len(self.fixed) < 4 else least
-        return next(filter(None, map(self.ranked, worker_counts(least, most))), [])
+        given_cell = self.fixed.get("tensor", 1) * self.fixed.get("sequence", 1)
+        first: list[Candidate] = []
+        for found in filter(None, map(self.ranked, worker_counts(least, most))):
+            if not found[0].layout.straddles:
+                return found
+            first = first or found
+            if found[0].layout.cell == given_cell:
+                break
+        return first
 
     def ranked(self, workers: int) -> list[Candidate]:
         """The layouts that fit in memory, the best first."""
+        one_copy = state_bytes(self.work, self.work.shape.parameters, sharers=1)
+        if one_copy + workers * self.work.hardware.runtime_bytes > self._all_memory:
+            return []
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
-        allowed = list(fillings(self.work, self.fixed, workers))
-        # The odd ones are many, and dear to weigh: they are a last resort.
-        for odd in (False, True):
-            found = [
-                candidate
-                for degrees in allowed
-                if self._is_odd(degrees) == odd and self._may_fit(degrees)
-                for candidate in self._candidates(placer, degrees)
-            ]
-            found.sort(key=lambda candidate: (candidate.layout.straddles, candidate.step_s))
-            if found:
-                return [c for c in found if c.layout.straddles == found[0].layout.straddles]
+
+        def oddness(degrees: Degrees) -> tuple[int, bool]:
+            """Groups that straddle blocks, and stages with nothing to do, are last resorts."""
+            return placer.straddles(degrees), degrees.pipeline > self.work.shape.layers + 1
+
+        allowed = sorted(fillings(self.work, self.fixed, workers), key=oddness)
+        for _, tier in groupby(allowed, key=oddness):
+            if found := [c for d in tier if self._may_fit(d) for c in self._candidates(placer, d)]:
+                # A move to roomier devices can make a layout straddle more than its tier.
+                least = min(candidate.layout.straddles for candidate in found)
+                found = [candidate for candidate in found if candidate.layout.straddles == least]
+                return sorted(found, key=lambda candidate: candidate.step_s)
         return []
 
     def smallest_peak(self, workers: int) -> int:
@@ -71,9 +93,6 @@ class Search:
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
         degrees = min(fillings(self.work, self.fixed, workers), key=self._least_bytes)
         return min(self._weigh(layout).peak_bytes for layout in _layouts(placer, degrees))
-
-    def _is_odd(self, degrees: Degrees) -> bool:
-        return degrees.tensor * degrees.sequence > self._largest_block
 
     def _may_fit(self, degrees: Degrees) -> bool:
         return self._least_bytes(degrees) <= self._most_memory
@@ -84,18 +103,27 @@ class Search:
             self._pieces(degrees.tensor, degrees.pipeline),
             microbatch_options(self.work, degrees)[0],
             sharers(self.work, degrees.data * degrees.sequence, 1),
+            slow_link=False,
         )
 
     def _candidates(self, placer: Placer, degrees: Degrees) -> Iterator[Candidate]:
         for layout in _layouts(placer, degrees):
             candidate = self._weigh(layout)
-            if not candidate.fits and not self._even_gpus:
+            if not candidate.fits:
                 # Larger GPUs, or fewer ranks on each host, may still hold it.
-                roomy = with_room(self.blocks, self.work.device, candidate.peak_bytes)
-                moved = Placer(roomy, placer.policy, placer.workers).place(degrees, layout.outer)
+                roomy = self._roomy(candidate.peak_bytes, placer.workers)
+                moved = roomy.place(degrees, layout.outer)
                 candidate = self._weigh(moved) if moved else candidate
             if candidate.fits:
                 yield candidate
+
+    def _roomy(self, rank_bytes: int, workers: int) -> Placer:
+        """Over the devices that hold such a rank. Only a few sizes make a difference."""
+        size = min((s for s in self._rank_sizes if s >= rank_bytes), default=rank_bytes)
+        if (size, workers) not in self._placers:
+            blocks = with_room(self.blocks, self.work.device, size)
+            self._placers[size, workers] = Placer(blocks, self.work.spec.network.placement, workers)
+        return self._placers[size, workers]
 
     def _weigh(self, layout: Layout) -> Candidate:
         """With the fastest microbatch that fits, or else the smallest."""
@@ -106,7 +134,7 @@ class Search:
             options, key=lambda b: timing.step_s(b) * (1 if b.even else UNEVEN_MICROBATCHES)
         )
         for batches in (*by_speed, options[0]):
-            peak = peak_bytes(pieces, batches, timing.sharers)
+            peak = peak_bytes(pieces, batches, timing.sharers, layout.pipeline_crosses)
             if fitting := fits(pieces, layout, batches, peak):
                 break
         return Candidate(pieces, layout, timing, batches, peak, fitting, timing.step_s(batches))

@@ -4,17 +4,12 @@ import math
 from functools import cached_property
 
 from skerry_service.planning import hardware as constants
-from skerry_service.planning.batches import Microbatches, ceil_div
+from skerry_service.planning.batches import Microbatches
 from skerry_service.planning.hardware import MIB
 from skerry_service.planning.layout import Layout
 from skerry_service.planning.memory import sharers
 from skerry_service.planning.pieces import Pieces
-from skerry_service.planning.traffic import (
-    attention_bytes,
-    gradient_traffic,
-    tensor_reductions,
-    token_traffic,
-)
+from skerry_service.planning.traffic import Traffic, tensor_reductions, traded_bytes
 
 
 class Timing:
@@ -23,32 +18,26 @@ class Timing:
     def __init__(self, pieces: Pieces, layout: Layout) -> None:
         self.pieces, self.layout = pieces, layout
         self.work, self.hardware = pieces.workload, pieces.workload.hardware
-        self.gradients = gradient_traffic(pieces, layout)
-        self.tokens = token_traffic(pieces, layout)
+        self.traffic = Traffic(pieces, layout)
         self.sharers = sharers(self.work, min(layout.island_sizes), len(layout.islands))
 
-    def cross_block_bytes(self, batches: Microbatches) -> int:
-        return round(self.gradients.total + self.tokens.total * batches.step_tokens)
-
-    @property
-    def crossing(self) -> list[str]:
-        return sorted(self.gradients.kinds | self.tokens.kinds)
-
     def step_s(self, batches: Microbatches) -> float:
-        distopt = self.work.spec.distopt
-        tokens = batches.step_tokens / batches.count
+        distopt, traffic, uplink = self.work.spec.distopt, self.traffic, self.hardware.cross_block
         per_token, fixed, bubble = self._slowest_stage
-        # With one forward and one backward in turn, a stage waits for each transfer.
-        microbatch = fixed + tokens * (per_token + self._transfer_s)
-        passes = microbatch * (batches.count + bubble)
+        busy = batches.number * fixed + batches.step_tokens * per_token
+        busy += traffic.in_layers.busiest / uplink
+        microbatch = busy / batches.number
+        # Activations cross beside other microbatches' work, but for the first out and last back.
+        crossing = traffic.between_stages.busiest / uplink
+        passes = max(busy, crossing) + bubble * microbatch + 2 * crossing / batches.number
 
         reduce, gather = self._sync_s
         if distopt.overlap_grad_sync:
             reduce = _exposed(reduce, microbatch * 2 / 3)
-        if distopt.overlap_param_sync:
+        if distopt.overlap_param_sync and distopt.shard != "none":
             gather = _exposed(gather, microbatch / 3)
         update = self.pieces.largest / self.sharers / self.hardware.updates_per_s
-        return passes + reduce + update + gather
+        return passes + reduce + traffic.reconcile.busiest / uplink + update + gather
 
     @cached_property
     def bucket_cap_mb(self) -> float:
@@ -56,7 +45,7 @@ class Timing:
         if given != "auto":
             return given
         in_transit = hardware.latency_s * self._shard_link / max(self.layout.island_sizes)
-        if "twin" in self.gradients.kinds:
+        if "twin" in self.traffic.kinds:
             in_transit = max(in_transit, hardware.cross_block_latency_s * hardware.cross_block)
         size = max(
             4 * self.pieces.largest / constants.BUCKETS, constants.BUCKET_LATENCIES * in_transit
@@ -83,26 +72,18 @@ class Timing:
             fixed += count * self._latency_s("tensor") * math.log2(2 * degrees.tensor)
         if degrees.sequence > 1:
             layers, part = pieces.layers[stage], pieces.slices[-1]
-            size = layers * attention_bytes(pieces, part)
+            size = layers * traded_bytes(pieces, part, degrees.sequence)
             per_token += size * (1 - 1 / degrees.sequence) / self._link(self.layout.cell)
             fixed += layers * 4 * self._latency_s("sequence") * math.log2(2 * degrees.sequence)
             # Attention is split by heads, so ranks wait for the one with the most.
-            spare = ceil_div(part.heads, degrees.sequence) * degrees.sequence - part.heads
+            spare = -part.heads % degrees.sequence
             attention = 6 * self.work.spec.data.seq_len * self.work.shape.head_dim
             per_token += layers * spare * attention / rate
-        turns = len(pieces.stages) // degrees.pipeline
         if degrees.pipeline > 1:
-            fixed += turns * self._latency_s("pipeline")
-        return per_token, fixed, (sum(pieces.flops) / (flops or 1) - 1) / turns
-
-    @cached_property
-    def _transfer_s(self) -> float:
-        """For a token on every rank: between stages, and on the uplink that a block shares."""
-        seconds = self.tokens.busiest / self.hardware.cross_block
-        if (stages := self.pieces.pipeline) > 1:
             size = self.work.shape.hidden * self.work.value_bytes
-            seconds += size * len(self.pieces.stages) / stages / self._shard_link
-        return seconds
+            per_token += pieces.turns * size / self._shard_link
+            fixed += pieces.turns * self._latency_s("pipeline")
+        return per_token, fixed, (sum(pieces.flops) / (flops or 1) - 1) / pieces.turns
 
     @cached_property
     def _sync_s(self) -> tuple[float, float]:
@@ -113,13 +94,14 @@ class Timing:
         per_byte = self.pieces.largest * (1 - 1 / members) / self._shard_link
         waits = buckets * hardware.latency_s * math.log2(members)
         reduce = per_byte * work.grad_sync_bytes + waits
-        across = self.gradients.busiest / hardware.cross_block
-        across += buckets * 2 * (islands - 1) * hardware.cross_block_latency_s
+        lap = buckets * (islands - 1) * hardware.cross_block_latency_s
+        across = self.traffic.reduce.busiest / hardware.cross_block + 2 * lap
         # One bucket crosses while the next is reduced in the block.
-        reduce = max(reduce, across) + min(reduce, across) / max(1, buckets)
-        if work.spec.distopt.shard == "none":
-            return reduce + per_byte * work.grad_sync_bytes + waits, 0.0
-        return reduce, per_byte * work.param_sync_bytes + waits
+        reduce = max(reduce, across) + min(reduce, across) / buckets
+        if work.spec.distopt.shard == "none":  # It gathers gradients instead.
+            return reduce, per_byte * work.grad_sync_bytes + waits
+        back = self.traffic.gather.busiest / hardware.cross_block
+        return reduce, per_byte * work.param_sync_bytes + waits + back
 
     @property
     def _shard_link(self) -> float:
@@ -131,7 +113,7 @@ class Timing:
         return self.hardware.in_node if in_node else self.hardware.in_block
 
     def _latency_s(self, kind: str) -> float:
-        crosses = kind in self.tokens.kinds
+        crosses = kind in self.traffic.kinds
         return self.hardware.cross_block_latency_s if crosses else self.hardware.latency_s
 
 

@@ -1,11 +1,13 @@
-"""The payload that crosses blocks, collective by collective, as the runtime sends it."""
+"""The payload that crosses blocks in a step, collective by collective, as the runtime sends it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, product
 
+from skerry_service.planning.batches import replica_samples, row_tokens
 from skerry_service.planning.layout import Layout
+from skerry_service.planning.memory import sharers
 from skerry_service.planning.pieces import Pieces, Slice
 
 
@@ -17,20 +19,19 @@ class Uplinks:
         self.kinds: set[str] = set()
 
     @cached_property
-    def total(self) -> float:
-        return sum(self.sent.values())
-
-    @cached_property
     def busiest(self) -> float:
         return max(self.sent.values(), default=0.0)
+
+    def send(self, kind: str, source: str, target: str, size: float) -> None:
+        if source != target:
+            self.sent[source] += size
+            self.kinds.add(kind)
 
     def ring(self, kind: str, blocks: Sequence[str], size: float) -> None:
         """One lap, in which each member passes on all parts but one. An all-reduce is two."""
         lap = size * (len(blocks) - 1) / len(blocks)
         for source, target in pairwise((*blocks, blocks[0])):
-            if source != target:
-                self.sent[source] += lap
-                self.kinds.add(kind)
+            self.send(kind, source, target, lap)
 
     def exchange(self, kind: str, blocks: Sequence[str], size: float) -> None:
         """Each member sends one part of `size` straight to each other member."""
@@ -40,53 +41,78 @@ class Uplinks:
                 self.kinds.add(kind)
 
 
-def gradient_traffic(pieces: Pieces, layout: Layout) -> Uplinks:
-    """Once a step. Shard groups never cross: an island has each piece in one block."""
-    work, lanes, links = pieces.workload, layout.lanes, Uplinks()
-    # However shards cut a piece, its twin groups' segments add up to the piece.
-    for position, twins in enumerate(zip(*(i.blocks for i in layout.islands), strict=True)):
-        stage, lane = divmod(position, lanes)
-        parameters = sum(pieces.parameters[stage][lane::lanes])
-        if work.spec.distopt.shard == "all":
-            collective = links.exchange if work.device == "cpu" else links.ring
-            collective("twin", twins, parameters * (work.twin_sync_bytes + work.param_sync_bytes))
-        else:
-            links.ring("twin", twins, 2 * parameters * work.twin_sync_bytes)
-    if work.shape.tied and pieces.pipeline > 1:
-        for lane in range(lanes):
-            size = 4 * work.shape.hidden * sum(part.vocab for part in pieces.slices[lane::lanes])
-            for island in layout.islands:
-                ends = island.blocks[lane], island.blocks[lane - lanes]
-                links.ring("embedding", ends, 2 * size)
-    if layout.straddles and not pieces.splits_kv:
-        for island, (stage, layers) in product(layout.islands, enumerate(pieces.layers)):
-            size = 4 * layers * work.shape.layer_kv_parameters
-            links.ring("tensor", island.blocks[stage * lanes : (stage + 1) * lanes], 2 * size)
-    return links
+class Traffic:
+    """Kept apart by when it flows, which decides what can hide it.
 
+    Shard groups have no part here: an island has each piece in one block.
+    """
 
-def token_traffic(pieces: Pieces, layout: Layout) -> Uplinks:
-    """For each token of a rank's step: activations forward, and their gradients back."""
-    work, degrees, lanes, links = pieces.workload, layout.degrees, layout.lanes, Uplinks()
-    row = work.shape.hidden * work.value_bytes
-    turns = len(pieces.stages) // pieces.pipeline
-    for island, lane in product(layout.islands, range(lanes)):
-        size = row * len(island.copies) * degrees.tensor // lanes
-        for edge in pairwise(island.blocks[lane::lanes] * turns):
-            if edge[0] != edge[1]:
-                links.exchange("pipeline", edge, 2 * size)
-    if not layout.straddles:
-        return links
-    for data, stage in product(range(degrees.data), range(degrees.pipeline)):
-        first = layout.rank(data, stage, 0, 0)
-        cell = layout.seating.blocks[first : first + layout.cell]
-        for start in range(0, layout.cell, lanes):
-            size = row * tensor_reductions(pieces, stage)
-            links.ring("tensor", cell[start : start + lanes], 2 * size)
-        for lane, part in enumerate(pieces.slices):
-            size = pieces.layers[stage] * attention_bytes(pieces, part)
-            links.exchange("sequence", cell[lane::lanes], size)
-    return links
+    def __init__(self, pieces: Pieces, layout: Layout) -> None:
+        self.in_layers, self.between_stages = Uplinks(), Uplinks()
+        self.reduce, self.reconcile, self.gather = Uplinks(), Uplinks(), Uplinks()
+        self._twins(pieces, layout)
+        self._copied_parameters(pieces, layout)
+        if pieces.pipeline > 1:
+            self._pipelines(pieces, layout)
+        if layout.straddles:
+            self._cells(pieces, layout)
+        phases = self.in_layers, self.between_stages, self.reduce, self.reconcile, self.gather
+        self.total = round(sum(sum(phase.sent.values()) for phase in phases))
+        self.kinds = {kind for phase in phases for kind in phase.kinds}
+
+    def _twins(self, pieces: Pieces, layout: Layout) -> None:
+        """However shards cut a piece, its twin groups' segments add up to the piece."""
+        work, lanes = pieces.workload, layout.lanes
+        collective = Uplinks.exchange if work.device == "cpu" else Uplinks.ring
+        for position, twins in enumerate(zip(*(i.blocks for i in layout.islands), strict=True)):
+            stage, lane = divmod(position, lanes)
+            parameters = sum(pieces.parameters[stage][lane::lanes])
+            if work.spec.distopt.shard == "all":
+                collective(self.reduce, "twin", twins, parameters * work.twin_sync_bytes)
+                collective(self.gather, "twin", twins, parameters * work.param_sync_bytes)
+            else:
+                self.reduce.ring("twin", twins, 2 * parameters * work.twin_sync_bytes)
+
+    def _copied_parameters(self, pieces: Pieces, layout: Layout) -> None:
+        """Each holder of a tied embedding, or of whole keys and values, sums what it owns."""
+        work, shape, lanes = pieces.workload, pieces.workload.shape, layout.lanes
+        for copies, blocks in layout.islands:
+            size = 2 * 4 * len(copies) / sharers(work, len(copies), len(layout.islands))
+            if shape.tied and pieces.pipeline > 1:
+                for lane in range(lanes):
+                    rows = sum(part.vocab for part in pieces.slices[lane::lanes])
+                    ends = blocks[lane], blocks[lane - lanes]
+                    self.reconcile.ring("embedding", ends, size * rows * shape.hidden)
+            if layout.straddles and not pieces.splits_kv:
+                for stage, layers in enumerate(pieces.layers):
+                    group = blocks[stage * lanes : (stage + 1) * lanes]
+                    self.reconcile.ring("tensor", group, size * layers * shape.layer_kv_parameters)
+
+    def _pipelines(self, pieces: Pieces, layout: Layout) -> None:
+        work, degrees, lanes = pieces.workload, layout.degrees, layout.lanes
+        samples = replica_samples(work, degrees)
+        row = row_tokens(work, degrees) * work.shape.hidden * work.value_bytes
+        for copies, blocks in layout.islands:
+            rows = sum(samples[copy // degrees.sequence] for copy in copies)
+            size = row * rows * degrees.tensor / lanes
+            for lane in range(lanes):
+                for here, there in pairwise(blocks[lane::lanes] * pieces.turns):
+                    self.between_stages.send("pipeline", here, there, size)
+                    self.between_stages.send("pipeline", there, here, size)
+
+    def _cells(self, pieces: Pieces, layout: Layout) -> None:
+        work, degrees = pieces.workload, layout.degrees
+        samples = replica_samples(work, degrees)
+        for data, stage in product(range(degrees.data), range(degrees.pipeline)):
+            tokens = samples[data] * row_tokens(work, degrees)
+            first = layout.rank(data, stage, 0, 0)
+            cell = layout.seating.blocks[first : first + layout.cell]
+            size = tokens * tensor_reductions(pieces, stage) * work.shape.hidden * work.value_bytes
+            for start in range(0, layout.cell, degrees.tensor):
+                self.in_layers.ring("tensor", cell[start : start + degrees.tensor], 2 * size)
+            for index, part in enumerate(pieces.slices):
+                size = tokens * pieces.layers[stage] * traded_bytes(pieces, part, degrees.sequence)
+                self.in_layers.exchange("sequence", cell[index :: degrees.tensor], size)
 
 
 def tensor_reductions(pieces: Pieces, stage: int) -> int:
@@ -95,8 +121,13 @@ def tensor_reductions(pieces: Pieces, stage: int) -> int:
     return 2 * (pieces.workload.forward_passes + 1) * pieces.layers[stage] + ends
 
 
-def attention_bytes(pieces: Pieces, part: Slice) -> int:
-    """A token's queries, keys, values and output in one layer, over all passes."""
+def traded_bytes(pieces: Pieces, part: Slice, ranks: int) -> int:
+    """A token's queries, keys, values and output in a layer's all-to-alls, over all passes."""
     work = pieces.workload
-    values = 2 * (part.heads + part.kv_heads) * work.shape.head_dim
+    heads = part.heads + -part.heads % ranks
+    # Keys and values are repeated until each rank gets whole ones, at most to one a query.
+    kv_heads = part.kv_heads if pieces.splits_kv else part.heads
+    repeated = range(kv_heads, part.heads, kv_heads)
+    kv_heads = next((n for n in repeated if part.heads % n == 0 and n % ranks == 0), heads)
+    values = 2 * (heads + kv_heads) * work.shape.head_dim
     return values * work.value_bytes * (work.forward_passes + 1)

@@ -36,19 +36,19 @@ class Workload:
         """Of a parameter or an activation."""
         return BYTES[self.precision]
 
-    @property
+    @cached_property
     def grad_sync_bytes(self) -> int:
         return BYTES[self.spec.distopt.grad_sync_dtype]
 
-    @property
+    @cached_property
     def twin_sync_bytes(self) -> int:
         return BYTES[self.spec.distopt.cross_block_dtype or self.spec.distopt.grad_sync_dtype]
 
-    @property
+    @cached_property
     def param_sync_bytes(self) -> int:
         return BYTES[self.spec.distopt.param_sync_dtype or self.precision]
 
-    @property
+    @cached_property
     def forward_passes(self) -> int:
         """Through each layer, for one backward pass."""
         return 2 if self.spec.train.activation_checkpointing else 1
