@@ -15,3 +15,9 @@ class InputError(Exception):
 
 class PeerError(Exception):
     """Communication failed, most likely because another rank did first."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # By name and text, since this module loads without torch and CPUs raise a plain RuntimeError.
+    named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
+    return named or "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error)

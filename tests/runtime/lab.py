@@ -1,0 +1,175 @@
+"""Runs jobs on real processes and real collectives, without Ray. Ranks fork from a warm server."""
+
+import json
+import multiprocessing
+import random
+import traceback
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from skerry import JobSpec
+from skerry.cluster import Node
+from skerry_service import planning
+from skerry_service.planning.facts import ModelShape
+from skerry_worker import reference, tasks
+from skerry_worker.errors import PeerError
+from tests.runtime.models import tiny
+
+TOLERANCE = 1e-4
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["tests.runtime.warm"])
+
+
+@dataclass
+class Run:
+    job: dict
+    events: list = field(default_factory=list)
+    results: dict = field(default_factory=dict)
+    """What each rank's body returned."""
+
+    def of(self, kind):
+        return [event for event in self.events if event["type"] == kind]
+
+    def curve(self, key="loss"):
+        return [event[key] for event in self.of("step")]
+
+    @property
+    def warnings(self):
+        return [event["message"] for event in self.of("warning")]
+
+    def model(self):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.job["output"], dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(report.values())
+        return model
+
+
+class RankError(Exception):
+    pass
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.storage = str(self.folder / "storage")
+        self.corpus = self.write_rows("corpus.jsonl", _stories())
+        self._references = {}
+        self._jobs = 0
+
+    def write_rows(self, name, rows):
+        path = self.folder / name
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(path)
+
+    def spec(self, **sections):
+        """Ten steps with clipping at work, on samples of unequal target counts."""
+        spec = {
+            "model": {"config": tiny("llama")},
+            "data": {"train": self.corpus, "eval": 0.03, "seq_len": 25},
+            "train": {"steps": 10, "global_batch_size": 8, "device_microbatch_size": 2},
+            "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup_steps": 2, "clip_grad_norm": 0.5},
+            "distopt": {"bucket_cap_mb": 0.03},
+        }
+        for name, section in sections.items():
+            spec[name] = section if name == "model" else {**spec.get(name, {}), **section}
+        return JobSpec.parse(spec)
+
+    def job(self, blocks=None, **sections):
+        """`blocks` gives each block's slots. By default there is one, large enough."""
+        spec = self.spec(**sections)
+        job = {"spec": spec.model_dump(mode="json"), "storage": self.storage, "attempt": 1}
+        nodes = [
+            Node(id=name, address="127.0.0.1", block=name, cpus=slots, free_cpus=slots)
+            for name, slots in zip("abcdefgh", blocks or [8], strict=False)
+        ]
+        plan = planning.plan(spec, ModelShape(**tasks.probe(job, print)), nodes)
+        self._jobs += 1
+        return job | {
+            "plan": plan.model_dump(mode="json"),
+            "dataset": tasks.prepare(job, print),
+            "output": str(self.folder / f"model-{self._jobs}"),
+        }
+
+    def train(self, body=tasks.train, blocks=None, **sections):
+        return run_ranks(self.job(blocks, **sections), body)
+
+    def reference(self, job):
+        spec = job["spec"]
+        train = {key: spec["train"][key] for key in ("steps", "global_batch_size", "seed")}
+        key = json.dumps([spec["model"], spec["data"], spec["optimizer"], train])
+        if key not in self._references:
+            self._references[key] = reference.train(spec, job["dataset"], self.storage)
+        return self._references[key]
+
+    def assert_reference(self, run, tolerance=TOLERANCE):
+        expected = self.reference(run.job)
+        clip = run.job["spec"]["optimizer"]["clip_grad_norm"]
+        assert clip is None or max(expected.grad_norms) > clip, "clipping must be at work"
+        assert run.curve("loss") == pytest.approx(expected.losses, rel=tolerance)
+        assert run.curve("grad_norm") == pytest.approx(expected.grad_norms, rel=tolerance)
+        if expected.held_out_loss:
+            assert run.of("eval")[-1]["loss"] == pytest.approx(
+                expected.held_out_loss, rel=tolerance
+            )
+        # An update moves a weight by about lr, so ten wrong ones would show a hundred times over.
+        torch.testing.assert_close(
+            run.model().state_dict(), expected.model.state_dict(), rtol=tolerance, atol=tolerance
+        )
+
+
+def run_ranks(job, body, timeout=240):
+    """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause."""
+    run, ranks, processes, errors = Run(job), {}, [], []
+
+    def start(rank, rendezvous):
+        ours, theirs = PROCESSES.Pipe(duplex=False)
+        request = job | {"rank": rank, "rendezvous": rendezvous}
+        processes.append(PROCESSES.Process(target=_rank, args=(body, request, theirs), daemon=True))
+        processes[-1].start()
+        ranks[ours] = rank
+
+    start(0, None)
+    try:
+        while ranks and not any(is_cause for is_cause, _ in errors):
+            ready = wait(list(ranks), timeout)
+            assert ready, f"ranks {sorted(ranks.values())} hang"
+            for pipe in ready:
+                message = pipe.recv()
+                if message["type"] == "rendezvous":
+                    for rank in range(1, len(job["plan"]["ranks"])):
+                        start(rank, message["address"])
+                elif message["type"] == "result":
+                    run.results[ranks.pop(pipe)] = message["value"]
+                elif message["type"] == "error":
+                    errors.append(
+                        (message["is_cause"], f"rank {ranks.pop(pipe)}: {message['text']}")
+                    )
+                else:
+                    run.events.append(message)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    if errors:
+        raise RankError(max(errors)[1])
+    return run
+
+
+def _rank(body, request, pipe):
+    try:
+        pipe.send({"type": "result", "value": body(request, pipe.send)})
+    except Exception as error:
+        is_cause = not isinstance(error, PeerError)
+        pipe.send({"type": "error", "is_cause": is_cause, "text": traceback.format_exc()})
+
+
+def _stories():
+    draw = random.Random(0)
+    words = ["tide", "rock", "gull", "and", "the", "sea", "north", "isle", "of", "é"]
+    return [{"text": " ".join(draw.choices(words, k=draw.randint(1, 14)))} for _ in range(120)]

@@ -1,0 +1,29 @@
+"""The runtime without Ray: `torchrun --nproc-per-node N -m skerry_worker JOB.json`.
+
+The file holds `spec`, `plan`, `storage` and `output`. Events are printed, one a line.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from skerry_worker import tasks
+
+
+def main() -> None:
+    def emit(event: dict[str, Any]) -> None:
+        print(json.dumps(event), flush=True)
+
+    job = json.loads(Path(sys.argv[1]).read_bytes())
+    if (planned := len(job["plan"]["ranks"])) != int(os.environ["WORLD_SIZE"]):
+        sys.exit(f"The plan has {planned} ranks, but torchrun started {os.environ['WORLD_SIZE']}.")
+    job["dataset"] = tasks.prepare(job, emit)
+    job["rank"], job["attempt"] = int(os.environ["RANK"]), 1
+    job["rendezvous"] = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    tasks.train(job, emit)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""What differs between gloo on CPUs and NCCL on GPUs."""
+
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from skerry_worker.comm.group import Group
+from skerry_worker.comm.lanes import Lane
+from skerry_worker.comm.meter import Meter
+
+# Long, because one rank may download a large model while the others wait.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+class Backend(Protocol):
+    device: torch.device
+    meter: Meter
+    group_class: type[Group]
+
+    def lane(self, name: str) -> Lane: ...
+
+    def open(self, group: dict[str, Any]) -> dist.ProcessGroup | None:
+        """Every rank calls this for each of the plan's groups, in order."""
+
+    def confirm(self, group: dict[str, Any]) -> None:
+        """After a group's warm-up: wait for it, and raise if it took another network."""
+
+    def abort(self, groups: list[dist.ProcessGroup]) -> None:
+        """Fail whatever waits in these groups. Any thread may call it."""
+
+    def peak_memory(self) -> int: ...

@@ -1,0 +1,39 @@
+"""The interface for gloo. Left alone it goes by the host name, which may resolve to 127.0.1.1."""
+
+import fcntl
+import socket
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from skerry_worker.errors import InputError
+from skerry_worker.preflight.interfaces import matching
+
+SIOCGIFADDR = 0x8915
+
+
+def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
+    """The one that reaches every node: as named for NCCL, or else the one with the node's address."""
+    addresses = _addresses()
+    if pattern := place["socket_ifname"] or environ.get("NCCL_SOCKET_IFNAME"):
+        names = matching(pattern, addresses)
+    else:
+        pattern = "127.0.0.1" if place["node"].startswith("127.") else place["node"]
+        names = [name for name, address in addresses.items() if address == pattern]
+    if not names:
+        raise InputError(
+            "network.socket_ifname",
+            f"no interface on {place['node']} matches {pattern}. Name one of {', '.join(addresses)}.",
+        )
+    return names[0]
+
+
+def _addresses() -> dict[str, str]:
+    found = {}
+    with socket.socket() as handle:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # it has none
+                answer = fcntl.ioctl(handle, SIOCGIFADDR, struct.pack("256s", name.encode()))
+                found[name] = socket.inet_ntoa(answer[20:24])
+    return found

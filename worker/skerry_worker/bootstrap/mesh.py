@@ -1,0 +1,146 @@
+"""One rank's view of a job: its device, and exactly the groups that the plan lists."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from skerry_worker.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend
+from skerry_worker.bootstrap.cpu import CpuBackend
+from skerry_worker.bootstrap.cuda import CudaBackend
+from skerry_worker.bootstrap.interfaces import socket_interface
+from skerry_worker.comm.gloo import sever
+from skerry_worker.comm.group import Group
+from skerry_worker.comm.meter import Meter
+from skerry_worker.distopt.replicas import Replicas, Twins
+from skerry_worker.errors import InputError
+
+WARM_UP_TIMEOUT_S = 25
+# Padding each bucket to a larger multiple would cost more than uneven shards do.
+LARGEST_GRANULE = 2**16
+
+
+class Mesh:
+    def __init__(self, plan: dict[str, Any], rank: int, store: dist.Store) -> None:
+        self.plan, self.rank, self.store = plan, rank, store
+        self.place = plan["ranks"][rank]
+        self._interface = socket_interface(self.place, os.environ)
+        self.backend: Backend = (
+            CudaBackend(plan, rank)
+            if plan["device"] == "cuda"
+            else CpuBackend(plan, rank, self._interface)
+        )
+        self.device = self.backend.device
+        self.generation = 0
+        self._groups = {
+            number: self._group(group["kind"], group["ranks"], self.backend.meter)
+            for number, group in enumerate(plan["groups"])
+            if rank in group["ranks"]
+        }
+        self.world = self._group("world", list(range(len(plan["ranks"]))), Meter())
+        """On gloo whatever the device, and for control only."""
+        self.tensor = self._only("tensor")
+        self.sequence = self._only("sequence")
+        self.pipeline = self._only("pipeline")
+        self.embedding = self._only("embedding")
+        self.replicas = self._replicas()
+
+    def connect(self) -> None:
+        """Every rank calls this together: at the start, and again after `abort`."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.generation += 1
+        store = dist.PrefixStore(f"mesh-{self.generation}", self.store)
+        if store.add("arrived", 1) == self.world.size:
+            store.set("everyone", "")
+        store.wait(["everyone"])  # so that a slow start does not count against the network
+
+        def join_world() -> None:
+            os.environ["GLOO_SOCKET_IFNAME"] = self._interface
+            dist.init_process_group(
+                "gloo", None, COLLECTIVE_TIMEOUT, self.world.size, self.rank, store
+            )
+            self.world.backend = dist.group.WORLD
+            self.world.all_reduce(torch.zeros(1))
+
+        self._within_timeout(self.world, "Socket", join_world)
+        for number, planned in enumerate(self.plan["groups"]):
+            if group := self._groups.get(number):
+                self._within_timeout(group, planned["network"], partial(self._open, group, planned))
+            else:
+                self.backend.open(planned)
+
+    def abort(self) -> None:
+        """Fail whatever waits in this rank's groups. Any thread may call it."""
+        if self.world.backend:
+            sever(self.world.backend)
+        self.backend.abort([group.backend for group in self._groups.values() if group.backend])
+
+    def _open(self, group: Group, planned: dict[str, Any]) -> None:
+        """Use the group once in each way, since NCCL makes its connections on first use."""
+        group.backend = self.backend.open(planned)
+        ones = partial(torch.ones, device=self.device)
+        group.all_reduce(ones(group.size))
+        if group.kind == "sequence":
+            group.all_to_all(ones(group.size))
+        if group.kind == "pipeline":
+            edges = sorted({(group.index + step) % group.size for step in (-1, 1)})
+            sends, receives = ([(peer, ones(1)) for peer in edges] for _ in range(2))
+            group.exchange(sends, receives).wait()
+        self.backend.confirm(planned)
+
+    def _within_timeout(self, group: Group, network: str, task: Callable[[], None]) -> None:
+        """A wrong network makes NCCL wait for ever, in a call that nothing can interrupt."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(task())
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name="warm-up", daemon=True).start()
+        seconds = WARM_UP_TIMEOUT_S + self.world.size // 16
+        try:
+            done.result(seconds)
+        except TimeoutError:
+            nodes = dict.fromkeys(self.plan["ranks"][rank]["node"] for rank in group.ranks)
+            raise InputError(
+                "network.cross_block" if group.crosses_blocks else "network.in_block",
+                f"{group} did not connect within {seconds} s on network {network}, between "
+                f"{', '.join(nodes)}. Check the nodes' block labels, and run `skerry doctor`.",
+            ) from None
+
+    def _group(self, kind: str, ranks: list[int], meter: Meter) -> Group:
+        ranks = sorted(ranks)  # as torch numbers a group's members
+        blocks = [self.plan["ranks"][rank]["block"] for rank in ranks]
+        return self.backend.group_class(kind, ranks, ranks.index(self.rank), blocks, meter)
+
+    def _only(self, kind: str) -> Group:
+        found = (group for group in self._groups.values() if group.kind == kind)
+        return next(found, None) or self._group(kind, [self.rank], self.backend.meter)
+
+    def _replicas(self) -> Replicas:
+        shards = [group["ranks"] for group in self.plan["groups"] if group["kind"] == "shard"]
+        places = {rank: (at, len(shard)) for shard in shards for at, rank in enumerate(shard)}
+        twins = []
+        for group in self._groups.values():
+            if group.kind == "twin":
+                spans = [places.get(rank, (0, 1)) for rank in group.ranks]
+                start = max(Fraction(at, count) for at, count in spans)
+                twins.append(Twins(group, start, min(Fraction(at + 1, n) for at, n in spans)))
+        granule = 64 * math.lcm(*map(len, shards)) * (twins[0].group.size if twins else 1)
+        return Replicas(
+            self._only("shard"),
+            twins,
+            granule if granule <= LARGEST_GRANULE else 64,
+            self.backend.lane("in-block"),
+            self.backend.lane("cross-block"),
+        )

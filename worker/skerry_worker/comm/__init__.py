@@ -1,0 +1,1 @@
+"""Collectives that count their bytes, and ways to run them beside the compute."""

@@ -1,0 +1,63 @@
+"""Collectives for CPUs, as direct messages.
+
+Gloo's `reduce_scatter` is an all-reduce on the wire and its `all_gather` goes through a copy.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from skerry_worker.comm.group import Group, Message, Pending
+
+
+class GlooGroup(Group):
+    receives_ahead = True
+
+    def start_all_reduce(self, tensor: Tensor) -> Pending:
+        if self.size != 2:
+            return super().start_all_reduce(tensor)
+        # One round instead of a ring's two. a + b is b + a, so both get the same bits.
+        (peer,), theirs = self._peers, torch.empty_like(tensor)
+        pending = self.exchange([(peer, tensor)], [(peer, theirs)], "all_reduce")
+        pending.then = lambda: tensor.add_(theirs)
+        return pending
+
+    def reduce_scatter(self, flat: Tensor) -> None:
+        if self.size == 1:
+            return
+        parts = self.parts(flat)
+        mine = parts[self.index]
+        receives = [(peer, torch.empty_like(mine)) for peer in self._peers]
+        sends = [(peer, parts[peer]) for peer in self._peers]
+        self.exchange(sends, receives, "reduce_scatter").wait()
+        total = mine.float()  # `mine` itself, unless the wire is 16 bits wide
+        for _, theirs in receives:
+            total.add_(theirs)
+        mine.copy_(total)
+
+    def all_gather(self, flat: Tensor) -> None:
+        parts = self.parts(flat)
+        sends = [(peer, parts[self.index]) for peer in self._peers]
+        self.exchange(sends, [(peer, parts[peer]) for peer in self._peers], "all_gather").wait()
+
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
+        backend: Any = self.backend
+        return [backend.recv([tensor], peer, 0) for peer, tensor in receives] + [
+            backend.send([tensor], peer, 0) for peer, tensor in sends
+        ]
+
+
+def sever(backend: dist.ProcessGroup) -> None:
+    """Fail all that waits in a gloo group, here and on its peers.
+
+    `abort` does nothing on gloo, but a receive that times out closes all of the group's sockets.
+    """
+    unused_tag = 2**30
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with suppress(RuntimeError):
+            backend.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))

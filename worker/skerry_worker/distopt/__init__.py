@@ -1,0 +1,1 @@
+"""The distributed optimizer: AdamW on flat buckets, sharded by block."""

@@ -1,0 +1,1 @@
+"""Stock Hugging Face models, split from outside."""

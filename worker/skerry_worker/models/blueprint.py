@@ -1,0 +1,131 @@
+"""A job's model before it has weights: its config, and a skeleton on the meta device."""
+
+import copy
+import difflib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.errors import InputError
+from skerry_worker.inputs import model_folder
+from skerry_worker.models.families import FAMILIES, Family
+
+# Both change what a config's other settings mean, or what its files hold.
+UNSUPPORTED = {
+    "quantization_config": "its weights are quantized",
+    "use_bidirectional_attention": "its attention is not causal",
+    "is_encoder_decoder": "it is an encoder-decoder",
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: PreTrainedConfig
+    spec: dict[str, Any]
+    """The job spec's `model` section."""
+    storage: str
+
+    @classmethod
+    def read(cls, spec: dict[str, Any], storage: str) -> "Blueprint":
+        overrides = spec["config"] or {}
+        field = "model.config" if overrides else "model.name"
+        stored = _stored_settings(spec["name"], storage) if spec["name"] else {}
+        config_class = _config_class({**stored, **overrides}.get("model_type"), field)
+        _check_keys(overrides, config_class, stored)
+        if not spec["name"]:
+            stored = _settings_from_tokenizer(spec, storage)
+        overrides = {config_class.attribute_map.get(k, k): value for k, value in overrides.items()}
+        try:
+            config = config_class.from_dict(copy.deepcopy({**stored, **overrides}))
+        except Exception as error:  # configs validate with exceptions of many kinds
+            raise InputError(field, " ".join(str(error).split())) from error
+        for setting, reason in UNSUPPORTED.items():
+            if getattr(config, setting, None):
+                raise InputError(field, f"this model cannot be trained: {reason}.")
+        return cls(config, spec, storage)
+
+    @property
+    def field(self) -> str:
+        """The field to blame for a fault in the model."""
+        return "model.config" if self.spec["config"] else "model.name"
+
+    @property
+    def family(self) -> Family | None:
+        return FAMILIES.get(self.config.model_type)
+
+    def folder(self, weights: bool) -> Path | None:
+        name = self.spec["name"]
+        return name and model_folder(name, self.storage, field="model.name", weights=weights)
+
+    def skeleton(self, **options: Any) -> PreTrainedModel:
+        try:
+            with torch.device("meta"):
+                return self.instantiate(**options)
+        except Exception as error:
+            message = f"transformers cannot build this model: {type(error).__name__}: {error}"
+            raise InputError(self.field, message) from error
+
+    def instantiate(self, **options: Any) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
+        return AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False, **options
+        )
+
+
+def _stored_settings(name: str, storage: str) -> dict[str, Any]:
+    folder = model_folder(name, storage, field="model.name", weights=False)
+    try:
+        if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
+            return dict(PreTrainedConfig.get_config_dict(folder)[0])
+    except (OSError, ValueError):
+        pass
+    raise InputError("model.name", f"{name} has no readable config.json.")
+
+
+def _config_class(model_type: Any, field: str) -> Any:
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        if CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return CONFIG_MAPPING[model_type]
+        raise InputError(field, f"{model_type} is not a causal language model.")
+    hint = _near(str(model_type), list(CONFIG_MAPPING.keys()))
+    raise InputError(field, f"transformers knows no model_type {model_type!r}.{hint}")
+
+
+def _check_keys(overrides: dict[str, Any], config_class: Any, stored: dict[str, Any]) -> None:
+    """A config takes any key and ignores those it does not know, which hides a typing slip."""
+    older = ["rope_theta", "rope_scaling", "partial_rotary_factor", "rotary_pct", "torch_dtype"]
+    older += ["rotary_emb_base", "rope_local_base_freq", "sliding_window_pattern", "head_dim"]
+    declared = getattr(config_class, "__dataclass_fields__", {})
+    known = {"model_type", "tie_word_embeddings", "num_key_value_heads", *older}
+    known |= {*declared, *config_class.attribute_map, *stored}
+    if unknown := sorted(overrides.keys() - known - set(config_class().to_dict())):
+        hint = _near(unknown[0], sorted(known))
+        message = f"a {config_class.model_type} config has no {', '.join(unknown)}.{hint}"
+        raise InputError(f"model.config.{unknown[0]}", message)
+
+
+def _settings_from_tokenizer(spec: dict[str, Any], storage: str) -> dict[str, Any]:
+    """A new model's vocabulary and special ids. The config's defaults suit another tokenizer."""
+    tokenizer = load_tokenizer(spec, storage)
+    assert tokenizer is not None
+    size = spec["config"].get("vocab_size", len(tokenizer))
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
+    usable = {name: id for name, id in ids.items() if isinstance(size, int) and (id or 0) < size}
+    # No pad id: its embedding would be frozen at zero, and it is often the end-of-text token.
+    return {"vocab_size": size, "pad_token_id": None, **dict.fromkeys(ids), **usable}
+
+
+def _near(word: str, choices: list[str]) -> str:
+    near = difflib.get_close_matches(word, choices, n=1)
+    return f" Did you mean {near[0]}?" if near else ""

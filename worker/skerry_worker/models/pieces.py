@@ -1,0 +1,59 @@
+"""What a rank holds of a model, in the terms of the whole model's files."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from skerry_worker.pipeline.executor import Stage
+
+Copies = Literal["none", "replicated", "partial", "tied"]
+"""Who else in this copy of the model holds a parameter:
+
+- `none`: nobody.
+- `replicated`: the whole tensor group, and each rank computes the same gradient.
+- `partial`: the whole tensor group, and each rank computes a term of the gradient.
+- `tied`: the other end of the pipeline, which computes the other term.
+"""
+
+Publish = Callable[[str], AbstractContextManager[Path]]
+"""A file's name in the export, to the local path at which to write it."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A parameter of this rank, which is a run along one dimension of a whole tensor."""
+
+    parameter: nn.Parameter
+    name: str
+    whole_shape: torch.Size
+    dim: int
+    run: slice
+    copies: Copies
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.dim, self.run) if self.whole_shape else ()
+
+
+class RankModel(Protocol):
+    module: Any
+    """The transformers model. Parts that this rank does not hold stay on the meta device."""
+    layers: list[nn.Module]
+    """This rank's decoder layers."""
+    pieces: list[Piece]
+    """In the order of their use."""
+    stages: dict[int, Stage]
+    units: list[tuple[nn.Module, list[nn.Parameter]]]
+    """Modules, with the parameters that must be current when each is called."""
+    hidden_size: int
+
+    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
+        """Call `load` with each piece's fp32 value: the pretrained one, or a seeded draw."""
+
+    def write_weights(self, publish: Publish) -> None:
+        """Every rank of one copy of the model calls this."""

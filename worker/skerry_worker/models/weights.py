@@ -1,0 +1,87 @@
+"""Where a split model's first values come from. Neither source holds more than one module."""
+
+import copy
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from skerry_worker.errors import InputError
+from skerry_worker.models.families import Family
+from skerry_worker.models.pieces import Piece
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+
+def derive_seed(*parts: object) -> int:
+    """32 bits, which is all of a seed that the CPU's generator uses."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+class StoredWeights:
+    """Reads only the piece's own run from safetensors files."""
+
+    def __init__(self, folder: Path, skeleton: Any, family: Family) -> None:
+        self.folder, self.skeleton, self.family = folder, skeleton, family
+        if (folder / INDEX).exists():
+            self.files = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        else:
+            with self._open(SINGLE_FILE) as file:
+                self.files = dict.fromkeys(file.keys(), SINGLE_FILE)
+
+    def read(self, piece: Piece) -> Tensor:
+        key = self._key(piece.name)
+        with self._open(self.files[key]) as file:  # anew each time, so that its pages are let go
+            stored = file.get_slice(key)
+            if stored.get_shape() != list(piece.whole_shape):
+                message = (
+                    f"{key} is {stored.get_shape()} in the model's files, but the config makes it "
+                    f"{list(piece.whole_shape)}. Keep the sizes, or remove model.name to start anew."
+                )
+                raise InputError("model.config", message)
+            return stored[piece.index].float()
+
+    def _key(self, name: str) -> str:
+        parameter = self.skeleton.get_parameter(name)
+        for alias, other in self.skeleton.named_parameters(remove_duplicate=False):
+            if other is parameter:  # a tied matrix may be stored under either name
+                bare = alias.removeprefix(f"{self.skeleton.base_model_prefix}.")
+                for key in (alias, bare, self.family.stored_as.get(alias)):
+                    if key in self.files:
+                        return str(key)
+        raise InputError("model.name", f"the model's files have no {name}.")
+
+    def _open(self, name: str) -> Any:
+        try:
+            return safe_open(self.folder / name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise InputError("model.name", f"{name} cannot be read: {error}") from error
+
+
+class DrawnWeights:
+    """The model's own initialization, seeded module by module so that no layout changes it."""
+
+    def __init__(self, skeleton: Any, family: Family, seed: int) -> None:
+        self.skeleton, self.seed = skeleton, seed
+        self._layers = f"{skeleton.base_model_prefix}.{family.layers}."
+        self._held: tuple[str, Any] | None = None
+
+    def read(self, piece: Piece) -> Tensor:
+        return self.whole(piece.name)[piece.index]
+
+    def whole(self, name: str) -> Tensor:
+        owner = name.rpartition(".")[0]
+        if name.startswith(self._layers):  # a layer's attention or MLP may set its children anew
+            owner = ".".join(owner.split(".")[:4])
+        if self._held is None or self._held[0] != owner:
+            self._held = None
+            module = copy.deepcopy(self.skeleton.get_submodule(owner)).to_empty(device="cpu")
+            torch.default_generator.manual_seed(derive_seed(self.seed, owner))
+            with torch.no_grad():
+                self._held = owner, module.apply(self.skeleton._init_weights)
+        return self._held[1].get_parameter(name.removeprefix(f"{owner}.")).detach()

@@ -1,0 +1,44 @@
+"""The trained model, as a folder that transformers loads."""
+
+import copy
+import shutil
+import tempfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from skerry_worker import storage
+from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.models.blueprint import Blueprint
+from skerry_worker.training.trainer import Trainer
+
+
+def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
+    """Every rank calls this. One copy of the model does the writing."""
+
+    def publish(name: str) -> AbstractContextManager[Path]:
+        return storage.publish(storage.join(uri, name))
+
+    mesh = trainer.mesh
+    trainer.optimizer.release()
+    if mesh.place["data"] == mesh.place["sequence"] == 0:
+        trainer.model.write_weights(publish)
+    if mesh.rank == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            _describe(trainer, blueprint, Path(folder))
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                with publish(file.relative_to(folder).as_posix()) as path:
+                    shutil.copyfile(file, path)
+
+
+def _describe(trainer: Trainer, blueprint: Blueprint, folder: Path) -> None:
+    """Everything but the weights."""
+    config: Any = copy.deepcopy(blueprint.config)
+    config.architectures = [type(trainer.model.module).__name__]
+    config.dtype = trainer.optimizer.settings.dtype
+    config.save_pretrained(folder)
+    source = blueprint.folder(weights=False)
+    if source and (source / "generation_config.json").exists():
+        shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+    if tokenizer := load_tokenizer(blueprint.spec, blueprint.storage):
+        tokenizer.save_pretrained(folder)
