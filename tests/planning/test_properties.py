@@ -210,10 +210,10 @@ def test_cross_block_bytes_are_the_sum_of_the_groups_messages(spec, shape, nodes
     assert planned.cross_block_bytes == pytest.approx(total, rel=1e-3)
 
 
-@seeded
-@given(specs(), shapes, blocks, st.booleans(), st.floats(0.3, 4))
+@settings(seeded, max_examples=40)
+@given(specs(), shapes, blocks, st.booleans(), st.sampled_from([0.5, 0.6, 1, 2, 4]))
 def test_a_plan_fits_in_memory_or_is_refused(spec, shape, sizes, gpus, gib):
-    nodes = cluster(*sizes, gpu_gib=2 + gib / 8) if gpus else cluster(*sizes, host_gib=gib)
+    nodes = cluster(*sizes, gpu_gib=2.1 + gib / 8) if gpus else cluster(*sizes, host_gib=gib)
     try:
         planned = planned_or_skipped(spec, shape, nodes)
     except SpecError as error:

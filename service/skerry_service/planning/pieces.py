@@ -14,6 +14,7 @@ class Slice:
 
     heads: int
     kv_heads: int
+    """That enter attention, which are not all that the rank holds where they are whole."""
     mlp: int
     vocab: int
     layer_parameters: int
@@ -109,9 +110,13 @@ def _slice(shape: ModelShape, tensor: int, index: int, splits_kv: bool) -> Slice
     def share(amount: int, size: int) -> int:
         return amount * part(size) // size if size else amount
 
-    kv_heads, kv_parameters = shape.kv_heads, shape.layer_kv_parameters
+    kv_parameters = shape.layer_kv_parameters
     if splits_kv:
-        kv_heads, kv_parameters = share(kv_heads, shape.heads), share(kv_parameters, shape.heads)
+        kv_heads = share(shape.kv_heads, shape.heads)
+        kv_parameters = share(kv_parameters, shape.heads)
+    else:  # The one that all of the rank's queries use, or else a copy for each query.
+        first, group = index * shape.heads // tensor, shape.heads // shape.kv_heads
+        kv_heads = 1 if first % group + part(shape.heads) <= group else part(shape.heads)
     parameters = (
         share(shape.layer_query_parameters, shape.heads)
         + kv_parameters

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from skerry.faults import SkerryError, SpecError
@@ -11,11 +10,20 @@ from skerry.plan import Degrees
 from skerry_service.planning.blocks import Blocks, free_devices
 from skerry_service.planning.degrees import SPLITS
 from skerry_service.planning.hardware import Device
-from skerry_service.planning.search import Search, capacity
+from skerry_service.planning.search import Candidate, Search, capacity
 from skerry_service.planning.workload import Workload
 
 LARGEST_ADVISED = 1024
 """Devices in the imagined cluster on which a layout is sought when the real one holds none."""
+
+_SMALL_BATCHES = {"train.device_microbatch_size": "auto"}
+_RECOMPUTED = _SMALL_BATCHES | {"train.activation_checkpointing": True}
+SAVINGS: list[dict[str, Any]] = [
+    _SMALL_BATCHES,
+    _RECOMPUTED,
+    _RECOMPUTED | {"distopt.shard": "all"},
+]
+"""Ways to save memory, from the one that costs least."""
 
 
 class Shortage(SkerryError):
@@ -73,29 +81,30 @@ def out_of_memory(search: Search, workers: int) -> SpecError:
 
 def _advice(search: Search, workers: int) -> Iterator[str]:
     """Settings that fit: in the job's own degrees, then in others, then on a larger cluster."""
-    changes: list[dict[str, Any]] = [
-        {"train.device_microbatch_size": "auto"},
-        {"train.device_microbatch_size": "auto", "train.activation_checkpointing": True},
-    ]
-    changes.append(changes[-1] | {"distopt.shard": "all"})
-    unsplit = {} if search.work.shape.splittable else dict.fromkeys(SPLITS, 1)
-    for change in changes:
-        work, settings = _changed(search.work, change)
+    for saving in SAVINGS:
+        work, settings = _changed(search.work, saving)
         if settings and Search(work, search.fixed, search.blocks).ranked(workers):
             yield f"It fits with {settings}."
-    clusters = [search.blocks]
+    yield from _other_layouts(search.work, search.blocks, "")
     if (size := sum(free_devices(search.blocks))) < LARGEST_ADVISED:
-        clusters.append(_enlarged(search.blocks, math.ceil(LARGEST_ADVISED / size)))
-    for blocks, change in product(clusters, changes):
-        if blocks is not search.blocks:
-            change = change | {"network.placement": "prefer_one_block"}
-        work, _ = _changed(search.work, change)
-        if found := Search(work, unsplit, blocks).on_fewest_workers():
+        larger = _enlarged(search.blocks, math.ceil(LARGEST_ADVISED / size))
+        yield from _other_layouts(search.work, larger, ", with more nodes like these")
+
+
+def _other_layouts(work: Workload, blocks: Blocks, where: str) -> Iterator[str]:
+    fixed = {} if work.shape.splittable else dict.fromkeys(SPLITS, 1)
+
+    def smallest(saving: dict[str, Any]) -> list[Candidate]:
+        return Search(_changed(work, saving)[0], fixed, blocks).on_fewest_workers()
+
+    if not smallest(SAVINGS[-1]):  # Then the others, which save less, need no search.
+        return
+    for saving in SAVINGS:
+        if found := smallest(saving):
             degrees = found[0].layout.degrees
             if work.spec.resources.workers:
-                change = change | {"resources.workers": degrees.workers}
-            settings = ", ".join(filter(None, [_yaml(degrees), _changed(search.work, change)[1]]))
-            where = "" if blocks is search.blocks else ", with more nodes like these"
+                saving = saving | {"resources.workers": degrees.workers}
+            settings = ", ".join(filter(None, [_yaml(degrees), _changed(work, saving)[1]]))
             yield f"It fits on {_devices(degrees.workers, work.device)}{where}, as {settings}."
 
 

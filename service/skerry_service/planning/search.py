@@ -60,7 +60,9 @@ class Search:
         most = capacity(self.work, self.blocks) if len(self.fixed) < 4 else least
         given_cell = self.fixed.get("tensor", 1) * self.fixed.get("sequence", 1)
         first: list[Candidate] = []
-        for found in filter(None, map(self.ranked, worker_counts(least, most))):
+        # Stages beyond one for each layer and one for the head would save no memory.
+        stages = self.fixed.get("pipeline", self.work.shape.layers + 1)
+        for found in filter(None, (self.ranked(n, stages) for n in worker_counts(least, most))):
             if not found[0].layout.straddles:
                 return found
             first = first or found
@@ -68,7 +70,7 @@ class Search:
                 break
         return first
 
-    def ranked(self, workers: int) -> list[Candidate]:
+    def ranked(self, workers: int, most_stages: float = math.inf) -> list[Candidate]:
         """The layouts that fit in memory, the best first."""
         one_copy = state_bytes(self.work, self.work.shape.parameters, sharers=1)
         if one_copy + workers * self.work.hardware.runtime_bytes > self._all_memory:
@@ -79,8 +81,8 @@ class Search:
             """Groups that straddle blocks, and stages with nothing to do, are last resorts."""
             return placer.straddles(degrees), degrees.pipeline > self.work.shape.layers + 1
 
-        allowed = sorted(fillings(self.work, self.fixed, workers), key=oddness)
-        for _, tier in groupby(allowed, key=oddness):
+        allowed = (d for d in fillings(self.work, self.fixed, workers) if d.pipeline <= most_stages)
+        for _, tier in groupby(sorted(allowed, key=oddness), key=oddness):
             if found := [c for d in tier if self._may_fit(d) for c in self._candidates(placer, d)]:
                 # A move to roomier devices can make a layout straddle more than its tier.
                 least = min(candidate.layout.straddles for candidate in found)

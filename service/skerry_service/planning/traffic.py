@@ -126,8 +126,7 @@ def traded_bytes(pieces: Pieces, part: Slice, ranks: int) -> int:
     work = pieces.workload
     heads = part.heads + -part.heads % ranks
     # Keys and values are repeated until each rank gets whole ones, at most to one a query.
-    kv_heads = part.kv_heads if pieces.splits_kv else part.heads
-    repeated = range(kv_heads, part.heads, kv_heads)
+    repeated = range(part.kv_heads, part.heads, part.kv_heads)
     kv_heads = next((n for n in repeated if part.heads % n == 0 and n % ranks == 0), heads)
     values = 2 * (heads + kv_heads) * work.shape.head_dim
     return values * work.value_bytes * (work.forward_passes + 1)
