@@ -1,0 +1,115 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from skerry.cli import main
+from tests.client.specs import never_starts, tiny
+
+
+@pytest.fixture
+def skerry(service, monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("SKERRY_URL", service.url)
+    monkeypatch.setenv("SKERRY_TOKEN", service.token)
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+    def skerry(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return skerry
+
+
+def saved(spec):
+    Path("job.json").write_text(json.dumps(spec))
+    return "job.json"
+
+
+def test_a_job_is_submitted_shown_cancelled_and_removed(skerry, corpus):
+    job_id = skerry("submit", saved(never_starts(corpus)), "--set", "optimizer.lr=3e-4").out.strip()
+    assert json.loads(skerry("show", job_id, "--json").out)["spec"]["optimizer"]["lr"] == 3e-4
+    assert json.loads(skerry("ls", "--state", "queued", "--json").out)[0]["id"] == job_id
+    assert "queued" in skerry("download", job_id, status=1).err
+    assert skerry("cancel", job_id).out == f"{job_id} cancelled\n"
+    skerry("watch", job_id, status=1)
+    skerry("rm", job_id)
+    assert job_id in skerry("show", job_id, status=2).err
+
+
+def test_submit_watch_prints_an_event_a_line_and_exits_1_if_the_job_fails(skerry):
+    Path("rows.jsonl").write_text("not JSON\n")
+    result = skerry("submit", saved(tiny("rows.jsonl")), "--watch", "--json", status=1)
+    *_, last = map(json.loads, result.out.splitlines())
+    assert (last["type"], last["state"]) == ("end", "failed")
+    assert "rows.jsonl, line 1" in result.err
+
+
+def test_watch_prints_plain_lines_into_a_pipe(skerry, trained):
+    lines = skerry("watch", trained.id).out.splitlines()
+    steps = [line for line in lines if line.startswith("step ")]
+    for line, step in zip(steps, trained.metrics(), strict=True):
+        assert line.startswith(f"step {step.step}/4  loss {step.loss:.4f}  ")
+    assert sum(line.startswith("held-out loss") for line in lines) == 2
+    assert lines[-1] == "succeeded"
+
+
+def test_watch_draws_a_live_view_on_a_terminal(skerry, trained, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    screen = skerry("watch", trained.id).out
+    for part in (trained.name, "━━━", "step 4/4", f"{trained.metrics()[-1].loss:.4f}", "tokens/s"):
+        assert part in screen
+
+
+def test_a_name_is_never_taken_for_markup(skerry, trained):
+    assert trained.name in skerry("ls").out
+    assert trained.name in skerry("show", trained.id).out
+
+
+def test_download_and_logs_work_after_the_job(skerry, trained):
+    assert Path(skerry("download", trained.id).out.strip(), "config.json").is_file()
+    files = json.loads(skerry("download", trained.id, "--output", "model", "--json").out)
+    assert {file["path"] for file in files} == {file.name for file in Path("model").iterdir()}
+    lines = skerry("logs", trained.id, "--rank", "1").out.splitlines()
+    assert lines == [f"[rank 1] {line.text}" for line in trained.logs(rank=1)] != []
+
+
+def test_plan_shows_the_blocks_and_makes_no_job(skerry, client, corpus):
+    spec = saved(tiny(corpus, parallel={"data": 2, "tensor": 2}, network={"gpus_per_block": 2}))
+    before = len(client.jobs())
+    assert "data 2 x tensor 2 on 4 CPU workers in 2 blocks" in skerry("plan", spec).out
+    assert len(json.loads(skerry("plan", spec, "--json").out)["ranks"]) == 4
+    assert len(client.jobs()) == before
+
+
+def test_cluster_and_doctor_describe_a_sound_cluster(skerry):
+    assert " of 8" in skerry("cluster").out
+    assert json.loads(skerry("cluster", "--json").out)["cpus"] == 8
+    assert "storage" in skerry("doctor").out
+
+
+@pytest.mark.parametrize("command", ["run", "submit", "plan"])
+def test_a_bad_spec_exits_2_with_every_fault_and_nothing_on_standard_output(skerry, command):
+    spec = saved(tiny("corpus.txt", steps=0))
+    result = skerry(command, spec, "--json", "--set", "mp.sync=1", status=2)
+    assert [line.split(":")[0] for line in result.err.splitlines()] == ["train.steps", "mp.sync"]
+    assert result.out == ""
+
+
+def test_run_checks_its_paths_before_it_starts_anything(skerry, corpus):
+    assert "there is nothing at" in skerry("run", saved(tiny("absent.txt")), status=2).err
+    result = skerry("run", saved(tiny(corpus)), "--output", "job.json/model", status=2)
+    assert result.err.startswith("--output: ")
+
+
+def test_no_service_and_a_bad_address_exit_2(skerry, monkeypatch, dead_url):
+    monkeypatch.setenv("SKERRY_URL", dead_url)
+    assert "skerry serve" in skerry("ls", status=2).err
+    monkeypatch.setenv("SKERRY_URL", dead_url.removeprefix("http://"))
+    assert "http://HOST:PORT" in skerry("ls", status=2).err

@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from skerry import SpecError
+from skerry_worker.data.sources import find_sources
+from tests.client.specs import never_starts, tiny
+
+
+@pytest.fixture
+def shelf(tmp_path, monkeypatch):
+    """The working folder. Its name would be a glob, and its files are new to the service."""
+    folder = tmp_path / "set [1]"
+    for name in ("b.txt", "a 10%.txt", "a/z.txt", "a-b/y.txt", ".hidden.txt", "a/.git/x.txt"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(str(folder / name))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "train", ["b.txt", ".", "*.txt", "**/*.txt", "a*", ["b.txt", "a", "b.txt"]]
+)
+def test_uploads_give_the_files_that_reading_in_place_would(client, service, shelf, train):
+    def contents(upload):
+        job = client.submit(never_starts(train), upload=upload).cancel()
+        assert ("upload://" in str(job.spec["data"]["train"])) == upload
+        sources = find_sources(job.spec["data"]["train"], str(service.storage), "data.train")
+        return [source.path.read_text() for source in sources]
+
+    assert contents(upload=True) == contents(upload=False)
+
+
+def test_a_file_is_sent_once_until_it_changes(proxied, proxy, shelf):
+    for text in (f"first in {shelf}", f"first in {shelf}", f"second in {shelf}"):
+        Path("b.txt").write_text(text)
+        proxied.submit(never_starts(["b.txt", "b.txt"])).cancel()
+    assert [put.body.split()[0] for put in proxy.seen("PUT", "/files")] == [b"first", b"second"]
+
+
+def test_a_local_model_trains_on_and_a_plan_sends_no_weights(
+    trained, proxied, proxy, shelf, corpus
+):
+    trained.download("base")
+    Path("base/optimizer.pt").write_text("never loaded")
+    spec = tiny([corpus, "b.txt"], steps=1, model={"name": "base", "tokenizer": "base"})
+
+    assert proxied.plan(spec).parallel.data == 1
+    planned = b"".join(put.body for put in proxy.seen("PUT", "/files"))
+    assert b'.safetensors": "' not in planned
+    assert str(shelf).encode() not in planned
+
+    job = proxied.submit(spec).wait(timeout=240)
+    assert job.state == "succeeded", job.reason
+    folder = job.spec["model"]["name"].split("/")[2]
+    sent = json.loads(proxy.seen("PUT", folder)[0].body)
+    assert set(sent) == {artifact.path for artifact in trained.artifacts()}
+
+
+def test_a_mistyped_path_is_told_as_missing_here(client, shelf):
+    with pytest.raises(
+        SpecError, match=r"data\.train: there is nothing at .*c\.txt on this machine"
+    ):
+        client.submit(tiny("c.txt"))
+
+
+def test_an_empty_folder_is_refused(client, tmp_path):
+    with pytest.raises(SpecError, match=r"data\.train: the folder .* holds no file"):
+        client.submit(tiny(tmp_path))
+
+
+def test_a_link_out_of_a_data_folder_is_refused(client, shelf, corpus):
+    Path("a/link.txt").symlink_to(corpus)
+    with pytest.raises(SpecError, match=r"data\.train: .*link\.txt leads out of"):
+        client.submit(tiny("a"))
