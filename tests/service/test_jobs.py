@@ -148,7 +148,7 @@ def test_200_streams_each_get_every_event(jobs, service):
         options = {"headers": jobs.api.headers, "timeout": 60, "trust_env": False}
         async with httpx.AsyncClient(limits=limits, **options) as client:
             request = client.build_request("GET", f"{service.url}/v1/jobs/{job_id}/events")
-            streams = [await client.send(request, stream=True) for _ in range(200)]
+            streams = await asyncio.gather(*(client.send(request, stream=True) for _ in range(200)))
             jobs.training(job_id, step=jobs.get(job_id)["step"] + 20)
             jobs.cancel(job_id)
             return await asyncio.gather(*map(read, streams))

@@ -10,6 +10,8 @@ from skerry_service.store import Job, Store
 from skerry_service.store.transitions import PLACED
 
 POLL_S = 1.0
+GATHER_S = 0.1
+"""The pause after a step, so that very quick steps share a transaction and a frame."""
 RAY_GRACE_S = 20.0
 """How long Ray may be unreachable before its jobs count as lost."""
 
@@ -37,6 +39,8 @@ def follow(store: Store, cluster: Cluster, job: Job, stopping: threading.Event) 
         else:
             heard = time.monotonic()
             job = store.relay(job.id, attempt, report.events, report.workers)
+            if report.events and report.events[-1][1]["type"] == "step":
+                stopping.wait(GATHER_S)
 
 
 def end(store: Store, cluster: Cluster, job_id: str) -> bool:
