@@ -1,0 +1,140 @@
+"""The rigs, from Python. For tests and benchmarks:
+
+    with two_blocks(rate="50mbit") as rig, rig.inside():
+        ...  # run `skerry serve --ray-address {rig.address}` and its clients as on any machine
+        rig.uplink_bytes()
+
+A shell needs none of this: `tests/rigs/two-blocks tests/rigs/ray-on-blocks COMMAND`.
+"""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+RIGS = Path(__file__).parent
+HOSTS = {"a0": "10.0.0.10", "a1": "10.0.0.11", "b0": "10.0.0.20", "b1": "10.0.0.21"}
+CLONE_NEWNET = 0x40000000
+
+# The rig lasts until this reads the end of its input, so also if the caller is killed.
+HOLDER = """
+import json, os, sys
+print(json.dumps([os.getpid(), {k: v for k, v in os.environ.items() if k.startswith("RAY_")}]))
+sys.stdin.read()
+"""
+
+
+class Rig:
+    def __init__(self, pid, environment):
+        self.pid = pid
+        self.environment = environment
+        self.address = environment.get("RAY_ADDRESS")
+
+    @contextmanager
+    def inside(self):
+        """Puts this thread, and what it starts, on the rig's network, with Ray's token."""
+        with (
+            Path("/proc/thread-self/ns/net").open() as outer,
+            Path(f"/proc/{self.pid}/ns/net").open() as inner,
+            mock.patch.dict(os.environ, self.environment),
+        ):
+            _enter(inner)
+            try:
+                yield self
+            finally:
+                _enter(outer)
+
+    def command(self, *words, host=None):
+        """The command line that runs `words` on a host, or else beside the head."""
+        on_host = ["ip", "netns", "exec", host] if host else []
+        return ["nsenter", "-t", str(self.pid), "-n", "-m", "--wd=.", *on_host, *map(str, words)]
+
+    def run(self, *words, host=None):
+        command = self.command(*words, host=host)
+        return subprocess.check_output(command, text=True, timeout=60)
+
+    def bytes_through(self, interface):
+        """Both ways. `uplink-a` joins the blocks, and `a0-ib0` is a0's port on its fabric."""
+        counters = (f"/sys/class/net/{interface}/statistics/{way}_bytes" for way in ("rx", "tx"))
+        return sum(map(int, self.run("cat", *counters).split()))
+
+    def uplink_bytes(self):
+        return self.bytes_through("uplink-a")
+
+    def set_rate(self, rate):
+        for end in ("uplink-a", "uplink-b"):
+            self.run(
+                *f"tc qdisc change dev {end} root tbf rate {rate} burst 256k latency 200ms".split()
+            )
+
+    @contextmanager
+    def cut(self, interface="uplink-a"):
+        self.run("ip", "link", "set", interface, "down")
+        try:
+            yield
+        finally:
+            self.run("ip", "link", "set", interface, "up")
+
+
+def two_blocks(*, rate="200mbit", cpus=1, gpus=0, private=None, ray=True):
+    """Hosts a0, a1, b0 and b1, with a labelled Ray cluster. See the scripts for the settings."""
+    settings = {"RATE": rate, "CPUS": cpus, "GPUS": gpus, "PRIVATE": private or ""}
+    return _hold([RIGS / "two-blocks", *[RIGS / "ray-on-blocks"] * ray], settings)
+
+
+def offline():
+    """A network that has only loopback."""
+    return _hold([RIGS / "offline"], {})
+
+
+def unroutable_attempts(pid):
+    """How often anything on the process's network has tried an address that it has no route to.
+
+    Datagrams to a closed port count too, which is how a question to a local name server shows.
+    """
+    rows = [line.split() for line in Path(f"/proc/{pid}/net/snmp").read_text().splitlines()]
+    counters = {
+        name: value
+        for names, values in zip(rows[::2], rows[1::2], strict=True)
+        for name, value in zip(names, values, strict=True)
+    }
+    if (ipv6 := Path(f"/proc/{pid}/net/snmp6")).exists():
+        counters |= dict(line.split() for line in ipv6.read_text().splitlines())
+    return sum(int(counters.get(name, 0)) for name in ("OutNoRoutes", "Ip6OutNoRoutes", "NoPorts"))
+
+
+def require_rigs():
+    """Skips a test on a machine that cannot build the rigs. In CI that is a failure."""
+    import pytest
+
+    tools = all(map(shutil.which, ("ip", "tc", "unshare", "nsenter")))
+    if not tools or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the rigs need root and iproute2")
+
+
+@contextmanager
+def _hold(scripts, settings):
+    environment = os.environ | {k: str(v) for k, v in settings.items()} | {"PYTHON": sys.executable}
+    process = subprocess.Popen(
+        [*scripts, sys.executable, "-uc", HOLDER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+    )
+    try:
+        if not (line := process.stdout.readline()):
+            raise RuntimeError("The rig did not start. Its error is on standard error.")
+        yield Rig(*json.loads(line))
+    finally:
+        process.communicate(timeout=120)
+
+
+def _enter(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "cannot enter the network namespace")

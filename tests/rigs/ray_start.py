@@ -1,0 +1,15 @@
+"""`ray start`, less the route probe that it makes even when it is given --node-ip-address."""
+
+import os
+import sys
+
+from ray._private import services
+
+if __name__ == "__main__":
+    address = sys.argv[sys.argv.index("--node-ip-address") + 1]
+    services.node_ip_address_from_perspective = lambda _=None: address
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # turns the probe off in children only
+
+    from ray.scripts.scripts import main
+
+    main()
