@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from tests.service.jobs import MODEL, TEXT, faults, problem
+from tests.service.process import eventually
 
 TOO_MANY = 64
 ABSENT = "0" * 64
@@ -130,6 +131,22 @@ def test_an_upload_is_kept_only_under_its_own_hash(jobs, service):
     assert not list((service.storage / "incoming").iterdir())
     assert jobs.api.delete(f"/files/{sha256}").status_code == 204
     problem(jobs.api.delete(f"/files/{sha256}"), 404)
+
+
+def test_an_upload_that_breaks_off_leaves_nothing(jobs, service):
+    def drafts():
+        return list((service.storage / "incoming").iterdir())
+
+    def body():
+        yield TEXT
+        eventually(drafts)
+        raise EOFError
+
+    sha256 = hashlib.sha256(TEXT * 2).hexdigest()
+    with pytest.raises(EOFError):
+        jobs.api.put(f"/files/{sha256}", content=body())
+    eventually(lambda: not drafts())
+    assert jobs.api.head(f"/files/{sha256}").status_code == 404
 
 
 def test_nothing_of_an_unfinished_job_can_be_deleted(jobs):

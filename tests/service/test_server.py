@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from skerry_service.server import StartError, embedded
+from skerry_service.store import Store, open_database
 from tests.service.jobs import ENDLESS, Jobs
 from tests.service.process import ServerProcess, alive, eventually
 
@@ -72,12 +73,16 @@ def test_a_job_outlives_a_killed_server_and_a_clean_stop_leaves_no_process(jobs)
     assert steps == list(range(1, len(steps) + 1))
     assert jobs.finished(queued)["state"] == "succeeded"
 
-    stream = jobs.events(jobs.submit(ENDLESS))
+    job_id = jobs.submit(ENDLESS)
+    stream = jobs.events(job_id)
     next(event for event in stream if event["type"] == "step")
     assert server.stop(signal.SIGINT) == 0
     assert "end" not in {event["type"] for event in stream}
     assert server.descendants() == []
     assert "Traceback" not in server.log.read_text()
+    with open_database(f"sqlite:///{server.home}/skerry.db") as database:
+        job = Store(database.engine).get(job_id)
+    assert job.state == "failed" and "server was stopped" in job.reason
 
 
 def test_a_lost_supervisor_and_then_a_lost_ray_each_fail_their_job(jobs):

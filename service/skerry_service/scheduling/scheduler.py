@@ -49,7 +49,7 @@ class Scheduler:
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         self._tasks = Tasks(on_done=self.wake)
         self._ready: dict[str, _Ready] = {}
-        self._demand: Counter[str] = Counter()
+        self._demand = Counter(cpu=0)  # so the first pass withdraws what a killed server asked for
         self._strays = True
         """Whether Ray may hold a supervisor of a job that is not placed."""
 
@@ -100,15 +100,16 @@ class Scheduler:
         self._prepare_some(queued)
         if self._strays:
             self._release_strays(placed)
-        ready = {job.id: job for job in queued if job.id in self._ready}
-        if ready or self._demand:
+        # After a restart, prepared jobs are probed again. None may lose its place meanwhile.
+        ready = {job.id: job for job in queued if job.dataset}
+        if (ready or self._demand) and all(job_id in self._ready for job_id in ready):
             self._schedule(ready, placed)
 
     def _prepare_some(self, queued: Sequence[Job]) -> None:
         ids = {job.id for job in queued}
         for job_id in set(self._ready) - ids:
             del self._ready[job_id]
-        for job in sorted(queued, key=lambda job: -job.spec["resources"]["priority"]):
+        for job in sorted(queued, key=lambda j: (not j.dataset, -j.spec["resources"]["priority"])):
             if job.id not in self._ready and len(self._tasks.jobs("prepare") & ids) < MAX_PREPARING:
                 self._tasks.ensure("prepare", job.id, partial(self._prepare, job))
 
@@ -116,10 +117,10 @@ class Scheduler:
         try:
             spec = JobSpec.parse(job.spec)
             shape = self._cluster.probe(spec, job.id)
-            if job.dataset is None and self._wanted(job.id):
-                self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
             degrees = (spec.parallel.tensor, spec.parallel.pipeline, spec.parallel.sequence)
             speeds = self._cluster.speeds(spec.resources.device) if "auto" in degrees else Speeds()
+            if job.dataset is None and self._wanted(job.id):
+                self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
         except Exception as error:
             if self._wanted(job.id):
                 context = "" if isinstance(error, SpecError) else "The job could not be prepared: "
@@ -143,8 +144,6 @@ class Scheduler:
             for job in ready.values():
                 self._explain(job, "Ray does not answer. The job waits until it does.")
             raise
-        # Read again: the snapshot may be older than the job's data.
-        ready = {id: job if job.dataset else self._store.get(id) for id, job in ready.items()}
         waiting = [self._waiting(job) for job in ready.values()]
         running = [Running(Plan.model_validate(job.plan), _steps_left(job)) for job in placed]
         demand: Counter[str] = Counter()
