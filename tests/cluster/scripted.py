@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from skerry_worker.errors import InputError, PeerError
 
@@ -30,7 +31,10 @@ def prepare(request, emit):
         raise InputError("data.train", "/broken:3: not JSON.")
     if source == "/bug":
         raise KeyError("text")
-    return {"environ": dict(os.environ), "pid": os.getpid()}
+    if source.endswith("/slow"):
+        Path(source).write_text(str(os.getpid()))
+        time.sleep(600)
+    return {"environ": dict(os.environ), "server": os.getppid()}
 
 
 def train(request, emit):
@@ -74,4 +78,4 @@ def act(action, emit):
     elif action == "spawn":
         emit({"grandchild": subprocess.Popen(["sleep", "600"]).pid})
         time.sleep(600)
-    return {"warm": PRELOADED_BY == [os.getppid()], "environ": dict(os.environ)}
+    return {"warm": os.getppid() in PRELOADED_BY, "environ": dict(os.environ)}

@@ -65,8 +65,6 @@ def total_resources() -> dict[str, dict[str, float]]:
 
 
 def autoscaling() -> bool:
-    if config := state.state.get_cluster_config():
-        return any(group.max_count != group.min_count for group in config.node_group_configs)
     return any(node.managed for node in live_nodes())
 
 

@@ -44,7 +44,7 @@ class QuietNode(Node):
         # Unless its home holds this file, the dashboard asks cloud metadata services where it is.
         Path(self.temp_dir, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=self.temp_dir)
-        os.nice(10)
+        os.environ["TMPDIR"] = self.temp_dir  # it makes sockets there too
         super().start_api_server(include_dashboard=True, raise_on_failure=False)
 
 

@@ -20,13 +20,14 @@ STORAGE_S = 8.0
 
 class Agent:
     def __init__(self, tasks: str, retire_s: float | None) -> None:
-        """With `retire_s` it exits once idle so long, since an actor keeps a node from shrinking."""
+        """It exits once idle for `retire_s`, since no autoscaler removes a node with an actor."""
         self._tasks = tasks
         self._forks = ForkServer(tasks)
         self._versions = host.versions()
         self._responders: dict[str, wire.Responder] = {}
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._used = time.monotonic()
+        self._tasks_running = 0
         if retire_s:
             self._retirement = asyncio.ensure_future(self._retire(retire_s))
 
@@ -44,9 +45,11 @@ class Agent:
     ) -> dict[str, Any]:
         """Runs a task that takes no GPU. Returns its outcome, with its `events`."""
         child = Child(await self.fork_server(), function, request, {"CUDA_VISIBLE_DEVICES": ""})
+        self._tasks_running += 1
         try:
             return await self._in_thread(_collect, child, timeout, logs)
         finally:
+            self._tasks_running -= 1
             child.kill()  # the call may have been cancelled
 
     async def hardware(self) -> dict[str, Any]:
@@ -59,7 +62,9 @@ class Agent:
                 fault = marker and await self._in_thread(host.storage_fault, marker)
         except TimeoutError:
             fault = f"it did not answer in {STORAGE_S:g} s"
-        return host.network() | {
+        return {
+            "interfaces": host.interfaces(),
+            "nccl_ifname": host.nccl_ifname(),
             "versions": self._versions,
             "storage_fault": fault,
             "rdma_speed": host.rdma_speed(),
@@ -79,7 +84,7 @@ class Agent:
     async def _retire(self, idle_s: float) -> None:
         while time.monotonic() - self._used < idle_s:
             await asyncio.sleep(idle_s / 10)
-            if self._forks.busy:
+            if self._tasks_running or self._forks.busy:
                 self._used = time.monotonic()
         self._forks.close()
         os._exit(0)

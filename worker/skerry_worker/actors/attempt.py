@@ -60,16 +60,14 @@ class Attempt:
         return options.remote(self.order.title, place["rank"], place["block"])
 
     async def _preflight(self) -> Failure | None:
-        from_spec = self.order.request["spec"]["network"]["socket_ifname"]
-        origin = {"socket_origin": "network.socket_ifname"} if from_spec else {}
         sites = [
             site_of(
                 **self.order.nodes[node_id],
                 address=place["node"],
                 block=place["block"],
                 block_ifname=place["block_ifname"],
-                socket_ifname=from_spec or place["socket_ifname"],
-                **origin,
+                socket_ifname=place["socket_ifname"],
+                spec_ifname=self.order.request["spec"]["network"]["socket_ifname"],
             )
             for node_id, place in {place["node_id"]: place for place in self.places}.items()
         ]

@@ -19,9 +19,6 @@ class Rank:
         step, loss = self._progress
         return f"{self._title} step {step} loss {'-' if loss is None else f'{loss:.4f}'}"
 
-    def describe(self) -> str:
-        return repr(self)
-
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import socket
 import subprocess
 import uuid
@@ -38,8 +39,16 @@ def interfaces() -> dict[str, str | None]:
     return found
 
 
-def network() -> dict[str, Any]:
-    return {"interfaces": interfaces(), "nccl_ifname": os.environ.get("NCCL_SOCKET_IFNAME")}
+def nccl_ifname() -> str | None:
+    """`NCCL_SOCKET_IFNAME`, from wherever NCCL would take it."""
+    if pattern := os.environ.get("NCCL_SOCKET_IFNAME"):
+        return pattern
+    for file in (os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf", "/etc/nccl.conf"):
+        with suppress(OSError):
+            text = Path(file).expanduser().read_text(errors="replace")
+            if line := re.search(r"^NCCL_SOCKET_IFNAME=(\S+)", text, re.MULTILINE):
+                return line[1]
+    return None
 
 
 def storage_fault(marker: str) -> str | None:

@@ -20,8 +20,11 @@ def matching(pattern: str, interfaces: Mapping[str, str | None]) -> list[str]:
 
 
 def socket_setting(site: Site) -> tuple[str | None, str]:
+    """A pattern, and where it comes from."""
+    if site.spec_ifname:
+        return site.spec_ifname, "network.socket_ifname"
     if site.socket_ifname:
-        return site.socket_ifname, site.socket_origin
+        return f"={site.socket_ifname}", "the label skerry/socket-ifname"
     return site.facts["nccl_ifname"], "NCCL_SOCKET_IFNAME"
 
 
@@ -34,7 +37,7 @@ def socket_interface(site: Site) -> tuple[str, str] | None:
 
 
 def block_interface(site: Site) -> tuple[str, str] | None:
-    return _first_usable(site.block_ifname, site) if site.block_ifname else None
+    return _first_usable(f"={site.block_ifname}", site) if site.block_ifname else None
 
 
 def check_interfaces(sites: list[Site], *, cuda: bool, must_name: bool) -> list[Finding]:
@@ -67,12 +70,13 @@ def _faults(site: Site, cuda: bool, must_name: bool) -> Iterator[tuple[str, str]
     # NCCL drives a fabric by RDMA, for which its interface needs no address.
     for pattern, origin, needs_address in (
         (*sockets, True),
-        (site.block_ifname, "the label skerry/block-ifname", not cuda),
+        (site.block_ifname and f"={site.block_ifname}", "the label skerry/block-ifname", not cuda),
     ):
         if not pattern:
             continue
         if not (names := matching(pattern, interfaces)):
-            yield f"no interface matches {pattern!r}, from {origin}", f"Set it to one of {choices}"
+            given = pattern[1:] if "label" in origin else pattern
+            yield f"no interface matches {given!r}, from {origin}", f"Set it to one of {choices}"
         elif needs_address and not _first_usable(pattern, site):
             yield (
                 f"the interface {names[0]}, from {origin}, is down or has no address",

@@ -23,7 +23,8 @@ class Site:
     block: str
     block_ifname: str | None = None
     socket_ifname: str | None = None
-    socket_origin: str = "the label skerry/socket-ifname"
+    """This and `block_ifname` are the node's labels."""
+    spec_ifname: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """What the agent reported: `versions`, `interfaces`, `nccl_ifname`, `storage_fault`."""
 

@@ -1,0 +1,190 @@
+"""Supervision, on Skerry's own Ray."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from skerry.faults import SpecError
+from skerry_service.cluster import Cluster, ClusterError, DevicesTaken, SupervisorLost
+from skerry_service.cluster.head import Head
+from skerry_service.cluster.logs import read_logs
+from tests.cluster.jobs import (
+    ROOT,
+    TASKS,
+    eventually,
+    finish,
+    gone,
+    launch,
+    pids_of,
+    seen_by,
+    spec_of,
+)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def storage(home):
+    return str(home / "storage")
+
+
+@pytest.fixture(scope="module")
+def cluster(home, storage):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", ROOT)
+        patch.setenv("COLOUR", "red")
+        cluster = Cluster.start(home, 3, storage, tied=True, tasks=TASKS)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(scope="module")
+def dashboard(cluster, home):
+    """Lists what Ray's dashboard shows of a job, other than the dead."""
+    headers = {"Authorization": f"Bearer {Head.find(home / 'ray').token}"}
+    url = cluster.info().dashboard_url
+
+    def fetch(kind):
+        try:
+            page = httpx.get(f"{url}/api/v0/{kind}?detail=1", headers=headers, trust_env=False)
+        except httpx.TransportError:
+            return None
+        return page.is_success and page.json()["data"]["result"]
+
+    def living(kind, job):
+        rows = eventually(lambda: fetch(kind))["result"]
+        return {
+            row["name"].removeprefix(f"trial ({job})").strip(): row
+            for row in rows
+            if job in row["name"] and row["state"] not in ("DEAD", "REMOVED")
+        }
+
+    return living
+
+
+@pytest.fixture
+def node(cluster):
+    yield cluster.info().nodes[0]
+    assert cluster.supervised() == []
+    assert cluster.info().free_cpus == 3
+
+
+def test_a_job_reports_its_events_and_logs(cluster, storage, node):
+    job = launch(cluster, [node] * 2)
+    assert cluster.info().free_cpus == 1
+    events = finish(cluster, job)
+    told = [event.get("state") or event.get("step") or event["message"] for event in events]
+    assert told == ["said by all", "running", 1, 2, 3, "succeeded"]
+    first, second = (seen_by(storage, job, rank) for rank in (0, 1))
+    assert (first["rendezvous"], second["rendezvous"]) == (None, "there:1")
+    assert second["environ"]["HOME"] == os.environ["HOME"]
+    assert second["environ"]["COLOUR"] == "red"
+
+
+def test_a_running_job_shows_in_ray_and_keeps_events_until_acknowledged(
+    cluster, storage, dashboard, node
+):
+    job = launch(cluster, [node] * 2, {"others": "hang"})
+    eventually(lambda: len(cluster.poll(job, 0, 1).events) == 5)
+    assert [number for number, _ in cluster.poll(job, 3, 0).events] == [4, 5]
+    assert [number for number, _ in cluster.poll(job, 0, 0).events] == [4, 5]
+    eventually(lambda: read_logs(storage, job, 1, None, 10).items)
+    actors = dashboard("actors", job)
+    assert actors.keys() == {"supervisor", "attempt 1 rank 0", "attempt 1 rank 1"}
+    rank = actors["attempt 1 rank 1"]
+    assert rank["repr_name"].startswith(f"trial ({job}) rank 1 block default step")
+    assert (
+        rank["placement_group_id"] == dashboard("placement_groups", job)[""]["placement_group_id"]
+    )
+    with pytest.raises(DevicesTaken):
+        launch(cluster, [node] * 2)
+
+    pids = pids_of(cluster, job)
+    os.kill(pids[0], signal.SIGSTOP)
+    cluster.release(job)
+    cluster.release(job)
+    eventually(lambda: all(map(gone, pids)))
+    eventually(lambda: not dashboard("actors", job) and not dashboard("placement_groups", job))
+
+
+def test_the_reason_is_the_real_cause_and_not_a_lost_peer(cluster, storage, node):
+    job = launch(cluster, [node] * 3, {"0": "lose peer", "1": "hang", "2": "raise late"})
+    reason = finish(cluster, job)[-1]["reason"]
+    assert reason == "rank 2 on 127.0.0.1 failed: ValueError: bad shape"
+    assert read_logs(storage, job, 2, None, 100).items[-1].text == "ValueError: bad shape"
+
+
+@pytest.mark.parametrize(("victim", "cause"), [("child", "SIGKILL"), ("actor", "lost its actor")])
+def test_a_killed_rank_fails_the_job_by_name(cluster, dashboard, node, victim, cause):
+    job = launch(cluster, [node] * 2, {"others": "hang"})
+    pids = pids_of(cluster, job)
+    actor = dashboard("actors", job)["attempt 1 rank 1"]["pid"]
+    os.kill(pids[1] if victim == "child" else actor, signal.SIGKILL)
+    reason = finish(cluster, job)[-1]["reason"]
+    assert reason.startswith("rank 1 on 127.0.0.1 died") and cause in reason
+    eventually(lambda: all(map(gone, pids)))
+
+
+def test_a_job_whose_supervisor_died_is_still_released(cluster, dashboard, node):
+    job = launch(cluster, [node], {"others": "hang"})
+    (pid,) = pids_of(cluster, job)
+    os.kill(dashboard("actors", job)["supervisor"]["pid"], signal.SIGKILL)
+    with pytest.raises(SupervisorLost):
+        eventually(lambda: not cluster.poll(job, 0, 1))
+    cluster.release(job)
+    eventually(lambda: gone(pid))
+    assert not dashboard("placement_groups", job)
+
+
+def test_a_job_released_while_it_starts_leaves_nothing(cluster, dashboard, node):
+    job = launch(cluster, [node], {"others": "hang"})
+    cluster.release(job)
+    eventually(lambda: not dashboard("actors", job))
+    with pytest.raises(SupervisorLost):
+        cluster.poll(job, 0, 0)
+
+
+def test_a_shape_is_probed_once(cluster):
+    assert cluster.probe(spec_of("/one")).model_type == cluster.probe(spec_of("/two")).model_type
+
+
+@pytest.mark.parametrize(
+    ("source", "error"), [("/broken", "data.train: /broken:3"), ("/bug", "data: .*KeyError")]
+)
+def test_a_failed_preparation_is_a_spec_error_with_logs(cluster, storage, source, error):
+    with pytest.raises(SpecError, match=error):
+        cluster.prepare(spec_of(source), source[1:])
+    assert read_logs(storage, source[1:], None, None, 1).items[0].text == f"reading {source}"
+
+
+def test_release_ends_a_preparation(cluster, tmp_path):
+    pid = tmp_path / "slow"
+    with ThreadPoolExecutor() as threads:
+        preparing = threads.submit(cluster.prepare, spec_of(str(pid)), "slow")
+        eventually(lambda: pid.exists() and pid.read_text())
+        cluster.release("slow")
+        with pytest.raises(ClusterError):
+            preparing.result(60)
+    eventually(lambda: gone(int(pid.read_text())))
+
+
+def test_a_dead_agent_or_driver_is_replaced(cluster):
+    cluster.prepare(spec_of())
+    agent = psutil.Process(cluster.prepare(spec_of())["server"]).parent()
+    agent.kill()
+    cluster._channel.close()
+    eventually(lambda: not cluster._channel.open)
+    assert psutil.Process(cluster.prepare(spec_of())["server"]).ppid() != agent.pid
+
+
+def test_the_dashboard_wants_the_token(cluster, dashboard):
+    dashboard("actors", "any")
+    page = httpx.get(f"{cluster.info().dashboard_url}/api/v0/actors", trust_env=False)
+    assert page.status_code == 401

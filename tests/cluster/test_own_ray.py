@@ -1,0 +1,113 @@
+"""Skerry's own Ray, started by an ordinary user who has made none of the rigs' settings."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from skerry_service.cluster import Cluster, ClusterError
+from skerry_service.cluster.head import Head
+from tests.cluster.jobs import ROOT, TASKS, eventually, gone, pids_of
+from tests.rigs.blocks import offline, require_rigs, unroutable_attempts
+
+NOBODY = 65534
+# May read anything, since Python may be installed in root's home, but writes as nobody.
+AS_NOBODY = f"""setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups
+--inh-caps +dac_read_search --ambient-caps +dac_read_search""".split()  # noqa: SIM905
+
+SERVER = f"""
+import json, pathlib, sys
+from skerry_service.cluster import Cluster
+from tests.cluster.jobs import launch, pids_of
+
+home = pathlib.Path.home()
+cluster = Cluster.start(home, 2, str(home / "storage"), tasks="{TASKS}")
+job = launch(cluster, cluster.info().nodes, {{"others": "hang"}})
+print(json.dumps([job, pids_of(cluster, job)]), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def orphan():
+    """A head with a running job, whose server was killed. It has only loopback."""
+    require_rigs()
+    home = Path(tempfile.mkdtemp(dir="/tmp"))
+    os.chown(home, NOBODY, NOBODY)
+    deep = home / ("long" * 30)
+    deep.mkdir()
+    os.chown(deep, NOBODY, NOBODY)
+    environment = {"PATH": os.environ["PATH"], "HOME": home, "TMPDIR": deep, "PYTHONPATH": ROOT}
+    with offline() as rig, rig.inside():
+        try:
+            with subprocess.Popen(
+                [*AS_NOBODY, sys.executable, "-c", SERVER],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            ) as server:
+                job, pids = json.loads(server.stdout.readline())
+                server.kill()
+            yield home, Head.find(home / "ray"), job, pids
+        finally:
+            if head := Head.find(home / "ray"):
+                head.stop()
+            shutil.rmtree(home)
+
+
+def family(head):
+    process = psutil.Process(head.pid)
+    return [process, *process.children(recursive=True)]
+
+
+def test_it_listens_on_loopback_and_contacts_nothing_outside(orphan):
+    _, head, _, _ = orphan
+    temp = next(w for p in family(head) for w in p.cmdline() if w.startswith("--temp-dir="))
+    log = Path(temp.partition("=")[2], "session_latest/logs/dashboard.log")
+    # The dashboard says so after the point at which it would ask which cloud it is on.
+    eventually(lambda: log.exists() and "Usage reporting is disabled" in log.read_text(), 120)
+    listening = []
+    for process in family(head):
+        with suppress(psutil.NoSuchProcess):
+            listening += [c.laddr.ip for c in process.net_connections() if not c.raddr]
+    assert len(listening) > 8
+    assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert unroutable_attempts(head.pid) == 0
+
+
+def test_a_second_server_runs_its_own_ray_beside_it(orphan, tmp_path):
+    other = Cluster.start(tmp_path, 1, str(tmp_path), tied=True, tasks=TASKS)
+    try:
+        assert (other.info().cpus, other.supervised()) == (1, [])
+    finally:
+        other.close()
+    assert Head.find(orphan[0] / "ray")
+
+
+def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphan):
+    home, head, job, pids = orphan
+    processes = family(head)
+    temp = next(w for p in processes for w in p.cmdline() if w.startswith("--temp-dir="))
+    cluster = Cluster.start(home, 2, str(home / "storage"), tasks=TASKS)
+    try:
+        assert cluster.supervised() == [job]
+        assert pids_of(cluster, job) == pids
+        assert unroutable_attempts(head.pid) == 0
+    finally:
+        cluster.close()
+    assert all(gone(process.pid) for process in processes)
+    assert not Path(temp.partition("=")[2]).exists()
+    with pytest.raises(ClusterError, match="closed"):
+        cluster.info()
+
+
+def test_an_address_that_is_not_a_head_is_refused(tmp_path):
+    with pytest.raises(ClusterError, match="HOST:PORT"):
+        Cluster.join("localhost", str(tmp_path), tmp_path)

@@ -1,0 +1,141 @@
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from skerry_worker.process.child import Child
+from skerry_worker.process.forks import ForkServer
+from tests.cluster.jobs import ROOT, TASKS, eventually, gone
+
+
+def start_server(module, **environment):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"PYTHONPATH": ROOT, **environment}.items():
+            patch.setenv(name, value)
+        return ForkServer(module)
+
+
+@pytest.fixture(scope="module")
+def server():
+    forks = start_server(TASKS)
+    yield forks
+    forks.close()
+
+
+def child_of(server, action, **environment):
+    return Child(server.address, f"{TASKS}:act", action, environment)
+
+
+def bodies(messages, kind):
+    return [body for found, body in messages if found == kind]
+
+
+def outcome(child):
+    return dict(child.follow(60))["end"]
+
+
+def test_a_child_is_warm_and_has_its_own_environment(server):
+    first = outcome(child_of(server, None, COLOUR="red"))["result"]
+    second = outcome(child_of(server, None))["result"]
+    assert first["warm"] and first["environ"]["COLOUR"] == "red"
+    assert "COLOUR" not in second["environ"]
+    assert second["environ"]["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
+
+
+def test_output_is_captured_as_a_terminal_would_show_it(server):
+    lines = bodies(child_of(server, "print").follow(60), "line")
+    assert [text for _, text in lines] == ["out", "100%", "bad \ufffd", "unfinished"]
+
+
+def test_events_from_many_threads_all_arrive_before_the_end(server):
+    events = bodies(child_of(server, "flood").follow(60), "event")
+    assert sorted(event["n"] for event in events) == sorted([*range(2000)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("action", "kind", "message"),
+    [
+        ("raise", "exception", "ValueError: bad shape"),
+        ("lose peer", "peer", "connection reset"),
+        ("crash", "death", "its process was killed by SIGSEGV"),
+        ("exit", "death", "its process exited with status 7"),
+    ],
+)
+def test_a_failure_says_what_happened(server, action, kind, message):
+    assert outcome(child_of(server, action)) == {"failure": {"kind": kind, "message": message}}
+
+
+def test_a_child_that_overruns_is_killed(server):
+    outcome(child_of(server, None))
+    messages = dict(child_of(server, "hang").follow(1))
+    assert "did not finish in 1 s" in messages["end"]["failure"]["message"]
+    eventually(lambda: gone(messages["pid"]))
+
+
+def test_a_stopped_child_and_its_own_children_die_with_the_asker(server):
+    script = f"""
+from skerry_worker.process.child import Child
+for kind, body in Child({server.address!r}, "{TASKS}:act", "spawn", {{}}).follow(600):
+    if kind == "event":
+        print(body["grandchild"], flush=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as asker:
+        grandchild = int(asker.stdout.readline())
+        child = psutil.Process(grandchild).ppid()
+        os.kill(child, signal.SIGSTOP)
+        asker.kill()
+    eventually(lambda: gone(child) and gone(grandchild))
+
+
+def test_children_die_with_their_fork_server():
+    server = start_server(TASKS)
+    child = child_of(server, "hang")
+    (pid,) = bodies(child.take(60), "pid")
+    server.process.kill()
+    assert "fork server died" in outcome(child)["failure"]["message"]
+    eventually(lambda: gone(pid))
+    server.close()
+    assert "fork server died" in outcome(child_of(server, None))["failure"]["message"]
+
+
+def test_an_agent_that_may_retire_first_finishes_its_work():
+    script = f"""
+import asyncio
+from skerry_worker.actors.agent import Agent
+
+async def main():
+    agent = Agent("{TASKS}", retire_s=0.3)
+    print(await agent.run("{TASKS}:act", "raise late", 60), flush=True)
+    await asyncio.sleep(600)
+
+asyncio.run(main())
+"""
+    command, environment = [sys.executable, "-c", script], os.environ | {"PYTHONPATH": ROOT}
+    assert "'kind': 'exception'" in subprocess.check_output(command, env=environment, text=True)
+
+
+@pytest.mark.parametrize("initialised", [False, True])
+def test_a_fresh_interpreter_is_used_only_once_cuda_is_initialised(tmp_path, initialised):
+    (tmp_path / "cuda.c").write_text(
+        "static int up; int cuInit(int flags) { up = 1; return 0; }"
+        "int cuDeviceGetCount(int *count) { return up ? 0 : 3; }"
+    )
+    build = ["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "cuda.c"]
+    try:
+        subprocess.run(build, cwd=tmp_path, check=True)
+    except FileNotFoundError:
+        pytest.skip("the stand-in for the CUDA driver needs a C compiler")
+    (tmp_path / "eager.py").write_text(
+        f"import ctypes, {TASKS} as tasks\n"
+        "def preload():\n"
+        "    tasks.preload()\n"
+        f"    ctypes.CDLL('libcuda.so.1'){'.cuInit(0)' * initialised}\n"
+    )
+    server = start_server("eager", PYTHONPATH=f"{ROOT}:{tmp_path}", LD_LIBRARY_PATH=str(tmp_path))
+    result = outcome(child_of(server, None, COLOUR="red"))["result"]
+    server.close()
+    assert result["warm"] is not initialised
+    assert result["environ"]["COLOUR"] == "red"
