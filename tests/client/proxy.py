@@ -22,6 +22,7 @@ class Proxy(ThreadingHTTPServer):
         self.target = urlsplit(target).netloc
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
+        self.page_size = None
         self.cut = lambda request: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -39,6 +40,8 @@ class _Forward(BaseHTTPRequestHandler):
         request = Request(self.command, self.path, self.headers, body)
         self.server.requests.append(request)
         left = self.server.cut(request)
+        if size := self.server.page_size:
+            self.path += f"{'&' if '?' in self.path else '?'}limit={size}"
         with closing(HTTPConnection(self.server.target, timeout=120)) as upstream:
             upstream.request(self.command, self.path, body, dict(self.headers))
             answer = upstream.getresponse()

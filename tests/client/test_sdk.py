@@ -24,6 +24,14 @@ def test_a_finished_job_gives_its_events_metrics_and_model(client, trained, tmp_
     assert json.loads((folder / "config.json").read_text())["hidden_size"] == 32
 
 
+def test_lists_are_read_to_their_last_page(trained, proxied, proxy):
+    job = proxied.job(trained.id)
+    proxy.page_size = 1
+    assert (job.metrics(), job.artifacts()) == (trained.metrics(), trained.artifacts())
+    assert job.logs(rank=1) == trained.logs(rank=1)
+    assert len(proxy.seen("GET", "/metrics")) == 4
+
+
 def test_a_job_can_be_waited_for_listed_cancelled_and_deleted(client, corpus):
     job = client.submit(never_starts(corpus))
     with pytest.raises(TimeoutError, match=r"is queued.*64"):

@@ -3,7 +3,7 @@
 from typer import Exit
 
 from skerry.cli.options import Json
-from skerry.cli.terminal import plain, print_json, size, table, terminal
+from skerry.cli.terminal import plain, print_json, size, table, terminal, waiting
 from skerry.cluster import ClusterInfo, Devices, Node
 from skerry.sdk.blocking import Client
 
@@ -25,7 +25,8 @@ def cluster(as_json: Json = False) -> None:
 
 def doctor(as_json: Json = False) -> None:
     """Check the cluster's versions, storage, interfaces and links."""
-    diagnosis = Client().doctor()
+    with waiting("Checking every node and link"):
+        diagnosis = Client().doctor()
     if as_json:
         print_json(diagnosis)
     else:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 from skerry.cli.extras import require
+from skerry.cli.terminal import waiting
 from skerry.sdk.blocking import Client
 
 
@@ -15,8 +16,6 @@ from skerry.sdk.blocking import Client
 def local_service(command: str, workers: int) -> Iterator[Client]:
     """A client of a service with room for `workers`. No signal but SIGKILL leaves a process."""
     require(command, "service", "worker")
-    from skerry_service.server import embedded
-
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signals.append(signal.SIGHUP)
@@ -37,7 +36,9 @@ def local_service(command: str, workers: int) -> Iterator[Client]:
             stack.callback(signal.signal, number, signal.getsignal(number))
         on_signal(interrupt)
         slots = max(workers, os.cpu_count() or 1, 4)
-        with redirect_stdout(sys.stderr):
+        with waiting("Starting a local service"), redirect_stdout(sys.stderr):
+            from skerry_service.server import embedded
+
             # Only this process has the token, so the service may read whatever its user may.
             service = stack.enter_context(embedded(slots=slots, data_roots=[Path("/")]))
         on_signal(interrupt)  # again, since connecting to Ray replaces the handler of SIGTERM

@@ -38,5 +38,6 @@ def _requirement(extra: str) -> str:
     if "url" not in origin:
         return f"skerry[{extra}]"
     if vcs := origin.get("vcs_info"):
-        return f"skerry[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        url = origin["url"].replace("file:///", "file://localhost/")  # older pips want a host
+        return f"skerry[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f"skerry[{extra}] @ {origin['url']}"

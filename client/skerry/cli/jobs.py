@@ -16,6 +16,7 @@ from skerry.cli.terminal import (
     state_text,
     table,
     terminal,
+    waiting,
     warning_text,
 )
 from skerry.job import JobState
@@ -31,7 +32,8 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Upload a job's local files and queue it. Prints its id."""
-    job = Client().submit(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
+    with waiting("Uploading and checking"):
+        job = Client().submit(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
     if watch:
         print(job.id, file=terminal(stderr=as_json).file, flush=True)
         _watch(job, as_json)
@@ -47,7 +49,8 @@ def plan(
     spec: SpecFile, overrides: Overrides = None, no_upload: NoUpload = False, as_json: Json = False
 ) -> None:
     """Show the layout that a job would get. Nothing runs."""
-    chosen = Client().plan(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
+    with waiting("Planning"):
+        chosen = Client().plan(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
     if as_json:
         print_json(chosen)
     else:
@@ -126,7 +129,8 @@ def download(
 ) -> None:
     """Download a job's model as a Hugging Face folder."""
     job = Client().job(job_id)
-    saved = job.download(output or folder or default_output(job))
+    with waiting("Downloading"):
+        saved = job.download(output or folder or default_output(job))
     if as_json:
         print_json(job.artifacts())
     else:

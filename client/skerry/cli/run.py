@@ -9,7 +9,7 @@ from typer import Exit
 from skerry.cli.embedded import local_service
 from skerry.cli.jobs import default_output, report
 from skerry.cli.options import Json, Output, Overrides, SpecFile
-from skerry.cli.terminal import plain, terminal
+from skerry.cli.terminal import plain, terminal, waiting
 from skerry.faults import SpecError
 from skerry.sdk.blocking import Client
 from skerry.sdk.local import absent_paths, given_fields
@@ -28,13 +28,15 @@ def run(
     _check_writable(output or Path("out"))
     notes = terminal(stderr=True)
     with local_service("run", _workers(job_spec)) as client:
-        if _may_not_fit(job_spec, client):
-            client.plan(job_spec, upload=False)  # refuses what the queue would keep for ever
-        job = client.submit(job_spec, upload=False)
+        with waiting("Reading the model"):
+            if _may_not_fit(job_spec, client):
+                client.plan(job_spec, upload=False)  # refuses what the queue would keep for ever
+            job = client.submit(job_spec, upload=False)
         try:
             report(job, as_json)
         except Exit:
-            for line in job.logs()[-LOG_LINES_ON_FAILURE:]:  # they end with the service
+            # The logs end with the service. Before the first attempt, the reason says it all.
+            for line in job.logs()[-LOG_LINES_ON_FAILURE:] if job.attempt else []:
                 notes.print(plain(f"[rank {line.rank}] {line.text}", "dim"))
             raise
         folder = job.download(output or default_output(job))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 from rich.console import Console
+from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -19,6 +20,11 @@ def terminal(*, stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = 1000  # a pipe has no edge to fold tables at
     return console
+
+
+def waiting(message: str) -> Status:
+    """A spinner for a `with` block. It shows only on a terminal, and leaves no trace."""
+    return terminal(stderr=True).status(message)
 
 
 def plain(text: object, style: str = "") -> Text:
