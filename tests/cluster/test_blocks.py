@@ -161,6 +161,7 @@ def test_a_second_service_is_apart_and_must_share_its_storage(rig, cluster, node
     finally:
         other.close()
     assert demanded() == {"GPU": 16}
+    cluster.demand("cuda", 2**31)
     cluster.demand("cuda", 0)
     assert demanded() == {}
     assert not gone(pid) and pids_of(cluster, job) == [pid]

@@ -20,7 +20,7 @@ from tests.rigs.blocks import offline, require_rigs, unroutable_attempts
 NOBODY = 65534
 # May read anything, since Python may be installed in root's home, but writes as nobody.
 AS_NOBODY = f"""setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups
---inh-caps +dac_read_search --ambient-caps +dac_read_search""".split()  # noqa: SIM905
+--inh-caps +dac_read_search --ambient-caps +dac_read_search""".split()
 
 SERVER = f"""
 import json, pathlib, sys

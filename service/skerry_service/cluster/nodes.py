@@ -21,6 +21,8 @@ from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
+MOST_DEMAND = 16_384
+"""Ray's request lists each device, and a spec may ask for billions."""
 
 
 class Nodes:
@@ -71,7 +73,7 @@ class Nodes:
         wishes = Counter(json.loads(self._demands.get(self._service) or "{}"))
         if not wishes and not workers:
             return  # and leave any request of the operator's alone
-        wishes[RESOURCE[device]] = workers
+        wishes[RESOURCE[device]] = min(workers, MOST_DEMAND)
         self._demands.put(self._service, json.dumps(+wishes if workers else {}))
         wanted: Counter[str] = Counter()
         for service in self._demands.keys():  # noqa: SIM118
