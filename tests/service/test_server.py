@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from skerry_service.cluster.head import Head, credentials
 from skerry_service.server import StartError, embedded
 from skerry_service.store import Store, open_database
 from tests.service.jobs import ENDLESS, Jobs
@@ -101,6 +102,31 @@ def test_a_lost_supervisor_and_then_a_lost_ray_each_fail_their_job(jobs):
     job = jobs.finished(job_id)
     assert job["state"] == "failed" and "Ray" in job["reason"]
     assert jobs.server.stop() == 0 and jobs.server.descendants() == []
+
+
+@pytest.fixture
+def ray_address(tmp_path, monkeypatch):
+    """A Ray that no server owns."""
+    head = Head.start(tmp_path, 4, tied=True)
+    for name, value in credentials(head.token).items():
+        monkeypatch.setenv(name, value)
+    yield head.address
+    head.stop()
+
+
+@pytest.mark.exhaustive
+def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
+    tmp_path, ray_address, postgres
+):
+    options = ("--ray-address", ray_address, "--database", postgres(), "--data-root", tmp_path)
+    with ServerProcess(tmp_path / "home", *options) as server, Jobs(server, tmp_path) as jobs:
+        job_id = jobs.submit(ENDLESS)
+        before = jobs.training(job_id)
+        assert server.stop() == 0
+        server.start()
+        after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
+        assert (after["state"], after["workers"]) == ("running", before["workers"])
+        assert jobs.cancel(job_id)["state"] == "cancelled" and jobs.free_slots() == 4
 
 
 def test_an_embedded_server_answers_and_leaves_no_process_or_torch(tmp_path):
