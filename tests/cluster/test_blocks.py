@@ -6,11 +6,14 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
+from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
+from skerry_service.planning import plan
 from tests.cluster.jobs import (
     ROOT,
     TASKS,
@@ -179,6 +182,34 @@ print(store.internal_kv_get(b"autoscaler_resource_request", None).decode())
 """
     bundles = json.loads(subprocess.check_output([sys.executable, "-c", script], timeout=60))
     return sum(map(Counter, bundles), Counter())
+
+
+def test_the_real_runtime_trains_across_the_blocks(rig, cluster, private, storage):
+    corpus = Path(storage, "corpus.txt")
+    corpus.write_text("The tide goes out, and the skerries show. " * 50)
+    config = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 4}
+    spec = JobSpec.parse(
+        {
+            "model": {"config": {"model_type": "llama", "num_hidden_layers": 2, **config}},
+            "data": {"train": str(corpus), "seq_len": 16},
+            "train": {"steps": 5},
+            "resources": {"device": "cpu", "workers": 4},
+        }
+    )
+    real = Cluster.join(rig.address, storage, private / "real")
+    try:
+        chosen = plan(spec, real.probe(spec), real.info().nodes)
+        dataset = real.prepare(spec)
+        uplink, fabric = rig.uplink_bytes(), rig.bytes_through("b0-ib0")
+        real.launch("real", "real", 1, spec, chosen, dataset)
+        events = finish(real, "real")
+    finally:
+        real.close()
+    assert events[-1]["state"] == "succeeded", events[-1]["reason"]
+    crossed = sum(event["cross_block_bytes"] for event in events if event["type"] == "step")
+    assert crossed == pytest.approx(rig.uplink_bytes() - uplink, rel=0.15)
+    assert rig.bytes_through("b0-ib0") - fabric > crossed / 2
+    assert Path(storage, "jobs/real/model/config.json").exists()
 
 
 def test_a_node_that_joins_later_is_welcomed_and_examined(rig, cluster, tmp_path):

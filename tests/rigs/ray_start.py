@@ -3,9 +3,10 @@
 import os
 import sys
 
-from ray._private import services
-
 if __name__ == "__main__":
+    os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)  # with it, Ray joins no cluster
+    from ray._private import services
+
     address = sys.argv[sys.argv.index("--node-ip-address") + 1]
     services.node_ip_address_from_perspective = lambda _=None: address
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # turns the probe off in children only
