@@ -55,7 +55,8 @@ class RankError(Exception):
 
 
 class Lab:
-    def __init__(self, folder):
+    def __init__(self, folder, device="cpu"):
+        self.device = device
         self.folder = Path(folder)
         self.storage = str(self.folder / "storage")
         self.corpus = self.write_rows("corpus.jsonl", _stories())
@@ -84,8 +85,9 @@ class Lab:
         """`blocks` gives each block's slots. By default there is one, large enough."""
         spec = self.spec(**sections)
         job = {"spec": spec.model_dump(mode="json"), "storage": self.storage, "attempt": 1}
+        kind = "gpus" if self.device == "cuda" else "cpus"
         nodes = [
-            Node(id=name, address="127.0.0.1", block=name, cpus=slots, free_cpus=slots)
+            Node(id=name, address="127.0.0.1", block=name, **{kind: slots, f"free_{kind}": slots})
             for name, slots in zip("abcdefgh", blocks or [8], strict=False)
         ]
         plan = planning.plan(spec, ModelShape(**tasks.probe(job, print)), nodes)

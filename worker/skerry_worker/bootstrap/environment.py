@@ -24,7 +24,7 @@ def configure(
     _name_the_interface(spec, plan, me, environ, files)
     _check_socket_count(me["node"], {k: value for k, (value, _) in files.items()} | dict(environ))
     if spec["mp"]["async_allreduce"] and plan["parallel"]["tensor"] > 1:
-        # With one hardware queue, the all-reduce takes its SMs before the product launched after it.
+        # With one hardware queue, the all-reduce gets its SMs before the product that follows.
         connections = environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         if connections != "1":
             warnings.append(

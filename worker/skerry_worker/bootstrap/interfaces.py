@@ -14,7 +14,7 @@ SIOCGIFADDR = 0x8915
 
 
 def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
-    """The one that reaches every node: as named for NCCL, or else the one with the node's address."""
+    """The one that reaches every node: as named for NCCL, or else by the node's address."""
     addresses = _addresses()
     if pattern := place["socket_ifname"] or environ.get("NCCL_SOCKET_IFNAME"):
         names = matching(pattern, addresses)
@@ -24,7 +24,8 @@ def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
     if not names:
         raise InputError(
             "network.socket_ifname",
-            f"no interface on {place['node']} matches {pattern}. Name one of {', '.join(addresses)}.",
+            f"no interface on {place['node']} matches {pattern}. "
+            f"Name one of {', '.join(addresses)}.",
         )
     return names[0]
 

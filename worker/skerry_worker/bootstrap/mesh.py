@@ -68,7 +68,7 @@ class Mesh:
                 "gloo", None, COLLECTIVE_TIMEOUT, self.world.size, self.rank, store
             )
             self.world.backend = dist.group.WORLD
-            self.world.all_reduce(torch.zeros(1))
+            self.barrier()
 
         self._within_timeout(self.world, "Socket", join_world)
         for number, planned in enumerate(self.plan["groups"]):
@@ -76,6 +76,9 @@ class Mesh:
                 self._within_timeout(group, planned["network"], partial(self._open, group, planned))
             else:
                 self.backend.open(planned)
+
+    def barrier(self) -> None:
+        self.world.all_reduce(torch.zeros(self.world.size))
 
     def abort(self) -> None:
         """Fail whatever waits in this rank's groups. Any thread may call it."""

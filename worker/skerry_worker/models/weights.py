@@ -41,7 +41,7 @@ class StoredWeights:
             if stored.get_shape() != list(piece.whole_shape):
                 message = (
                     f"{key} is {stored.get_shape()} in the model's files, but the config makes it "
-                    f"{list(piece.whole_shape)}. Keep the sizes, or remove model.name to start anew."
+                    f"{list(piece.whole_shape)}. Keep the sizes, or remove model.name."
                 )
                 raise InputError("model.config", message)
             return stored[piece.index].float()

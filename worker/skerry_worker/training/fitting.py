@@ -93,7 +93,7 @@ class Fitter:
         torch.cuda.empty_cache()
         self.mesh.connect()
         self.trainer.optimizer.restore_parameters()
-        self.mesh.world.all_reduce(torch.zeros(1))  # a second alarm must not cut that short
+        self.mesh.barrier()  # a second alarm must not cut that short
         batches = self.trainer.batches
         batches.size = -(-batches.size // 2)
         self.reporter.warn(f"Out of memory: the microbatch is halved to {batches.size} sample(s).")

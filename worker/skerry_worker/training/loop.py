@@ -31,7 +31,7 @@ class Loop:
         may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
         self.fitter = Fitter(self.trainer, self.reporter, may_halve)
         self._skips = 0
-        self._barrier()
+        self.mesh.barrier()
         if mesh.rank == 0:
             emit({"type": "ready"})
 
@@ -46,9 +46,9 @@ class Loop:
         finally:
             self.reporter.flush()
         export(self.trainer, self.blueprint, self.job["output"])
-        self._barrier()
+        self.mesh.barrier()
         self.fitter.close()
-        self._barrier()  # rank 0 takes the store with it
+        self.mesh.barrier()  # rank 0 takes the store with it
 
     def step(self, step: int) -> None:
         lr = learning_rate(self.spec["optimizer"], step, self.steps)
@@ -74,6 +74,3 @@ class Loop:
                 f"the gradient was not finite in steps {step - self._skips + 1} to {step}. "
                 "Lower the learning rate, or check the model's weights.",
             )
-
-    def _barrier(self) -> None:
-        self.mesh.world.all_reduce(torch.zeros(1))

@@ -1,0 +1,93 @@
+"""`make test-gpu`. With fewer GPUs than ranks, ranks share them as if from different hosts."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from skerry_worker import tasks
+from skerry_worker.bootstrap.cuda import nccl_options
+from tests.runtime.lab import Lab
+from tests.runtime.models import FAMILIES, tiny
+
+pytestmark = pytest.mark.gpu
+FP32 = {"precision": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    assert torch.cuda.device_count(), "these tests need a GPU"
+    return Lab(tmp_path_factory.mktemp("lab"), device="cuda")
+
+
+def on_gpus(request, emit, count, memory_share=1.0):
+    for place in request["plan"]["ranks"]:
+        place["node_id"] = f"host-{place['rank']}"
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(request["rank"] % count)
+    os.environ |= {"NCCL_HOSTID": f"host-{request['rank']}", "NCCL_SOCKET_IFNAME": "=lo"}
+    loop = tasks.start(request, emit)
+    torch.cuda.set_per_process_memory_fraction(memory_share)
+    loop.run()
+
+
+def train(lab, blocks=None, memory_share=1.0, **sections):
+    body = partial(on_gpus, count=torch.cuda.device_count(), memory_share=memory_share)
+    return lab.train(body, blocks, network={"in_block": "Socket"}, **sections)
+
+
+def test_each_group_gets_fresh_options_that_name_its_network():
+    """Needs a CUDA build of torch, but no GPU: `make check-nccl`."""
+    fabric, sockets, unnamed = map(nccl_options, ["IB", "Socket", "auto"])
+    assert (fabric.config.net_name, sockets.config.net_name) == ("IB", "Socket")
+    assert unnamed.config.net_name is None
+    assert torch.cuda.nccl.version() >= (2, 17, 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_reference_result(lab, family):
+    run = train(lab, model={"config": tiny(family)}, parallel={"tensor": 2}, train=FP32)
+    lab.assert_reference(run)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("blocks", "parallel"),
+    [
+        ([1], {}),
+        ([2, 2], {"data": 2, "tensor": 2}),
+        ([3, 1], {"data": 4}),
+        ([2, 2], {"pipeline": 2, "sequence": 2}),
+    ],
+    ids=str,
+)
+def test_layouts_give_the_reference_result(lab, blocks, parallel, overlap):
+    run = train(
+        lab,
+        blocks,
+        parallel=parallel,
+        train=FP32,
+        mp={"async_allreduce": overlap},
+        distopt={"overlap_grad_sync": overlap, "overlap_param_sync": overlap},
+    )
+    lab.assert_reference(run)
+
+
+def test_bf16_is_the_default_and_repeats_bit_for_bit_when_asked(lab):
+    first, again = (train(lab, parallel={"data": 2}, train={"deterministic": True}) for _ in "12")
+    assert first.job["plan"]["precision"] == "bf16"
+    assert first.curve() == again.curve()
+    lab.assert_reference(first, tolerance=3e-2)
+
+
+def test_ranks_halve_the_microbatch_when_a_gpu_runs_out_of_memory(lab):
+    run = train(
+        lab,
+        memory_share=2**29 / torch.cuda.get_device_properties(0).total_memory,
+        model={"config": tiny("llama", intermediate_size=8192)},
+        data={"seq_len": 512},
+        parallel={"tensor": 2},
+        train={**FP32, "steps": 2, "global_batch_size": 32, "device_microbatch_size": "auto"},
+    )
+    assert "halved" in run.warnings[0]
+    lab.assert_reference(run)

@@ -1,0 +1,60 @@
+"""The allocator really refuses: a layer asks it for an exabyte."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from skerry_worker import tasks
+from tests.runtime.lab import RankError, run_ranks
+
+
+def _short_of_memory(request, emit, rank, from_step, fits, backward=False):
+    loop = tasks.start(request, emit)
+
+    def allocate(tensor):
+        if loop.trainer.optimizer.updates + 1 >= from_step and len(tensor) > fits:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    def hook(_, __, output):
+        if backward and output.requires_grad:
+            output.register_hook(allocate)
+        elif not backward:
+            allocate(output)
+
+    if loop.mesh.rank == rank:
+        loop.trainer.model.layers[0].register_forward_hook(hook)
+    loop.run()
+
+
+@pytest.mark.parametrize(
+    ("parallel", "fault"),
+    [
+        ({}, {"rank": 0, "from_step": 1}),
+        ({"data": 2, "tensor": 2}, {"rank": 3, "from_step": 3, "backward": True}),
+        ({"data": 2, "pipeline": 2}, {"rank": 0, "from_step": 4}),
+    ],
+    ids=["alone", "in backward", "in a pipeline"],
+)
+def test_all_ranks_halve_the_microbatch_and_redo_the_step(lab, parallel, fault):
+    job = lab.job(
+        parallel=parallel,
+        train={"device_microbatch_size": "auto"},
+        distopt={"overlap_param_sync": True},
+    )
+    job["plan"]["device_microbatch_size"] = 4  # as if the estimate had been too hopeful
+    run = run_ranks(job, partial(_short_of_memory, fits=1, **fault))
+    assert run.warnings == [
+        f"Out of memory: the microbatch is halved to {size} sample(s)." for size in (2, 1)
+    ]
+    lab.assert_reference(run)
+
+
+@pytest.mark.parametrize(("size", "advice"), [(2, "write auto"), ("auto", "To fit, turn on")])
+def test_a_given_size_is_kept_and_one_sample_is_the_least(lab, size, advice):
+    with pytest.raises(RankError, match=f"train.device_microbatch_size: out of memory.*{advice}"):
+        lab.train(
+            partial(_short_of_memory, rank=1, from_step=2, fits=0),
+            parallel={"data": 2},
+            train={"device_microbatch_size": size},
+        )

@@ -1,0 +1,121 @@
+"""Reading, refusing and exporting models."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from skerry import SpecError
+from skerry_worker import tasks
+from skerry_worker.errors import InputError
+from tests.runtime.lab import RankError
+from tests.runtime.models import SIZES, tiny
+from tests.runtime.tracing import settle
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
+OTHERS = {
+    "bloom": {**SMALL, "n_head": 4, "initializer_range": 0.1},
+    "mamba": {**SMALL, "state_size": 4},
+    "mixtral": {**SIZES, "intermediate_size": 48, "num_local_experts": 3},
+}
+
+
+def saved(folder, config, dtype=torch.float32, **options):
+    """With every parameter random, so that a bias or norm read wrongly shows."""
+    torch.manual_seed(0)
+    ids = {"vocab_size": 257, "pad_token_id": None, "bos_token_id": 256, "eos_token_id": 256}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{**ids, **config}))
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.05)
+    model.to(dtype).save_pretrained(folder, **options)
+    return {"name": str(folder), "tokenizer": "bytes"}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi", "phi3", "olmo2"])
+def test_ranks_read_their_own_slices_of_sharded_16_bit_files(lab, tmp_path, family):
+    model = saved(tmp_path, tiny(family), torch.bfloat16, max_shard_size="30KB")
+    lab.assert_reference(lab.train(model=model, parallel={"tensor": 3}))
+
+
+def test_a_rank_holds_only_its_share_of_the_parameters(lab):
+    run = lab.train(_held, model={"config": tiny("qwen2")}, parallel={"tensor": 2, "pipeline": 2})
+    assert sum(run.results.values()) == pytest.approx(
+        tasks.probe(run.job, print)["parameters"], rel=0.01
+    )
+
+
+def _held(request, emit):
+    loop = tasks.start(request, emit)
+    settle(loop)
+    return sum(piece.parameter.numel() for piece in loop.trainer.model.pieces)
+
+
+def test_a_new_models_weights_depend_on_the_seed_and_not_on_the_layout(lab):
+    def weights(seed, **parallel):
+        train = {"steps": 1, "seed": seed}
+        return lab.train(parallel=parallel, train=train, optimizer={"lr": 0}).model().state_dict()
+
+    alone = weights(1)
+    torch.testing.assert_close(weights(1, tensor=3, pipeline=2), alone, rtol=0, atol=0)
+    assert not torch.equal(weights(2)["lm_head.weight"], alone["lm_head.weight"])
+    query = "model.layers.{}.self_attn.q_proj.weight"
+    assert not torch.equal(alone[query.format(0)], alone[query.format(1)])
+    assert alone[query.format(0)].std().item() == pytest.approx(0.08, rel=0.1)
+
+
+def test_the_export_is_sharded_and_generates_text(lab):
+    run = lab.train(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1})
+    folder = Path(run.job["output"])
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == {path.name for path in folder.glob("*.safetensors")}
+    prompt = AutoTokenizer.from_pretrained(folder)("the tide", return_tensors="pt")
+    assert run.model().generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape == (1, 11)
+
+
+@pytest.mark.parametrize("model_type", OTHERS)
+def test_any_other_causal_model_trains_data_parallel(lab, model_type):
+    run = lab.train(
+        model={"config": {"model_type": model_type, **OTHERS[model_type]}},
+        parallel={"data": 2},
+        train={"steps": 4, "activation_checkpointing": model_type == "bloom"},
+        distopt={"overlap_param_sync": True},
+    )
+    lab.assert_reference(run)
+
+
+def test_another_pretrained_model_trains_in_bf16(lab, tmp_path):
+    model = saved(tmp_path, {"model_type": "bloom", **OTHERS["bloom"]})
+    run = lab.train(model=model, parallel={"data": 2}, train={"steps": 3, "precision": "bf16"})
+    lab.assert_reference(run, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("degree", ["tensor", "pipeline", "sequence"])
+def test_another_model_is_refused_by_name_for_what_it_cannot_do(lab, degree):
+    with pytest.raises(SpecError, match=f"parallel.{degree}.*bloom"):
+        lab.job(model={"config": {"model_type": "bloom", **OTHERS["bloom"]}}, parallel={degree: 2})
+
+
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [
+        ({"model_type": "lama"}, "model.config: .* no model_type 'lama'. Did you mean llama"),
+        ({"model_type": "vit"}, "model.config: vit is not a causal language model"),
+        (tiny("llama", hiden_size=8), "model.config.hiden_size: .* Did you mean hidden_size"),
+        (tiny("llama", hidden_size="wide"), "model.config: .*hidden_size"),
+        (tiny("llama", num_key_value_heads=4), "model.config: .*key.value.heads"),
+        (tiny("llama", num_hidden_layers=0), "model.config: a model needs a layer"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(lab, config, fault):
+    with pytest.raises(InputError, match=fault):
+        lab.job(model={"config": config})
+
+
+def test_a_config_that_does_not_fit_the_weights_names_the_tensor(lab, tmp_path):
+    model = saved(tmp_path, tiny("llama")) | {"config": {"intermediate_size": 64}}
+    with pytest.raises(
+        RankError, match=r"model.config: model.layers.0.mlp.gate_proj.weight is \[50"
+    ):
+        lab.train(model=model)
