@@ -84,7 +84,35 @@ class StepEvent(Event):
     mfu: float | None = None
 
 
-_Known = StateEvent | EndEvent | PlanEvent | DataEvent | WarningEvent | EvalEvent | StepEvent
+class CheckpointEvent(Event):
+    """The state after this step is safely in storage."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+
+
+class RecoveryEvent(Event):
+    """The job goes on after a fault."""
+
+    type: Literal["recovery"] = "recovery"
+    cause: str
+    rank: int | None = None
+    """The rank at fault, if it was one."""
+    from_step: int
+    """The last step whose result was kept. Any after it are done again."""
+
+
+_Known = (
+    StateEvent
+    | EndEvent
+    | PlanEvent
+    | DataEvent
+    | WarningEvent
+    | EvalEvent
+    | StepEvent
+    | CheckpointEvent
+    | RecoveryEvent
+)
 AnyEvent = Annotated[
     Annotated[_Known, Field(discriminator="type")] | SerializeAsAny[Event],
     Field(union_mode="left_to_right"),

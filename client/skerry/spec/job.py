@@ -22,6 +22,7 @@ from skerry.faults import Fault, SpecError
 from skerry.spec.files import read_spec
 from skerry.spec.rules import DEGREES, broken_rules
 from skerry.spec.sections import (
+    CheckpointSpec,
     DataSpec,
     DistoptSpec,
     ModelSpec,
@@ -29,6 +30,7 @@ from skerry.spec.sections import (
     NetworkSpec,
     OptimizerSpec,
     ParallelSpec,
+    RecoverySpec,
     ResourcesSpec,
     Section,
     TrainSpec,
@@ -56,6 +58,8 @@ class JobSpec(Section):
     distopt: DistoptSpec = DistoptSpec()
     network: NetworkSpec = NetworkSpec()
     resources: ResourcesSpec = ResourcesSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    recovery: RecoverySpec = RecoverySpec()
 
     @classmethod
     def parse(cls, data: Any) -> Self:

@@ -173,4 +173,19 @@ class ResourcesSpec(Section):
     workers: OptionalCount = None
     """The number of ranks. Default: the product of the `parallel` degrees."""
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31), expects("a whole number")] = 0
-    """Jobs of a higher priority start first."""
+    """Jobs of a higher priority start first, and make lower ones save and yield their devices."""
+
+
+class CheckpointSpec(Section):
+    every: Annotated[Whole | Auto | None, expects("a whole number from 1, auto or null")] = "auto"
+    """Steps between checkpoints. `auto` keeps their cost under 2% of the run.
+    `null` saves only at a pause or a failure."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+
+
+class RecoverySpec(Section):
+    max_restarts: Annotated[int, Field(ge=0, lt=2**31), expects("a whole number from 0")] = 3
+    """Restarts in a row, with no new step between them, after which the job fails."""
+    hang_timeout_s: Annotated[Positive | Auto, expects("a number above 0, or auto")] = "auto"
+    """Seconds without progress that count as a hang. `auto` follows the job's own step times."""
