@@ -95,7 +95,7 @@ class Attempt:
                 return self._lost(rank, error)
 
         # Ranks see all of the job's GPUs on their node, or NCCL could not go peer to peer.
-        visible = defaultdict(list)
+        visible: dict[str, list[str]] = defaultdict(list)
         answers = await asyncio.gather(*map(gpus_of, range(len(self.places))))
         for place, gpus in zip(self.places, answers, strict=True):
             if isinstance(gpus, Failure):
