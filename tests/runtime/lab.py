@@ -2,7 +2,9 @@
 
 import json
 import multiprocessing
+import os
 import random
+import threading
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -36,7 +38,12 @@ class Run:
         return [event for event in self.events if event["type"] == kind]
 
     def curve(self, key="loss"):
-        return [event[key] for event in self.of("step")]
+        """Of a step that was done again, the latest."""
+        return list({event["step"]: event[key] for event in self.of("step")}.values())
+
+    @property
+    def from_step(self):
+        return self.of("ready")[-1]["from_step"]
 
     @property
     def warnings(self):
@@ -51,7 +58,9 @@ class Run:
 
 
 class RankError(Exception):
-    pass
+    def __init__(self, message, run):
+        super().__init__(message)
+        self.run = run
 
 
 class Lab:
@@ -76,6 +85,7 @@ class Lab:
             "train": {"steps": 10, "global_batch_size": 8, "device_microbatch_size": 2},
             "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup_steps": 2, "clip_grad_norm": 0.5},
             "distopt": {"bucket_cap_mb": 0.03},
+            "checkpoint": {"every": None},
         }
         for name, section in sections.items():
             spec[name] = section if name == "model" else {**spec.get(name, {}), **section}
@@ -96,10 +106,26 @@ class Lab:
             "plan": plan.model_dump(mode="json"),
             "dataset": tasks.prepare(job, print),
             "output": str(self.folder / f"model-{self._jobs}"),
+            "checkpoints": str(self.folder / f"checkpoints-{self._jobs}"),
+            "reported": {"step": 0, "eval": -1},
         }
 
     def train(self, body=tasks.train, blocks=None, **sections):
         return run_ranks(self.job(blocks, **sections), body)
+
+    def resume(self, run, body=tasks.train, blocks=None, **sections):
+        """The next attempt of `run`'s job, in the layout given. Its events follow `run`'s."""
+        job = self.job(blocks, **sections) | {
+            "attempt": run.job["attempt"] + 1,
+            "checkpoints": run.job["checkpoints"],
+            "reported": {
+                "step": max(run.curve("step"), default=0),
+                "eval": max((event["step"] for event in run.of("eval")), default=-1),
+            },
+        }
+        resumed = run_ranks(job, body)
+        resumed.events[:0] = run.events
+        return resumed
 
     def reference(self, job):
         spec = job["spec"]
@@ -125,6 +151,16 @@ class Lab:
         )
 
 
+def served(lab, spec, job):
+    """The run of a job that was submitted to a service."""
+    events = [event.model_dump(mode="json") for event in job.events()]
+    output = job.wait().download(lab.folder / job.id)
+    local = {"spec": spec.model_dump(mode="json"), "storage": lab.storage, "output": output}
+    return Run(
+        local | {"dataset": tasks.prepare(local, print), "plan": job.plan.model_dump()}, events
+    )
+
+
 def run_ranks(job, body, timeout=240):
     """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause."""
     run, ranks, processes, errors = Run(job), {}, [], []
@@ -134,6 +170,7 @@ def run_ranks(job, body, timeout=240):
         request = job | {"rank": rank, "rendezvous": rendezvous}
         processes.append(PROCESSES.Process(target=_rank, args=(body, request, theirs), daemon=True))
         processes[-1].start()
+        theirs.close()
         ranks[ours] = rank
 
     start(0, None)
@@ -142,7 +179,10 @@ def run_ranks(job, body, timeout=240):
             ready = wait(list(ranks), timeout)
             assert ready, f"ranks {sorted(ranks.values())} hang"
             for pipe in ready:
-                message = pipe.recv()
+                try:
+                    message = pipe.recv()
+                except EOFError:
+                    message = {"type": "error", "is_cause": False, "text": "died"}
                 if message["type"] == "rendezvous":
                     for rank in range(1, len(job["plan"]["ranks"])):
                         start(rank, message["address"])
@@ -159,16 +199,23 @@ def run_ranks(job, body, timeout=240):
             process.kill()
             process.join()
     if errors:
-        raise RankError(max(errors)[1])
+        raise RankError(max(errors)[1], run)
     return run
 
 
 def _rank(body, request, pipe):
+    lock = threading.Lock()
+
+    def emit(message):
+        with lock:
+            pipe.send(message)
+
     try:
-        pipe.send({"type": "result", "value": body(request, pipe.send)})
+        emit({"type": "result", "value": body(request, emit)})
     except Exception as error:
         is_cause = not isinstance(error, PeerError)
-        pipe.send({"type": "error", "is_cause": is_cause, "text": traceback.format_exc()})
+        emit({"type": "error", "is_cause": is_cause, "text": traceback.format_exc()})
+    os._exit(0)  # as under Ray: a clean exit would wait for threads that are stuck in collectives
 
 
 def _stories():

@@ -119,7 +119,7 @@ def _nudged(request, emit):
     norm.grad += nudge
     optimizer.finish_gradients()
     found = {"sync_grad": (norm.grad[0].item(), nudge)}
-    optimizer.discard_gradients()
+    optimizer.end_step()
     with torch.no_grad():
         norm += nudge
     state.exp_avg_sq.add_(nudge / optimizer.settings.betas[1])

@@ -1,6 +1,6 @@
 """The runtime without Ray: `torchrun --nproc-per-node N -m skerry_worker JOB.json`.
 
-The file holds `spec`, `plan`, `storage` and `output`. Events are printed, one a line.
+The file holds `spec`, `plan`, `storage`, `checkpoints` and `output`. Prints an event a line.
 """
 
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry_worker import tasks
+from skerry_worker.checkpoint.folder import Folder
 
 
 def main() -> None:
@@ -20,7 +21,8 @@ def main() -> None:
     if (planned := len(job["plan"]["ranks"])) != int(os.environ["WORLD_SIZE"]):
         sys.exit(f"The plan has {planned} ranks, but torchrun started {os.environ['WORLD_SIZE']}.")
     job["dataset"] = tasks.prepare(job, emit)
-    job["rank"], job["attempt"] = int(os.environ["RANK"]), 1
+    job["rank"], job["reported"] = int(os.environ["RANK"]), {"step": 0, "eval": -1}
+    job["attempt"] = 1 + max((f.attempt for f in Folder.all_in(job["checkpoints"])), default=0)
     job["rendezvous"] = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     tasks.train(job, emit)
 

@@ -2,17 +2,22 @@
 
 import importlib
 import os
+import queue
 from typing import Any
 
 from skerry_worker.bootstrap.environment import configure
 from skerry_worker.bootstrap.mesh import Mesh
 from skerry_worker.bootstrap.rendezvous import host_store, join_store
 from skerry_worker.data import prepare as data
+from skerry_worker.errors import PeerError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import FAMILIES
 from skerry_worker.models.shape import measure
 from skerry_worker.training.loop import Loop
 from skerry_worker.training.report import Emit
+from skerry_worker.training.vitals import Vitals
+
+Orders = queue.SimpleQueue[str] | None
 
 
 def preload() -> None:
@@ -33,16 +38,17 @@ def prepare(request: dict[str, Any], emit: Emit) -> dict[str, Any]:
     return data.prepare(request["spec"], request["storage"], config.get_text_config().vocab_size)
 
 
-def train(request: dict[str, Any], emit: Emit) -> None:
-    """Run `rank` of `plan`, and export the model to `output`.
+def train(request: dict[str, Any], emit: Emit, orders: Orders = None) -> dict[str, Any]:
+    """Run `rank` of `plan` from the last state under `checkpoints`, and export to `output`.
 
     Without a `rendezvous` this rank hosts one, and emits its address for the others.
+    With `orders` it sends heartbeats, and obeys `pause` and `abort`.
     """
-    start(request, emit).run()
+    return start(request, emit, orders).run()
 
 
-def start(request: dict[str, Any], emit: Emit) -> Loop:
-    plan, rank = request["plan"], request["rank"]
+def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
+    plan, rank, vitals = request["plan"], request["rank"], Vitals(emit, orders)
     for message in configure(request["spec"], plan, rank, os.environ):
         emit({"type": "warning", "message": message})
     if request["rendezvous"]:
@@ -50,6 +56,8 @@ def start(request: dict[str, Any], emit: Emit) -> Loop:
     else:
         node = plan["ranks"][rank]["node"]
         store = host_store(node, lambda at: emit({"type": "rendezvous", "address": at}))
-    mesh = Mesh(plan, rank, store)
+    vitals.mesh = mesh = Mesh(plan, rank, store)
     mesh.connect()
-    return Loop(request, mesh, emit)
+    if vitals.aborted.is_set():
+        raise PeerError("another rank failed while this one started")
+    return Loop(request, mesh, vitals, emit)

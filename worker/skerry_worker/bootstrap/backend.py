@@ -30,4 +30,10 @@ class Backend(Protocol):
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         """Fail whatever waits in these groups. Any thread may call it."""
 
+    def has_failed(self, group: dist.ProcessGroup) -> bool:
+        """Whether a collective may have ended on wrong values, without raising."""
+
+    def unfinished(self) -> dict[str, str]:
+        """By a group's name, the collective that the device is in, while the host has gone on."""
+
     def peak_memory(self) -> int: ...

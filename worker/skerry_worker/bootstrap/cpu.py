@@ -42,6 +42,12 @@ class CpuBackend:
         for group in groups:
             sever(group)
 
+    def has_failed(self, group: dist.ProcessGroup) -> bool:
+        return False
+
+    def unfinished(self) -> dict[str, str]:
+        return {}
+
     def peak_memory(self) -> int:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024

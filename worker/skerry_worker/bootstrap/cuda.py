@@ -1,5 +1,6 @@
 """GPUs: an NCCL communicator for each group, on the network that the plan gives it."""
 
+import json
 import os
 from typing import Any
 
@@ -61,6 +62,17 @@ class CudaBackend:
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         if groups:
             _abort_process_group()  # all at once: one by one, an abort can wait for the next
+
+    def has_failed(self, group: dist.ProcessGroup) -> bool:
+        backend: Any = group._get_backend(self.device)
+        return backend.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+
+    def unfinished(self) -> dict[str, str]:
+        """From PyTorch's flight recorder."""
+        c10d: Any = torch._C._distributed_c10d
+        dump = json.loads(c10d._dump_nccl_trace_json(includeCollectives=True, onlyActive=True))
+        active = reversed(dump.get("entries", []))
+        return {e["process_group"][0]: e["profiling_name"].removeprefix("nccl:") for e in active}
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)

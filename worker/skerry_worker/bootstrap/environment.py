@@ -35,6 +35,8 @@ def configure(
         environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # On an error, abort the communicator and raise, so that the rank can say what happened.
     environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environ:  # its older name
+        environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder names a hang
     return warnings
 
 

@@ -20,7 +20,7 @@ from skerry_worker.comm.gloo import sever
 from skerry_worker.comm.group import Group
 from skerry_worker.comm.meter import Meter
 from skerry_worker.distopt.replicas import Replicas, Twins
-from skerry_worker.errors import InputError
+from skerry_worker.errors import PeerError
 
 WARM_UP_TIMEOUT_S = 25
 # Padding each bucket to a larger multiple would cost more than uneven shards do.
@@ -39,6 +39,8 @@ class Mesh:
         )
         self.device = self.backend.device
         self.generation = 0
+        self._connected = False
+        self._aborting = threading.Lock()
         self._groups = {
             number: self._group(group["kind"], group["ranks"], self.backend.meter)
             for number, group in enumerate(plan["groups"])
@@ -76,15 +78,34 @@ class Mesh:
                 self._within_timeout(group, planned["network"], partial(self._open, group, planned))
             else:
                 self.backend.open(planned)
+        self._connected = True
 
     def barrier(self) -> None:
         self.world.all_reduce(torch.zeros(self.world.size))
 
     def abort(self) -> None:
         """Fail whatever waits in this rank's groups. Any thread may call it."""
-        if self.world.backend:
-            sever(self.world.backend)
-        self.backend.abort([group.backend for group in self._groups.values() if group.backend])
+        with self._aborting:
+            if self._connected:
+                self._connected = False
+                sever(self.world.backend)
+                self.backend.abort([group.backend for group in self._groups.values()])
+
+    def check(self) -> None:
+        """Raise if the results of earlier collectives cannot be trusted."""
+        for group in self._groups.values():
+            if self.backend.has_failed(group.backend):
+                raise PeerError(f"a collective failed in {group}")
+
+    def waiting_in(self) -> str | None:
+        """The collective that holds this rank up, if one does. Any thread may call it."""
+        on_device = self.backend.unfinished() if self._connected else {}
+        for group in (*self._groups.values(), self.world):
+            if operation := group.waiting_in or (
+                on_device and on_device.get(group.backend.group_name)
+            ):
+                return f"{operation} in {group}"
+        return None
 
     def _open(self, group: Group, planned: dict[str, Any]) -> None:
         """Use the group once in each way, since NCCL makes its connections on first use."""
@@ -115,8 +136,7 @@ class Mesh:
             done.result(seconds)
         except TimeoutError:
             nodes = dict.fromkeys(self.plan["ranks"][rank]["node"] for rank in group.ranks)
-            raise InputError(
-                "network.cross_block" if group.crosses_blocks else "network.in_block",
+            raise PeerError(
                 f"{group} did not connect within {seconds} s on network {network}, between "
                 f"{', '.join(nodes)}. Check the nodes' block labels, and run `skerry doctor`.",
             ) from None
@@ -133,16 +153,21 @@ class Mesh:
     def _replicas(self) -> Replicas:
         shards = [group["ranks"] for group in self.plan["groups"] if group["kind"] == "shard"]
         places = {rank: (at, len(shard)) for shard in shards for at, rank in enumerate(shard)}
-        twins = []
-        for group in self._groups.values():
+        twins, island = [], (0, 1)
+        for number, group in self._groups.items():
             if group.kind == "twin":
+                island = self.plan["groups"][number]["ranks"].index(self.rank), group.size
                 spans = [places.get(rank, (0, 1)) for rank in group.ranks]
                 start = max(Fraction(at, count) for at, count in spans)
                 twins.append(Twins(group, start, min(Fraction(at + 1, n) for at, n in spans)))
-        granule = 64 * math.lcm(*map(len, shards)) * (twins[0].group.size if twins else 1)
+        granule = 64 * math.lcm(*map(len, shards)) * island[1]
+        degrees = self.plan["parallel"]
+        replica = self.place["data"] * degrees["sequence"] + self.place["sequence"]
         return Replicas(
             self._only("shard"),
             twins,
+            (replica, degrees["data"] * degrees["sequence"]),
+            island,
             granule if granule <= LARGEST_GRANULE else 64,
             self.backend.lane("in-block"),
             self.backend.lane("cross-block"),

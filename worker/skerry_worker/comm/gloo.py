@@ -46,9 +46,8 @@ class GlooGroup(Group):
         self.exchange(sends, [(peer, parts[peer]) for peer in self._peers], "all_gather").wait()
 
     def _start(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
-        backend: Any = self.backend
-        return [backend.recv([tensor], peer, 0) for peer, tensor in receives] + [
-            backend.send([tensor], peer, 0) for peer, tensor in sends
+        return [self.backend.recv([tensor], peer, 0) for peer, tensor in receives] + [
+            self.backend.send([tensor], peer, 0) for peer, tensor in sends
         ]
 
 

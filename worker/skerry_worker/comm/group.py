@@ -51,14 +51,17 @@ class Group:
         self.size = len(ranks)
         self.crosses_blocks = len(set(blocks)) > 1
         self.meter = meter
-        self.backend: dist.ProcessGroup | None = None
+        self.backend: Any = None
+        """The torch process group, once the mesh has connected."""
         self.in_background = False
         """Whether a lane does this group's waiting, so that the compute does not."""
+        self.waiting_in: str | None = None
         self._far = [block != blocks[index] for block in blocks]
         self._peers = [peer for peer in range(self.size) if peer != index]
 
     def __str__(self) -> str:
-        return f"the {self.kind} group of ranks {', '.join(map(str, self.ranks))}"
+        shown = self.ranks if self.size <= 8 else [*self.ranks[:3], "...", self.ranks[-1]]
+        return f"the {self.kind} group of ranks {', '.join(map(str, shown))}"
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         """Each member's run of a flat tensor."""
@@ -128,6 +131,14 @@ class Group:
                 dist.all_gather_object(everyones, mine, group=self.backend)
         return everyones
 
+    def from_first(self, compute: Callable[[], Any]) -> Any:
+        """The first member computes a small Python object, and all get it."""
+        box = [compute() if self.index == 0 else None]
+        if self.size > 1:
+            with self.blocking("broadcast"):
+                dist.broadcast_object_list(box, group=self.backend, group_src=0)
+        return box[0]
+
     def exchange(
         self, sends: Sequence[Message], receives: Sequence[Message], operation: str = "exchange"
     ) -> Pending:
@@ -146,11 +157,13 @@ class Group:
 
     @contextmanager
     def blocking(self, operation: str) -> Iterator[None]:
-        with (
-            self._failing(operation),
-            nullcontext() if self.in_background else self.meter.waiting(),
-        ):
-            yield
+        timed = nullcontext() if self.in_background else self.meter.waiting()
+        self.waiting_in = operation
+        try:
+            with self._failing(operation), timed:
+                yield
+        finally:
+            self.waiting_in = None
 
     @contextmanager
     def _failing(self, operation: str) -> Iterator[None]:

@@ -32,7 +32,7 @@ class Settings:
 
 
 class DistributedAdamW:
-    """A step is: backward passes, `finish_gradients`, then `update` or `discard_gradients`.
+    """A step is: backward passes, `finish_gradients`, `update` unless it is skipped, `end_step`.
 
     Gradients are sums. The caller scales them once, in `update`.
     """
@@ -68,12 +68,13 @@ class DistributedAdamW:
         self._rearm()
 
     def load(self, parameter: nn.Parameter, value: Tensor) -> None:
-        """Set a parameter, and its master copy at the full precision of `value`."""
+        """Start a parameter afresh, with its master copy at the full precision of `value`."""
         parameter.data.copy_(value)
-        if self._separate_master:
-            flat = value.reshape(-1)
-            for state in self.states_of(parameter):
-                state.master.copy_(flat[state.run])
+        flat = value.reshape(-1) if self._separate_master else parameter.data.view(-1)
+        for state in self.states_of(parameter):
+            state.master.copy_(flat[state.run])
+            state.exp_avg.zero_()
+            state.exp_avg_sq.zero_()
 
     def states_of(self, parameter: nn.Parameter) -> Iterator[State]:
         for bucket in self._buckets_of[parameter]:
@@ -116,14 +117,11 @@ class DistributedAdamW:
                 self._update(bucket, state, lr, divisor)
             self._start_gather(bucket)
         self.updates += 1
-        self.discard_gradients()
+
+    def end_step(self) -> None:
+        self._discard_gradients()
         if not self.settings.overlap_param_sync:
             self.finish_parameters()
-
-    def discard_gradients(self) -> None:
-        for bucket in self.buckets:
-            bucket.grad.zero_()
-        self._rearm()
 
     def wait_for(self, parameters: Iterable[nn.Parameter]) -> None:
         """Call before using these parameters: their gather may be under way."""
@@ -137,7 +135,7 @@ class DistributedAdamW:
 
     def restore_parameters(self) -> None:
         """Rebuild the parameters from the master shards, forgetting any step under way."""
-        self.discard_gradients()
+        self._discard_gradients()
         for bucket in self.buckets:
             self._start_gather(bucket)
         self.finish_parameters()
@@ -155,6 +153,11 @@ class DistributedAdamW:
         zeros = partial(torch.zeros, width(run), dtype=torch.float32, device=self.device)
         master = zeros() if self._separate_master else bucket.values[run]
         return State(run, master, zeros(), zeros())
+
+    def _discard_gradients(self) -> None:
+        for bucket in self.buckets:
+            bucket.grad.zero_()
+        self._rearm()
 
     def _rearm(self) -> None:
         self._unsent = list(self.buckets)

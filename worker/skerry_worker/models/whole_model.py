@@ -46,11 +46,11 @@ class WholeModel:
         self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, seed: int
     ) -> None:
         self.module = model = load_whole(blueprint, seed)
+        self.blueprint, self.seed = blueprint, seed
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._loss}
         _freeze_unused(model)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._initial = {parameter: parameter.data for parameter in trained.values()}
         for parameter in model.parameters():
             if parameter.requires_grad:  # the optimizer gives these their memory
                 parameter.data = torch.zeros(()).expand(parameter.shape)
@@ -70,8 +70,9 @@ class WholeModel:
         self.units.append((model, [p for p in trained.values() if p not in in_layers]))
 
     def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
-        while self._initial:
-            load(*self._initial.popitem())
+        source = load_whole(self.blueprint, self.seed)
+        for piece in self.pieces:
+            load(piece.parameter, source.get_parameter(piece.name).detach())
 
     def write_weights(self, publish: Publish) -> None:
         # Out of the flat buffer, or transformers would take them all for one tied tensor.

@@ -25,6 +25,8 @@ class Pipeline:
     dtype: torch.dtype
     last_backward: Callable[[], AbstractContextManager[None]]
     """Entered for each stage's last backward pass of a step."""
+    advanced: Callable[[], None]
+    """Called after each pass, as a sign of life."""
 
     @property
     def shape(self) -> Shape:
@@ -55,6 +57,7 @@ class _Pass:
             sends = []
             if action := tick[self.group.index]:
                 result = self._backward(action) if action.backward else self._forward(action)
+                self.pipeline.advanced()
                 if (consumer := self.shape.consumer(action)) and result is not None:
                     sends = [(consumer.stage % self.group.size, result.detach().contiguous())]
             arriving = number + self.group.receives_ahead

@@ -68,7 +68,6 @@ def build_optimizer(
         (piece.parameter, sharings.get(piece.copies, Sharing())) for piece in model.pieces
     ]
     optimizer = DistributedAdamW(parameters, settings, mesh.replicas, mesh.device)
-    model.initial_values(optimizer.load)
     if settings.overlap_param_sync:
         for module, held in model.units:
             module.register_forward_pre_hook(partial(_wait_for, optimizer, held))

@@ -20,6 +20,7 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
         return storage.publish(storage.join(uri, name))
 
     mesh = trainer.mesh
+    trainer.steps_done = None
     trainer.optimizer.release()
     if mesh.place["data"] == mesh.place["sequence"] == 0:
         trainer.model.write_weights(publish)

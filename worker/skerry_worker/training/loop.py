@@ -1,66 +1,133 @@
-"""A job on one rank, from the first evaluation to the export."""
+"""A job on one rank: resume, train, and then export, pause, or rescue what it holds."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from skerry_worker.bootstrap.mesh import Mesh
-from skerry_worker.errors import InputError
+from skerry_worker.checkpoint.keeper import Keeper
+from skerry_worker.checkpoint.state import Shards
+from skerry_worker.errors import InputError, PeerError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.training.export import export
 from skerry_worker.training.fitting import Fitter
 from skerry_worker.training.rates import learning_rate
 from skerry_worker.training.report import Emit, Reporter
-from skerry_worker.training.trainer import Totals, Trainer
+from skerry_worker.training.trainer import Totals, Trainer, Wishes
 from skerry_worker.training.utilization import ideal_step_s
+from skerry_worker.training.vitals import Vitals
 
 MOST_SKIPS_IN_A_ROW = 5
 
 
 class Loop:
-    def __init__(self, job: dict[str, Any], mesh: Mesh, emit: Emit) -> None:
-        self.job, self.mesh, self.spec = job, mesh, job["spec"]
+    def __init__(self, job: dict[str, Any], mesh: Mesh, vitals: Vitals, emit: Emit) -> None:
+        self.job, self.mesh, self.vitals, self.spec = job, mesh, vitals, job["spec"]
         self.steps = job["dataset"]["steps"]
         if self.spec["train"]["deterministic"]:
             torch.use_deterministic_algorithms(True)
         self.blueprint = Blueprint.read(self.spec["model"], job["storage"])
-        self.trainer = Trainer(job, self.blueprint, mesh)
-        ideal = ideal_step_s(job, self.blueprint, mesh.device)
-        self.reporter = Reporter(mesh, job["attempt"], ideal, emit)
-        may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
-        self.fitter = Fitter(self.trainer, self.reporter, may_halve)
+        self.trainer = trainer = Trainer(job, self.blueprint, mesh, vitals.advance)
+        self.reporter = Reporter(job, mesh, ideal_step_s(job, self.blueprint, mesh.device), emit)
+        shards = Shards(trainer.model.pieces, trainer.optimizer)
+        self.keeper = Keeper(job, mesh, shards, self.reporter.send, vitals.aborted)
         self._skips = 0
-        self.mesh.barrier()
-        if mesh.rank == 0:
-            emit({"type": "ready"})
+        self._resume()
+        may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
+        self.fitter = Fitter(trainer, self.reporter, may_halve)
 
-    def run(self) -> None:
-        every = self.spec["train"]["eval_every"] or self.steps
+    def run(self) -> dict[str, Any]:
         try:
-            self.evaluate(0)
-            for step in range(1, self.steps + 1):
-                self.step(step)
-                if step % every == 0 or step == self.steps:
-                    self.evaluate(step)
+            paused = self._train()
+            self._conclude(paused)
+        except Exception as error:
+            if not (isinstance(error, PeerError) or self.vitals.aborted.is_set()):
+                raise
+            self._rescue()
+            if isinstance(error, PeerError):
+                raise
+            raise PeerError("its groups were aborted") from error
         finally:
-            self.reporter.flush()
-        export(self.trainer, self.blueprint, self.job["output"])
+            with suppress(TimeoutError):
+                self.reporter.flush(timeout=2)
+        return {"step": self.vitals.step, "paused": paused}
+
+    def step(self, step: int) -> Totals:
+        self.vitals.phase = "training"
+        lr = learning_rate(self.spec["optimizer"], step, self.steps)
+        totals = self.fitter.run(partial(self.trainer.compute_gradients, step, self._wishes))
+        self.reporter.remember(step, totals, lr)
+        self.trainer.update(step, totals, lr)
+        self.vitals.step = step
+        self.reporter.step()
+        self._note_skip(step, totals)
+        return totals
+
+    def _resume(self) -> None:
+        saved = self.keeper.restore()
+        self.trainer.begin(saved and (saved["step"], saved["updates"]))
+        self.vitals.step = self.trainer.steps_done or 0
+        self.mesh.barrier()
+        self.reporter.send({"type": "ready", "from_step": self.vitals.step})
+        self.reporter.recent.extend(saved["recent"] if saved else [])
+        for event in self.reporter.recent:
+            if event["step"] > self.job["reported"]["step"]:
+                self.reporter.send(event)
+
+    def _train(self) -> bool:
+        """Returns whether it stopped for a pause."""
+        if self.vitals.step > self.job["reported"]["eval"]:
+            self._evaluate_if_due(self.vitals.step)
+        self.reporter.restart_clock()
+        for step in range(self.vitals.step + 1, self.steps + 1):
+            wishes = self.step(step).wishes
+            pausing = wishes.pause and step < self.steps
+            if wishes.save or pausing:
+                self.vitals.phase = "saving"
+                self.keeper.save(self._progress())
+            if pausing:
+                return True
+            self._evaluate_if_due(step)
+        return False
+
+    def _conclude(self, paused: bool) -> None:
+        self.vitals.phase = "saving"
+        self.trainer.optimizer.finish_parameters()
+        if (fault := self.keeper.finish()) and paused:
+            raise InputError("checkpoint", f"the job cannot pause. {fault}")
+        self.reporter.flush()
+        if not paused:
+            self.vitals.phase = "exporting"
+            export(self.trainer, self.blueprint, self.job["output"])
         self.mesh.barrier()
         self.fitter.close()
         self.mesh.barrier()  # rank 0 takes the store with it
 
-    def step(self, step: int) -> None:
-        lr = learning_rate(self.spec["optimizer"], step, self.steps)
-        totals = self.fitter.run(partial(self.trainer.compute_gradients, step))
-        self.trainer.update(totals, lr)
-        self.reporter.step(step, totals, lr)
-        self._note_skip(step, totals)
+    def _rescue(self) -> None:
+        self.vitals.phase = "rescuing"
+        self.vitals.abort()  # so that ranks which wait for this one learn of it
+        if self.trainer.steps_done:
+            try:
+                self.keeper.rescue(self._progress())
+            except Exception as error:  # the lost peer is still the cause to report
+                print(f"This rank's state could not be rescued: {error!r}", flush=True)
 
-    def evaluate(self, step: int) -> None:
-        if self.job["dataset"]["eval_samples"]:
+    def _evaluate_if_due(self, step: int) -> None:
+        every = self.spec["train"]["eval_every"] or self.steps
+        if self.job["dataset"]["eval_samples"] and (step % every == 0 or step >= self.steps):
+            self.vitals.phase = "evaluating"
             self.reporter.evaluation(step, self.fitter.run(self.trainer.evaluate))
-        self.reporter.restart_clock()
+            self.reporter.restart_clock()
+
+    def _wishes(self, step: int) -> Wishes:
+        return Wishes(self.mesh.rank == 0 and self.keeper.is_due(step), self.vitals.pause_asked)
+
+    def _progress(self) -> dict[str, Any]:
+        step = self.trainer.steps_done
+        recent = [event for event in self.reporter.recent if event["step"] <= step]
+        return {"step": step, "updates": self.trainer.optimizer.updates, "recent": recent}
 
     def _note_skip(self, step: int, totals: Totals) -> None:
         self._skips = 0 if totals.is_finite else self._skips + 1

@@ -1,8 +1,9 @@
 """One rank's training step and evaluation."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ from skerry_worker.training.assembly import build_model, build_optimizer
 from skerry_worker.training.batches import Batches
 
 
+class Wishes(NamedTuple):
+    """What to do after this step. One rank's wish is granted by all."""
+
+    save: bool = False
+    pause: bool = False
+
+
 @dataclass(frozen=True)
 class Totals:
     """Of a global batch. Every rank gets the same bits, and so takes the same decisions."""
@@ -23,6 +31,7 @@ class Totals:
     loss: float
     grad_norm: float
     targets: int
+    wishes: Wishes
 
     @property
     def is_finite(self) -> bool:
@@ -30,8 +39,12 @@ class Totals:
 
 
 class Trainer:
-    def __init__(self, job: dict[str, Any], blueprint: Blueprint, mesh: Mesh) -> None:
+    def __init__(
+        self, job: dict[str, Any], blueprint: Blueprint, mesh: Mesh, advanced: Callable[[], None]
+    ) -> None:
         self.mesh = mesh
+        self.steps_done: int | None = None
+        """The step after which the optimizer's state stands. None while it stands after none."""
         self.clip = job["spec"]["optimizer"]["clip_grad_norm"]
         sync = TensorSync(mesh.tensor, Settings(**job["spec"]["mp"]))
         self.batches = Batches(job, mesh, sync)
@@ -43,22 +56,33 @@ class Trainer:
             self.model.hidden_size,
             self.optimizer.settings.dtype,
             self.optimizer.last_backward,
+            advanced,
         )
         self.model.module.train()
 
-    def compute_gradients(self, step: int) -> Totals:
+    def begin(self, restored: tuple[int, int] | None) -> None:
+        """From the first weights, or from shards that were restored with (steps, updates)."""
+        if restored:
+            self.steps_done, self.optimizer.updates = restored
+            self.optimizer.restore_parameters()
+        else:
+            self.model.initial_values(self.optimizer.load)
+            self.steps_done = 0
+
+    def compute_gradients(self, step: int, wishes: Callable[[int], Wishes]) -> Totals:
         """Changes no lasting state, so it can be cut short and done again."""
         microbatches = self.batches.train(step)
         losses = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
         squared_norm = self.optimizer.finish_gradients()
-        return self._totals(self._count(microbatches, losses), squared_norm)
+        return self._totals(self._count(microbatches, losses), squared_norm, wishes(step))
 
-    def update(self, totals: Totals, lr: float) -> None:
-        if not (totals.is_finite and totals.targets):
-            self.optimizer.discard_gradients()
-            return
-        clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
-        self.optimizer.update(lr, grad_scale=clipping / totals.targets)
+    def update(self, step: int, totals: Totals, lr: float) -> None:
+        self.steps_done = None
+        if totals.is_finite and totals.targets:
+            clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
+            self.optimizer.update(lr, grad_scale=clipping / totals.targets)
+        self.steps_done = step
+        self.optimizer.end_step()
 
     def evaluate(self) -> Totals:
         self.optimizer.finish_parameters()
@@ -70,7 +94,7 @@ class Trainer:
                 counts += self._count(microbatches, self.pipeline.run(microbatches, training=False))
         finally:
             self.model.module.train()
-        return self._totals(counts, torch.zeros(()))
+        return self._totals(counts, torch.zeros(()), Wishes())
 
     def _count(self, microbatches: list[Microbatch], losses: list[Tensor]) -> Tensor:
         """This rank's term of the summed loss and of the number of targets."""
@@ -79,9 +103,11 @@ class Trainer:
         targets = sum(microbatch.targets for microbatch in microbatches)
         return torch.tensor([torch.stack(losses).sum().item(), targets], dtype=torch.float64)
 
-    def _totals(self, counts: Tensor, squared_norm: Tensor) -> Totals:
-        sums = torch.cat([counts, squared_norm.cpu().double()[None]])
+    def _totals(self, counts: Tensor, squared_norm: Tensor, wishes: Wishes) -> Totals:
+        sums = torch.cat([counts, squared_norm.cpu().double()[None], torch.tensor(wishes)])
+        self.mesh.check()
         with self.mesh.backend.meter.waiting():
             self.mesh.world.all_reduce(sums)
-        loss, targets, squares = sums.tolist()
-        return Totals(loss / max(1, targets), math.sqrt(squares) / max(1, targets), int(targets))
+        loss, targets, squares, save, pause = sums.tolist()
+        count, granted = max(1, targets), Wishes(save > 0, pause > 0)
+        return Totals(loss / count, math.sqrt(squares) / count, int(targets), granted)

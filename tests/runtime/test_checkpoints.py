@@ -1,0 +1,416 @@
+"""Saving, resuming in any layout, and what survivors rescue."""
+
+import json
+import os
+import queue
+import resource
+import shutil
+import signal
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skerry_worker import tasks
+from skerry_worker.checkpoint import keeper
+from skerry_worker.checkpoint.boxes import boxes_of
+from skerry_worker.checkpoint.folder import Folder
+from skerry_worker.distopt.optimizer import DistributedAdamW
+from skerry_worker.models.pieces import Piece
+from skerry_worker.training.stragglers import Stragglers
+from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.models import tiny
+
+DATA_2 = {"parallel": {"data": 2}}
+OVERLAP = {"overlap_param_sync": True}
+
+
+def pausing(request, emit, after):
+    """Only the last rank is told."""
+    loop = tasks.start(request, emit)
+    step = loop.step
+
+    def stepping(number):
+        loop.vitals.pause_asked = number == after and loop.mesh.rank == loop.mesh.world.size - 1
+        return step(number)
+
+    loop.step = stepping
+    return loop.run()
+
+
+def pause(lab, after=4, **sections):
+    return lab.train(partial(pausing, after=after), **sections)
+
+
+def dying(request, emit, rank, step, where):
+    loop = tasks.start(request, emit)
+
+    def die(*_):
+        if (loop.mesh.rank, loop.vitals.step + 1) == (rank, step):
+            loop.reporter.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    layer = loop.trainer.model.layers[0]
+    if where == "forward":
+        layer.register_forward_hook(die)
+    elif where == "backward":
+        layer.register_forward_hook(lambda _, __, y: y.register_hook(die) and None)
+    elif where == "update":
+        update = DistributedAdamW.update
+        DistributedAdamW.update = lambda *args, **kwargs: (
+            time.sleep(0.2),
+            die(),
+            update(*args, **kwargs),
+        )
+    elif where == "save" and loop.mesh.rank == rank:
+        write = Folder.write_part
+        Folder.write_part = lambda folder, *args: (
+            os.kill(os.getpid(), signal.SIGKILL) if folder.step == step else write(folder, *args)
+        )
+    return loop.run()
+
+
+def crash(lab, rank, step, where, **sections):
+    with pytest.raises(RankError, match=r"PeerError|died") as failure:
+        lab.train(partial(dying, rank=rank, step=step, where=where), **sections)
+    return failure.value.run
+
+
+def folders(run):
+    return sorted(Path(run.job["checkpoints"]).glob("attempt-*"))
+
+
+def assert_same_bits(run, expected):
+    assert run.curve("step") == expected.curve("step")
+    assert (run.curve(), run.curve("grad_norm")) == (expected.curve(), expected.curve("grad_norm"))
+    torch.testing.assert_close(
+        run.model().state_dict(), expected.model().state_dict(), rtol=0, atol=0
+    )
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.data())
+def test_a_run_of_a_piece_is_at_most_three_boxes_of_the_whole_tensor(data):
+    whole = torch.arange(7 * 9).view(7, 9)
+    dim = data.draw(st.sampled_from([0, 1]))
+    start = data.draw(st.integers(0, 6))
+    held = whole.narrow(dim, start, data.draw(st.integers(1, 7 - start)))
+    run = slice(*sorted(data.draw(st.tuples(*[st.integers(0, held.numel())] * 2))))
+    piece = Piece(held, "w", whole.shape, dim, slice(start, start + held.shape[dim]), "none")
+    boxes = list(boxes_of(piece, run))
+    assert len(boxes) <= 3
+    assert [x for _, box in boxes for x in whole[box].flatten().tolist()] == held.flatten()[
+        run
+    ].tolist()
+    assert all(held.flatten()[run][part].equal(whole[box].flatten()) for part, box in boxes)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, precision):
+    job = {
+        "model": {"config": tiny("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)},
+        "parallel": {"data": 2, "tensor": 2},
+        "train": {"precision": precision},
+        "distopt": OVERLAP,
+    }
+    paused = pause(lab, **job)
+    assert list(paused.results.values()) == [{"step": 4, "paused": True}] * 4
+    assert paused.of("checkpoint") == [{"type": "checkpoint", "step": 4}]
+    assert not Path(paused.job["output"]).exists()
+    resumed = lab.resume(paused, **job)
+    assert [event["step"] for event in resumed.of("step")] == list(range(1, 11))
+    assert [event["step"] for event in resumed.of("eval")] == [0, 10]
+    assert_same_bits(resumed, lab.train(**job))
+
+
+@pytest.mark.parametrize(
+    ("family", "before", "after"),
+    [
+        ("llama", DATA_2, {"parallel": {"data": 4}}),
+        (
+            "llama",
+            {"parallel": {"data": 4}, "blocks": [3, 1]},
+            {"parallel": {"tensor": 2, "pipeline": 2}},
+        ),
+        ("gpt2", {"parallel": {"tensor": 2, "pipeline": 2}}, {"parallel": {"tensor": 3}}),
+        (
+            "phi3",
+            {**DATA_2, "distopt": {"shard": "none"}},
+            {"parallel": {"tensor": 2, "sequence": 2}},
+        ),
+        (
+            "olmo2",
+            {"parallel": {"data": 2, "tensor": 2}, "blocks": [2, 2], "distopt": {"shard": "all"}},
+            {},
+        ),
+    ],
+)
+def test_resume_in_another_layout_stays_on_the_curve(lab, family, before, after):
+    model = {"config": tiny(family)}
+    resumed = lab.resume(pause(lab, model=model, **before), model=model, **after)
+    assert resumed.from_step == 4
+    lab.assert_reference(resumed)
+
+
+def test_a_model_of_no_known_family_resumes_too(lab):
+    model = {"config": {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}}
+    job = {"model": model, "train": {"steps": 4}, "optimizer": {"clip_grad_norm": 0.1}}
+    lab.assert_reference(lab.resume(pause(lab, after=2, **job, **DATA_2), **job))
+
+
+def test_resuming_twice_inside_a_shuffled_second_epoch_skips_and_repeats_no_sample(lab):
+    job = {"train": {"global_batch_size": 40, "device_microbatch_size": 20}}
+    first = pause(lab, after=5, **job, **DATA_2)
+    assert (
+        1 < 5 * 40 / first.job["dataset"]["samples"] < 7 * 40 / first.job["dataset"]["samples"] < 2
+    )
+    second = lab.resume(first, partial(pausing, after=7), parallel={"data": 3}, **job)
+    lab.assert_reference(lab.resume(second, **job))
+
+
+def test_each_value_is_stored_once_and_only_the_newest_checkpoints_are_kept(lab):
+    run = lab.train(
+        blocks=[4, 4], parallel={"data": 4, "pipeline": 2}, checkpoint={"every": 3, "keep": 2}
+    )
+    assert [event["step"] for event in run.of("checkpoint")] == [3, 6, 9]
+    assert [folder.name[-2:] for folder in folders(run)] == ["06", "09"]
+    stored = sum(path.stat().st_size for path in folders(run)[0].glob("*.safetensors"))
+    assert stored == pytest.approx(12 * tasks.probe(run.job, print)["parameters"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("rank", "where", "from_step"), [(3, "forward", 4), (1, "backward", 4), (0, "update", 5)]
+)
+def test_twins_rescue_the_last_whole_step(lab, rank, where, from_step):
+    job = {"blocks": [2, 2], "parallel": {"data": 4}, "data": {"eval": None}}
+    resumed = lab.resume(crash(lab, rank, 5, where, **job), **job)
+    assert resumed.from_step == from_step
+    assert [event["step"] for event in resumed.of("step")] == list(range(1, 11))
+    assert resumed.warnings == []
+    assert_same_bits(resumed, lab.train(**job))
+
+
+def test_unsharded_state_survives_in_one_block_and_resumes_on_fewer_workers(lab):
+    crashed = crash(lab, 0, 5, "forward", parallel={"data": 3}, distopt={"shard": "none"})
+    resumed = lab.resume(crashed, **DATA_2)
+    assert resumed.from_step == 4
+    lab.assert_reference(resumed)
+
+
+def test_with_keep_1_a_crash_in_a_save_leaves_the_older_checkpoint_and_mixes_nothing(lab):
+    job = {**DATA_2, "checkpoint": {"every": 3, "keep": 1}}
+    crashed = crash(lab, 1, 6, "save", **job)
+    assert not (folders(crashed)[1] / "COMMITTED").exists()
+    resumed = lab.resume(crashed, parallel={"data": 3}, checkpoint=job["checkpoint"])
+    assert resumed.from_step == 3
+    assert [folder.name for folder in folders(resumed)] == ["attempt-0002-step-00000009"]
+    lab.assert_reference(resumed)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+
+
+def shift_a_box(path):
+    index = json.loads(path.read_text())
+    next(iter(index["body"]["tensors"].values()))[0]["box"][0] += 1
+    path.write_text(json.dumps(index))
+
+
+@pytest.fixture(scope="module")
+def saved_at_3_and_6(lab):
+    return pause(lab, after=6, checkpoint={"every": 3}, **DATA_2)
+
+
+def copy_of(run, folder):
+    shutil.copytree(run.job["checkpoints"], folder / "checkpoints")
+    return type(run)(run.job | {"checkpoints": str(folder / "checkpoints")}, list(run.events))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("rank-00001.safetensors", flip_a_bit),
+        ("rank-00000.safetensors", partial(os.truncate, length=1000)),
+        ("rank-00001.safetensors", Path.unlink),
+        ("index.json", shift_a_box),
+    ],
+    ids=["bit", "cut", "gone", "index"],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
+    lab, saved_at_3_and_6, tmp_path, file, damage
+):
+    run = copy_of(saved_at_3_and_6, tmp_path)
+    damage(folders(run)[-1] / file)
+    resumed = lab.resume(run, **DATA_2)
+    assert resumed.from_step == 3
+    (warning,) = resumed.warnings
+    assert warning.startswith(f"The checkpoint of step 6 is damaged and not used: {file}")
+    lab.assert_reference(resumed)
+
+
+def test_with_every_checkpoint_damaged_the_job_starts_afresh(lab, saved_at_3_and_6, tmp_path):
+    run = copy_of(saved_at_3_and_6, tmp_path)
+    for folder in folders(run):
+        flip_a_bit(folder / "rank-00001.safetensors")
+    resumed = lab.resume(run, **DATA_2)
+    assert (resumed.from_step, len(resumed.warnings)) == (0, 2)
+    lab.assert_reference(resumed)
+
+
+def test_a_checkpoint_from_a_newer_skerry_is_refused_and_left_alone(
+    lab, saved_at_3_and_6, tmp_path
+):
+    run = copy_of(saved_at_3_and_6, tmp_path)
+    index = folders(run)[-1] / "index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 2}))
+    with pytest.raises(RankError, match="has format 2, from a newer Skerry"):
+        lab.resume(run)
+    assert len(folders(run)) == 2
+
+
+def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
+    """The files were written by the first release. They must never be made again."""
+    fixture = Path(__file__).parent / "checkpoint-format-1"
+    shutil.copytree(fixture, tmp_path / "checkpoints")
+    expected = json.loads((fixture / "job.json").read_text())
+    job = lab.job(**expected["sections"]) | {"checkpoints": str(tmp_path / "checkpoints")}
+    run = run_ranks(job | {"attempt": 2}, tasks.train)
+    assert run.from_step == 4
+    assert run.curve() == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def without_room(request, emit):
+    """From step 4 on, the kernel refuses rank 1's writes as a full disk would."""
+    loop = tasks.start(request, emit)
+    step = loop.step
+
+    def stepping(number):
+        if (number, loop.mesh.rank) == (4, 1):
+            loop.keeper.finish()
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        loop.vitals.pause_asked = number == 8
+        return step(number)
+
+    loop.step = stepping
+    return loop.run()
+
+
+def test_a_save_without_room_fails_clearly_and_harms_no_earlier_one(lab):
+    with pytest.raises(RankError, match=r"checkpoint: the job cannot pause.*too large") as failure:
+        lab.train(without_room, checkpoint={"every": 3, "keep": 1}, **DATA_2)
+    run = failure.value.run
+    assert run.curve("step")[-1] == 8
+    assert "step 6 was not saved" in run.warnings[0]
+    assert "rank 1 on 127.0.0.1" in run.warnings[0]
+    assert [folder.name[-2:] for folder in folders(run) if "rescue" not in folder.name] == ["03"]
+    lab.assert_reference(lab.resume(run, **DATA_2))
+
+
+def saving_slowly(request, emit):
+    """Step 2's save goes on only once step 4 is done."""
+    loop, write = tasks.start(request, emit), Folder.write_part
+
+    def write_late(*args):
+        deadline = time.monotonic() + 60
+        while loop.vitals.step < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        written_at.append(loop.vitals.step)
+        write(*args)
+
+    written_at, Folder.write_part = [], write_late
+    loop.step(1), loop.step(2)
+    loop.keeper.save(loop._progress())
+    loop.run()
+    return written_at
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(lab):
+    run = lab.train(saving_slowly, data={"eval": None}, **DATA_2)
+    assert run.results[0][0] >= 4
+    resumed = lab.resume(run, data={"eval": None}, **DATA_2)
+    assert resumed.from_step == 2
+    assert_same_bits(resumed, run)
+
+
+def on_a_clock(request, emit):
+    """Each step takes 10 s of a clock that this test keeps, and each copy of the state 1 s."""
+    clock = type("Clock", (), {"now": 0, "thread_time": staticmethod(lambda: 0)})()
+    clock.monotonic, keeper.time = lambda: clock.now, clock
+    loop = tasks.start(request, emit)
+    step, snapshot = loop.step, type(loop.keeper.shards).snapshot
+
+    def after(seconds, action, *args, **kwargs):
+        loop.keeper.finish()
+        clock.now += seconds
+        return action(*args, **kwargs)
+
+    loop.step = partial(after, 10, step)
+    type(loop.keeper.shards).snapshot = lambda *args, **kwargs: after(1, snapshot, *args, **kwargs)
+    loop.run()
+
+
+def test_auto_spaces_saves_so_that_they_cost_under_two_percent(lab):
+    run = lab.train(on_a_clock, train={"steps": 14}, checkpoint={"every": "auto"})
+    assert [event["step"] for event in run.of("checkpoint")] == [1, 7, 13]
+
+
+def with_a_stuck_rank(request, emit):
+    """Rank 1 never leaves step 3. Rank 0 is aborted once its heartbeat names what it waits in."""
+    orders = queue.SimpleQueue()
+
+    def watching(event):
+        emit(event | {"rank": request["rank"]})
+        if event["type"] == "heartbeat" and event["step"] == 2 and event["collective"]:
+            orders.put("abort")
+
+    loop = tasks.start(request, watching, orders)
+    if loop.mesh.rank == 1:
+        rescued = Path(request["checkpoints"], "attempt-0001-step-00000002-rescue/rank-00000.json")
+
+        def stick(*_):
+            while loop.vitals.step == 2:
+                if threading.Event().wait(0.1) or rescued.exists():
+                    os._exit(1)
+
+        loop.trainer.model.layers[0].register_forward_hook(stick)
+    loop.run()
+
+
+def test_a_rank_names_the_collective_that_it_waits_in_and_an_abort_frees_it(lab):
+    job = {"blocks": [1, 1], **DATA_2}
+    with pytest.raises(RankError) as failure:
+        lab.train(with_a_stuck_rank, **job)
+    beats = [beat for beat in failure.value.run.of("heartbeat") if beat["step"] == 2]
+    assert {(beat["rank"], beat["collective"]) for beat in beats if beat["collective"]} == {
+        (0, "all_reduce in the twin group of ranks 0, 1")
+    }
+    assert lab.resume(failure.value.run, **job).from_step == 2
+
+
+def test_a_rank_that_is_always_slow_is_named_once(lab):
+    stragglers = Stragglers(lab.job(parallel={"data": 3})["plan"], global_batch_size=9)
+    now_and_then = [[1, 1, 3], [1, 1.2, 1]] * 30
+    assert not [warning for step in now_and_then for warning in stragglers.observe(step)]
+    (warning,) = [warning for _ in range(50) for warning in stragglers.observe([1, 2, 1])]
+    assert warning.startswith("Rank 1 on 127.0.0.1 has been the slow one for 20 steps")
+
+
+def with_a_slow_rank(request, emit):
+    loop = tasks.start(request, emit)
+    if loop.mesh.rank == 1:
+        loop.trainer.model.layers[0].register_forward_hook(lambda *_: time.sleep(0.15))
+    loop.run()
+
+
+def test_the_warning_names_the_rank_that_computes_long_and_not_those_that_wait(lab):
+    run = lab.train(with_a_slow_rank, train={"steps": 40, "global_batch_size": 2}, **DATA_2)
+    assert [warning[:6] for warning in run.warnings] == ["Rank 1"]

@@ -1,0 +1,84 @@
+"""The whole path: SDK, REST, scheduler, Ray actors, runtime, export. A plain loop is the judge."""
+
+import json
+
+import pytest
+
+from skerry import Client
+from skerry.cli import main
+from skerry_worker import reference
+from tests.runtime.lab import served
+from tests.runtime.models import tiny
+
+SWITCHED_ON = {
+    "mp": {
+        "need_broadcast_data": False,
+        "async_allreduce": True,
+        **dict.fromkeys(["sync_grad", "sync_param", "sync_moment"], True),
+    },
+    "distopt": {"overlap_param_sync": True},
+}
+
+
+@pytest.fixture
+def client(service):
+    with Client(service.url, service.token) as client:
+        yield client
+
+
+def test_two_jobs_at_once_keep_their_own_settings_and_give_the_reference_result(lab, client):
+    parallel = {"data": 2, "tensor": 2}
+    specs = [
+        lab.spec(parallel=parallel, network={"gpus_per_block": 2}, **SWITCHED_ON),
+        lab.spec(parallel=parallel, distopt={"overlap_grad_sync": False}, optimizer={"lr": 2e-3}),
+    ]
+    jobs = [client.submit(spec) for spec in specs]
+    runs = [served(lab, spec, job) for spec, job in zip(specs, jobs, strict=True)]
+    for run in runs:
+        lab.assert_reference(run)
+    assert max(job.started_at for job in jobs) < min(job.finished_at for job in jobs)
+    assert [run.curve("cross_block_bytes")[-1] > 0 for run in runs] == [True, False]
+
+
+def test_gpus_per_block_cuts_one_machine_into_blocks_of_three_and_one(lab, client):
+    spec = lab.spec(parallel={"data": 4}, network={"gpus_per_block": 3})
+    job = client.submit(spec)
+    lab.assert_reference(served(lab, spec, job))
+    groups = [(group.kind, group.ranks, group.network) for group in job.plan.groups]
+    assert groups == [("shard", [0, 1, 2], "auto"), *[("twin", [r, 3], "Socket") for r in range(3)]]
+
+
+@pytest.fixture
+def verify(lab, service, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SKERRY_URL", service.url)
+    monkeypatch.setenv("SKERRY_TOKEN", service.token)
+    spec = lab.spec(model={"config": tiny("gpt2", resid_pdrop=0.1)}, parallel={"tensor": 2})
+    (tmp_path / "job.json").write_text(spec.model_dump_json())
+
+    def run(*options):
+        with pytest.raises(SystemExit) as stopped:
+            main(["verify", str(tmp_path / "job.json"), "--remote", "--steps", "3", *options])
+        return stopped.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_verify_prints_the_largest_differences_with_dropout_off(verify):
+    status, printed = verify()
+    assert status == 0
+    for part in (
+        "resid_pdrop",
+        "Loss",
+        "Gradient norm",
+        "Weights",
+        "Over 3 steps the layout matches",
+    ):
+        assert part in printed
+
+
+def test_verify_fails_when_the_two_runs_differ(verify, monkeypatch):
+    monkeypatch.setattr(reference, "learning_rate", lambda *_: 0.01)
+    status, printed = verify("--json")
+    verdict = json.loads(printed)
+    assert (status, verdict["ok"]) == (1, False)
+    assert all(verdict[row]["difference"] > verdict[row]["limit"] for row in ("loss", "weights"))

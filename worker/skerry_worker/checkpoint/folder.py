@@ -1,0 +1,134 @@
+"""One checkpoint's files. docs/checkpoints.md describes the format."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from skerry_worker import storage
+from skerry_worker.checkpoint.boxes import Box
+from skerry_worker.errors import InputError
+
+VERSION = 1
+INDEX = "index.json"
+COMMITTED = "COMMITTED"
+NAME = re.compile(r"attempt-(\d+)-step-(\d+)(-rescue)?")
+
+Record = tuple[str, Box, Tensor]
+"""A tensor's name, a place in it, and [master, first moment, second moment] there."""
+
+
+class DamageError(Exception):
+    """What is stored is wrong or incomplete. Storage that does not answer is not that."""
+
+
+@dataclass(frozen=True, order=True)
+class Folder:
+    """Named by attempt too, so that what a failed save left is never mixed with a new one."""
+
+    attempt: int
+    step: int
+    is_rescue: bool
+    root: str
+
+    @classmethod
+    def all_in(cls, root: str) -> list["Folder"]:
+        """The last written first."""
+        matches = filter(None, map(NAME.fullmatch, storage.names(root)))
+        return sorted((cls(int(m[1]), int(m[2]), bool(m[3]), root) for m in matches), reverse=True)
+
+    @property
+    def name(self) -> str:
+        return f"attempt-{self.attempt:04}-step-{self.step:08}{'-rescue' * self.is_rescue}"
+
+    def uri(self, *file: str) -> str:
+        return storage.join(self.root, self.name, *file)
+
+    def write_part(self, rank: int, records: list[Record], progress: dict[str, Any]) -> None:
+        file = f"rank-{rank:05}.safetensors"
+        tensors: dict[str, list[dict[str, Any]]] = {}
+        for key, (name, box, values) in enumerate(records):
+            place = [box.rows.start, box.rows.stop, box.columns.start, box.columns.stop]
+            entry = {"file": file, "key": str(key), "box": place, "crc32": _checksum(values)}
+            tensors.setdefault(name, []).append(entry)
+        with storage.publish(self.uri(file)) as path:
+            try:
+                save_file({str(key): record[2] for key, record in enumerate(records)}, path)
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+        self._write_json(f"rank-{rank:05}.json", {**progress, "tensors": tensors})
+
+    def write_index(self) -> None:
+        """Merge the lists of the parts that are there, so that readers need only one."""
+        names = [
+            name for name in storage.names(self.uri()) if re.fullmatch(r"rank-\d+\.json", name)
+        ]
+        if not names:
+            raise DamageError("it holds no rank's part")
+        parts = [self._read_json(name) for name in names]
+        tensors: dict[str, list[dict[str, Any]]] = {}
+        for part in parts:
+            for name, entries in part["tensors"].items():
+                tensors.setdefault(name, []).extend(entries)
+        self._write_json(INDEX, {**parts[0], "tensors": tensors})
+
+    def read_index(self) -> dict[str, Any]:
+        return self._read_json(INDEX)
+
+    def read_record(self, entry: dict[str, Any]) -> Tensor:
+        try:
+            with safe_open(storage.fetch(self.uri(entry["file"])), "pt") as file:
+                values = file.get_tensor(entry["key"])
+        except (FileNotFoundError, SafetensorError) as error:
+            raise DamageError(f"{entry['file']} is missing or cut short") from error
+        if _checksum(values) != entry["crc32"]:
+            raise DamageError(f"{entry['file']} fails its checksum")
+        return values
+
+    def is_committed(self) -> bool:
+        return storage.exists(self.uri(COMMITTED))
+
+    def commit(self) -> None:
+        with storage.publish(self.uri(COMMITTED)) as path:
+            path.write_text(f"{self.step}\n")
+
+    def remove(self) -> None:
+        storage.remove(self.uri(COMMITTED))  # first, or a crash here would look like damage
+        storage.remove(self.uri())
+
+    def _write_json(self, file: str, body: dict[str, Any]) -> None:
+        with storage.publish(self.uri(file)) as path:
+            path.write_text(json.dumps({"version": VERSION, "crc32": _digest(body), "body": body}))
+
+    def _read_json(self, file: str) -> dict[str, Any]:
+        try:
+            stored = json.loads(storage.fetch(self.uri(file)).read_bytes())
+            version, checksum, body = int(stored["version"]), stored["crc32"], stored["body"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamageError(f"{file} is missing or unreadable") from error
+        if version > VERSION:
+            message = (
+                f"{self.uri()} has format {version}, from a newer Skerry. Upgrade the workers."
+            )
+            raise InputError("checkpoint", message)
+        if checksum != _digest(body):
+            raise DamageError(f"{file} fails its checksum")
+        return body
+
+
+def box_of(entry: dict[str, Any]) -> Box:
+    top, bottom, left, right = entry["box"]
+    return Box(slice(top, bottom), slice(left, right))
+
+
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(values.numpy().data)
+
+
+def _digest(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
