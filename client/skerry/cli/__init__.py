@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from skerry.cli import cluster, jobs, run, serve
+from skerry.cli import cluster, jobs, run, serve, verify
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
@@ -21,6 +21,7 @@ app = typer.Typer(
 
 for command in (
     run.run,
+    verify.verify,
     serve.serve,
     jobs.submit,
     jobs.plan,

@@ -1,0 +1,31 @@
+"""What the commands that run a job on a service of their own check first."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from skerry.faults import SpecError
+from skerry.sdk.blocking import Client
+from skerry.sdk.local import absent_paths, given_fields
+from skerry.spec import JobSpec
+
+
+def read_local_spec(path: Path, overrides: Iterable[str]) -> JobSpec:
+    spec = JobSpec.from_file(path, overrides)
+    if absent := list(absent_paths(given_fields(spec))):
+        raise SpecError(absent)
+    return spec
+
+
+def fewest_workers(spec: JobSpec) -> int:
+    degrees = {name: degree for name, degree in spec.parallel if degree != "auto"}
+    if isinstance(share := spec.train.device_microbatch_size, float):
+        degrees["sequence"] = round(1 / share)
+    return spec.resources.workers or math.prod(degrees.values())
+
+
+def check_room(spec: JobSpec, client: Client, *, upload: bool = False) -> None:
+    """Refuse what the queue would keep for ever. Only local CPU slots are made to measure."""
+    on_gpus = spec.resources.device == "cuda" or client.cluster().gpus > 0
+    if upload or on_gpus or spec.network.gpus_per_block is not None:
+        client.plan(spec, upload=upload)

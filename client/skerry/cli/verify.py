@@ -1,0 +1,118 @@
+"""`skerry verify`: does this layout compute what one process would?"""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel
+from typer import Exit, Option
+
+from skerry.cli.embedded import local_service
+from skerry.cli.extras import require
+from skerry.cli.layout import summary
+from skerry.cli.local import check_room, fewest_workers, read_local_spec
+from skerry.cli.options import Json, Overrides, SpecFile
+from skerry.cli.terminal import plain, print_json, table, terminal, waiting
+from skerry.faults import SpecError
+from skerry.plan import Plan
+from skerry.sdk.blocking import Client
+from skerry.spec import JobSpec
+
+EXACT, SIXTEEN_BITS = 1e-4, 5e-2
+
+
+class Difference(BaseModel):
+    difference: float
+    limit: float
+    where: str
+
+
+class Verdict(BaseModel):
+    ok: bool
+    steps: int
+    loss: Difference
+    grad_norm: Difference
+    weights: Difference
+
+
+def verify(
+    spec: SpecFile,
+    steps: Annotated[int, Option(min=1, metavar="N", help="Steps to compare.")] = 10,
+    remote: Annotated[
+        bool, Option("--remote", help="Run the layout on the server at SKERRY_URL.")
+    ] = False,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Run a few steps in the spec's layout and in one plain process, and compare them."""
+    job_spec = read_local_spec(spec, overrides or ())
+    require("verify", "worker")
+    from skerry_worker import verification
+    from skerry_worker.errors import InputError
+
+    with tempfile.TemporaryDirectory(prefix="skerry-verify-") as scratch:
+        try:
+            dropout = verification.dropout_in_use(job_spec.model_dump(mode="json"), scratch)
+        except InputError as error:
+            raise SpecError.at(error.field, error.message) from None
+        job_spec, model = _shortened(job_spec, steps, dropout), Path(scratch, "model")
+        with Client() if remote else local_service("verify", fewest_workers(job_spec)) as client:
+            with waiting("Training in the spec's layout"):
+                check_room(job_spec, client, upload=remote)
+                job = client.submit(job_spec, upload=remote).wait()
+            job.download(model)
+            metrics = [event.model_dump() for event in job.metrics()]
+        with waiting("Training in one process"):
+            plain_spec = job_spec.model_dump(mode="json")
+            found = verification.differences(plain_spec, scratch, metrics, model)
+
+    assert job.plan
+    verdict = _judge(found, metrics, SIXTEEN_BITS if _rounds(job_spec, job.plan) else EXACT)
+    if as_json:
+        print_json(verdict)
+    else:
+        _show(verdict, job.plan, dropout)
+    raise Exit(0 if verdict.ok else 1)
+
+
+def _shortened(spec: JobSpec, steps: int, dropout: list[str]) -> JobSpec:
+    data = spec.model_dump(mode="json", exclude_unset=True)
+    data["train"] |= {"steps": steps, "epochs": None, "eval_every": None}
+    data["data"]["eval"] = None
+    if dropout:
+        data["model"]["config"] = (spec.model.config or {}) | dict.fromkeys(dropout, 0.0)
+    return JobSpec.parse(data)
+
+
+def _rounds(spec: JobSpec, plan: Plan) -> bool:
+    return "bf16" in (plan.precision, *dict(spec.distopt).values())
+
+
+def _judge(found: dict[str, Any], metrics: list[dict[str, Any]], tolerance: float) -> Verdict:
+    # Adam moves a weight by about lr a step whatever its gradient's size, so one whose gradient
+    # is all rounding error may wander. A fault sends weights the opposite way: twice this far.
+    travel = sum(step["lr"] for step in metrics)
+    limits = {"loss": tolerance, "grad_norm": tolerance, "weights": max(tolerance, travel / 2)}
+    rows = {name: Difference(**found[name], limit=limit) for name, limit in limits.items()}
+    ok = all(row.difference <= row.limit for row in rows.values())
+    return Verdict(ok=ok, steps=len(metrics), **rows)
+
+
+def _show(verdict: Verdict, plan: Plan, dropout: list[str]) -> None:
+    rows = {
+        "Loss (relative)": verdict.loss,
+        "Gradient norm (relative)": verdict.grad_norm,
+        "Weights (absolute)": verdict.weights,
+    }
+    out = terminal()
+    out.print(plain(summary(plan)))
+    if dropout:
+        out.print(plain(f"Set to 0 in both runs: {', '.join(dropout)}.", "dim"))
+    out.print(
+        table(
+            ("", "Largest difference", "Limit", "Where"),
+            [(name, f"{r.difference:.1e}", f"{r.limit:.1e}", r.where) for name, r in rows.items()],
+        )
+    )
+    outcome, style = ("matches", "green") if verdict.ok else ("differs from", "red")
+    out.print(plain(f"Over {verdict.steps} steps the layout {outcome} one process.", style))
