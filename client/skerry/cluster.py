@@ -40,6 +40,8 @@ class Block(Devices):
 class ClusterInfo(Devices):
     blocks: list[Block]
     nodes: list[Node]
+    unreachable: list[Node] = []  # noqa: RUF012
+    """Nodes that do not answer, and that Ray has not yet given up. No count includes them."""
     autoscaling: bool = False
     dashboard_url: str | None = None
 

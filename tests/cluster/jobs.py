@@ -13,6 +13,7 @@ from skerry_service.cluster.logs import read_logs
 
 ROOT = str(Path(__file__).parents[2])
 TASKS = "tests.cluster.scripted"
+ENDS = ("succeeded", "failed", "paused", "displaced")
 
 
 def spec_of(train="/data", **sections):
@@ -86,7 +87,7 @@ def finish(cluster, job):
 
     def ended():
         events.extend(event for _, event in cluster.poll(job, len(events), 1).events)
-        return events and events[-1].get("state") in ("succeeded", "failed")
+        return events and (events[-1].get("state") or events[-1]["type"]) in ENDS
 
     try:
         eventually(ended, 120)

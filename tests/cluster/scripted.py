@@ -37,17 +37,28 @@ def prepare(request, emit):
     return {"environ": dict(os.environ), "server": os.getppid()}
 
 
-def train(request, emit):
-    rank = request["rank"]
+def train(request, emit, orders):
+    """A rank's entry is an action, or a list with one for each attempt."""
+    rank, script = request["rank"], request["dataset"]
+    action = script.get(str(rank), script.get("others"))
+    if isinstance(action, list):
+        action = action[min(request["attempt"], len(action)) - 1]
     if rank == 0:
         emit({"type": "rendezvous", "address": "there:1"})
     print(json.dumps({"rendezvous": request["rendezvous"], "environ": dict(os.environ)}))
     emit({"type": "warning", "message": "said by all"})
+    if action == "never start":
+        time.sleep(600)
     if rank == 0:
-        emit({"type": "ready"})
+        emit({"type": "ready", "from_step": 0})
         for step in (1, 2, 3):
             emit({"type": "step", "step": step, "loss": 1 / step})
-    act(request["dataset"].get(str(rank), request["dataset"].get("others")), emit)
+    if action == "obey":
+        if orders.get(timeout=600) == "pause":
+            return {"paused": True}
+        print("rescued")
+        raise PeerError("its groups were aborted")
+    return act(action, emit)
 
 
 def act(action, emit):

@@ -3,6 +3,8 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -20,6 +22,7 @@ from tests.cluster.jobs import (
     gone,
     launch,
     pids_of,
+    plan_on,
     seen_by,
     spec_of,
 )
@@ -97,8 +100,8 @@ def test_a_running_job_shows_in_ray_and_keeps_events_until_acknowledged(
     assert [number for number, _ in cluster.poll(job, 0, 0).events] == [4, 5]
     eventually(lambda: read_logs(storage, job, 1, None, 10).items)
     actors = dashboard("actors", job)
-    assert actors.keys() == {"supervisor", "attempt 1 rank 0", "attempt 1 rank 1"}
-    rank = actors["attempt 1 rank 1"]
+    assert actors.keys() == {"supervisor", "rank 0 since attempt 1", "rank 1 since attempt 1"}
+    rank = actors["rank 1 since attempt 1"]
     assert rank["repr_name"].startswith(f"trial ({job}) rank 1 block default step")
     assert (
         rank["placement_group_id"] == dashboard("placement_groups", job)[""]["placement_group_id"]
@@ -115,32 +118,92 @@ def test_a_running_job_shows_in_ray_and_keeps_events_until_acknowledged(
 
 
 def test_the_reason_is_the_real_cause_and_not_a_lost_peer(cluster, storage, node):
-    job = launch(cluster, [node] * 3, {"0": "lose peer", "1": "hang", "2": "raise late"})
+    job = launch(cluster, [node] * 3, {"0": "lose peer", "1": "obey", "2": "raise late"})
     reason = finish(cluster, job)[-1]["reason"]
     assert reason == "rank 2 on 127.0.0.1 failed: ValueError: bad shape"
     assert read_logs(storage, job, 2, None, 100).items[-1].text == "ValueError: bad shape"
+    assert "rescued" in [line.text for line in read_logs(storage, job, 1, None, 100).items]
 
 
-@pytest.mark.parametrize(("victim", "cause"), [("child", "SIGKILL"), ("actor", "lost its actor")])
-def test_a_killed_rank_fails_the_job_by_name(cluster, dashboard, node, victim, cause):
-    job = launch(cluster, [node] * 2, {"others": "hang"})
-    pids = pids_of(cluster, job)
-    actor = dashboard("actors", job)["attempt 1 rank 1"]["pid"]
-    os.kill(pids[1] if victim == "child" else actor, signal.SIGKILL)
-    reason = finish(cluster, job)[-1]["reason"]
-    assert reason.startswith("rank 1 on 127.0.0.1 died") and cause in reason
-    eventually(lambda: all(map(gone, pids)))
+def states(events):
+    return [(event["state"], event["attempt"]) for event in events if event["type"] == "state"]
+
+
+def running(cluster, job):
+    """Waits for the three steps, and returns the ranks' pids."""
+    eventually(lambda: any(event.get("step") == 3 for _, event in cluster.poll(job, 0, 1).events))
+    return pids_of(cluster, job)
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [("child", "SIGKILL"), ("actor", "lost its actor"), ("fork server", "fork server died")],
+)
+def test_a_job_goes_on_after_a_kill(cluster, dashboard, node, victim, cause):
+    job = launch(cluster, [node] * 2, {"others": ["obey", None]})
+    pids = running(cluster, job)
+    victims = {
+        "child": lambda: pids[1],
+        "actor": lambda: dashboard("actors", job)["rank 1 since attempt 1"]["pid"],
+        "fork server": lambda: psutil.Process(pids[1]).ppid(),
+    }
+    os.kill(victims[victim](), signal.SIGKILL)
+    events = finish(cluster, job)
+    assert states(events) == [("running", 1), ("recovering", 2), ("running", 2), ("succeeded", 2)]
+    (recovery,) = (event for event in events if event["type"] == "recovery")
+    assert recovery["cause"].startswith(f"rank {recovery['rank']} on 127.0.0.1 died")
+    assert cause in recovery["cause"]
+    eventually(lambda: all(map(gone, pids)) and not dashboard("actors", job))
+
+
+def test_a_killed_agent_costs_no_restart_and_serves_the_next(cluster, node):
+    job = launch(cluster, [node] * 2, {"others": ["obey", None]})
+    pids = running(cluster, job)
+    server = psutil.Process(pids[0]).parent()
+    server.parent().kill()
+    assert cluster.prepare(spec_of())["server"] != server.pid
+    assert not any(map(gone, pids))
+    os.kill(pids[1], signal.SIGKILL)
+    assert states(finish(cluster, job))[-1] == ("succeeded", 2)
+    eventually(lambda: gone(server.pid))
+
+
+def test_restarts_without_a_new_step_run_out(cluster, storage, node):
+    job = launch(cluster, [node], {"others": "exit"}, recovery={"max_restarts": 2})
+    events = finish(cluster, job)
+    assert states(events)[-1] == ("failed", 3)
+    assert events[-1]["reason"] == (
+        "rank 0 on 127.0.0.1 died: its process exited with status 7. "
+        "No restart is left: recovery.max_restarts is 2."
+    )
+    assert [line.attempt for line in read_logs(storage, job, 0, None, 9).items] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("action", ["obey", "never start"])
+def test_a_pause_reaches_running_ranks_and_does_not_wait_for_starting_ones(cluster, node, action):
+    job = launch(cluster, [node] * 2, {"others": action})
+    pids = (running if action == "obey" else pids_of)(cluster, job)
+    cluster.pause(job)
+    cluster.pause(job)
+    assert states(finish(cluster, job))[-1] == ("paused", 1)
+    assert all(map(gone, pids))
+
+
+def test_a_launch_starts_above_every_attempt_that_saved(cluster, storage, node):
+    Path(storage, "jobs/late/checkpoints/attempt-0007-step-00000002").mkdir(parents=True)
+    cluster.launch("late", "trial", 2, spec_of(), plan_on([node]), {})
+    assert states(finish(cluster, "late"))[-1] == ("succeeded", 8)
 
 
 def test_a_job_whose_supervisor_died_is_still_released(cluster, dashboard, node):
-    job = launch(cluster, [node], {"others": "hang"})
-    (pid,) = pids_of(cluster, job)
+    job = launch(cluster, [node], {"others": "obey"})
+    (pid,) = running(cluster, job)
     os.kill(dashboard("actors", job)["supervisor"]["pid"], signal.SIGKILL)
     with pytest.raises(SupervisorLost):
         eventually(lambda: not cluster.poll(job, 0, 1))
-    cluster.release(job)
     eventually(lambda: gone(pid))
-    assert not dashboard("placement_groups", job)
+    cluster.release(job)
+    eventually(lambda: not dashboard("actors", job) and not dashboard("placement_groups", job))
 
 
 def test_a_job_released_while_it_starts_leaves_nothing(cluster, dashboard, node):
@@ -188,3 +251,22 @@ def test_the_dashboard_wants_the_token(cluster, dashboard):
     dashboard("actors", "any")
     page = httpx.get(f"{cluster.info().dashboard_url}/api/v0/actors", trust_env=False)
     assert page.status_code == 401
+
+
+def test_a_dead_head_is_started_again(cluster, home):
+    job = launch(cluster, cluster.info().nodes, {"others": "obey"})
+    running(cluster, job)
+    old = Head.find(home / "ray")
+    family = psutil.Process(old.pid).children(recursive=True)
+    os.kill(old.pid, signal.SIGKILL)
+
+    def is_back():
+        with suppress(ClusterError):
+            return cluster.supervised() == []
+
+    eventually(is_back, 120)
+    with pytest.raises(SupervisorLost):
+        cluster.poll(job, 0, 0)
+    assert finish(cluster, launch(cluster, cluster.info().nodes))[-1]["state"] == "succeeded"
+    eventually(lambda: all(gone(process.pid) for process in family))
+    assert not Path(old.temp).exists()

@@ -3,7 +3,6 @@
 import pkgutil
 import threading
 import time
-import traceback
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -37,7 +36,7 @@ class Agents:
         self._hardware: dict[str, dict[str, Any]] = {}
         self._running: dict[Any, str | None] = {}
         self._lock = threading.RLock()
-        self._dismissed = False
+        self.dismissed = False
 
     def on(self, node_id: str) -> Any:
         """The node's agent, started if there is none."""
@@ -45,13 +44,15 @@ class Agents:
         with suppress(ValueError):
             return ray.get_actor(name)
         with self._lock:
-            if self._dismissed:
+            if self.dismissed:
                 raise ClusterError("The service is stopping.")
             options = actor_class("Agent").options(
                 name=name,
                 get_if_exists=True,
                 lifetime="detached",
                 num_cpus=0,
+                max_restarts=-1,  # supervisors keep its handle
+                max_task_retries=-1,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             )
             return options.remote(self._tasks, RETIRE_S if gcs.autoscaling() else None)
@@ -73,18 +74,9 @@ class Agents:
                     self._hardware[node_id] = {}  # the preflight says why
         return self._hardware
 
-    def welcome_forever(self) -> None:
-        """Warms each node as it joins."""
-        while not self._dismissed:
-            try:
-                self.hardware(gcs.workers())
-            except Exception:
-                traceback.print_exc()
-            time.sleep(2)
-
     def dismiss(self) -> None:
         with self._lock:
-            self._dismissed = True
+            self.dismissed = True
             for name in ray.util.list_named_actors():
                 if name.startswith("agent "):
                     with suppress(ValueError):
@@ -95,7 +87,8 @@ class Agents:
         node, agent = self._pick()
         request = {"spec": spec, "storage": self._storage}
         logs = job_id and logs_folder(self._storage, job_id)
-        call = agent.run.remote(f"{self._tasks}:{task}", request, timeout, logs)
+        once = agent.run.options(max_task_retries=0)  # the task may be what killed the agent
+        call = once.remote(f"{self._tasks}:{task}", request, timeout, logs)
         self._running[call] = job_id
         try:
             outcome = ray.get(call, timeout=timeout + ANSWER_S)

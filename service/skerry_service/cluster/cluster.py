@@ -20,6 +20,7 @@ TASKS = "skerry_worker.tasks"
 """The module whose `preload`, `probe`, `prepare` and `train` the workers call."""
 
 CALL_S = 30.0
+HEAD_S = 0.5
 EXAMINE_S = 300.0
 PROBE_S = 300.0
 PREPARE_S = 24 * 3600.0
@@ -33,13 +34,13 @@ class Cluster:
     def __init__(
         self, address: str, storage: str, home: Path, tasks: str, head: Head | None = None
     ) -> None:
-        self._address = address
         self._head = head
         self._folder = _folder(home)
-        self._arguments = (address, _identity(self._folder), storage.rstrip("/"), tasks)
+        self._address = address
+        self._arguments = (_identity(self._folder), storage.rstrip("/"), tasks)
         self._shapes: dict[str, tuple[ModelShape, float]] = {}
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         (self._folder / "driver.log").unlink(missing_ok=True)
         self._channel = self._connect()
 
@@ -54,12 +55,12 @@ class Cluster:
                 if cluster.supervised():
                     if head.slots != slots:
                         log.warning("Jobs are running, so Ray keeps its %d slots.", head.slots)
-                    return cluster
+                    return cluster._reviving(slots, tied)
                 cluster.close()  # it has the old server's slots, environment and code
             head.stop()
         head = Head.start(_folder(home), slots, tied=tied)
         try:
-            return cls(head.address, storage, home, tasks, head)
+            return cls(head.address, storage, home, tasks, head)._reviving(slots, tied)
         except BaseException:
             head.stop()
             raise
@@ -78,7 +79,7 @@ class Cluster:
 
     def close(self) -> None:
         """Stops Skerry's own Ray. On a joined cluster, running jobs go on."""
-        self._closed = True
+        self._closed.set()
         if not self._head:
             with suppress(ClusterError):
                 self._channel.call(5, "leave")
@@ -88,7 +89,7 @@ class Cluster:
             self._head.stop()
 
     def info(self) -> ClusterInfo:
-        """Free counts include every `launch` and `release` that has returned."""
+        """Counts the nodes that answer, and each `launch` and `release` that has returned."""
         return self._call(CALL_S, "nodes.info")
 
     def demand(self, device: str, workers: int) -> None:
@@ -126,20 +127,33 @@ class Cluster:
         spec: JobSpec,
         plan: Plan,
         dataset: dict[str, Any],
+        *,
+        reported: dict[str, int] | None = None,
+        restarts: int = 0,
+        cause: dict[str, Any] | None = None,
     ) -> None:
-        """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`."""
+        """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`.
+
+        `reported` gives the last `step` and `eval` that the job's events hold. A recovery gives
+        its `cause` and `rank`, and the `restarts` in a row so far.
+        """
         request = {
             "job_id": job_id,
             "attempt": attempt,
             "spec": spec.model_dump(mode="json"),
             "plan": plan.model_dump(mode="json", exclude={"alternatives"}),
             "dataset": dataset,
+            "reported": reported or {"step": 0, "eval": -1},
         }
-        self._call(CALL_S, "jobs.launch", name, request)
+        self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         """Acknowledges events up to `after`, and waits for later ones. Raises `SupervisorLost`."""
         return self._call(timeout + CALL_S, "jobs.poll", job_id, after, timeout)
+
+    def pause(self, job_id: str) -> None:
+        """Returns at once. The job ends as `paused`, unless it succeeds or fails first."""
+        self._call(CALL_S, "jobs.pause", job_id)
 
     def release(self, job_id: str) -> None:
         """Writes the last logs and frees all that the job holds, whatever state it is in."""
@@ -155,17 +169,40 @@ class Cluster:
 
     def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 raise ClusterError("The connection to Ray is closed.")
+            if self._head and not self._head.is_alive():
+                raise ClusterError("Ray's head has died, and is being started again.")
             if not self._channel.open:
                 self._channel = self._connect()
         return self._channel.call(timeout, method, *arguments)
+
+    def _reviving(self, slots: int, tied: bool) -> Self:
+        """From now on, starts another head whenever this one dies."""
+
+        def watch() -> None:
+            while not self._closed.wait(HEAD_S):
+                with self._lock:
+                    if not self._head or self._head.is_alive() or self._closed.is_set():
+                        continue
+                    log.warning("Ray's head has died. Starting another.")
+                    self._channel.close()  # its calls would wait for the old head
+                    self._head.stop()
+                    try:
+                        self._head = Head.start(self._folder, slots, tied=tied)
+                        self._address = self._head.address
+                        self._channel = self._connect()
+                    except (ClusterError, OSError) as error:
+                        log.error("%s", error)
+
+        threading.Thread(target=watch, name="ray-head", daemon=True).start()
+        return self
 
     def _connect(self) -> Channel:
         environment = QUIET | (credentials(self._head.token) if self._head else {})
         channel = Channel(environment, self._folder / "driver.log")
         try:
-            channel.call(CALL_S if self._head else 20, "connect", *self._arguments)
+            channel.call(CALL_S if self._head else 20, "connect", self._address, *self._arguments)
         except BaseException:
             channel.close()
             raise

@@ -1,5 +1,6 @@
 """The process that is Ray's driver. It serves the server's calls, each in a thread."""
 
+import asyncio
 import logging
 import operator
 import os
@@ -15,6 +16,7 @@ import ray
 
 from skerry.faults import SkerryError
 from skerry_service.cluster.agents import Agents
+from skerry_service.cluster.attendance import Attendance
 from skerry_service.cluster.examination import Examination
 from skerry_service.cluster.jobs import Jobs
 from skerry_service.cluster.nodes import Nodes
@@ -26,10 +28,11 @@ class Driver:
         os.chdir("/")  # Ray would put the server's folder on the workers' import path
         ray.init(address, namespace=service, log_to_driver=False, logging_level=logging.WARNING)
         self.agents = Agents(tasks, storage)
-        self.nodes = Nodes(self.agents, service)
-        self.jobs = Jobs(self.agents, service, storage, tasks)
+        attendance = Attendance(self.agents)
+        self.nodes = Nodes(self.agents, attendance, service)
+        self.jobs = Jobs(self.agents, attendance, service, storage, tasks)
         self.examination = Examination(self.agents, self.nodes, storage)
-        threading.Thread(target=self.agents.welcome_forever, daemon=True).start()
+        threading.Thread(target=asyncio.run, args=[attendance.keep()], daemon=True).start()
 
     def leave(self) -> None:
         self.nodes.demand("cpu", 0)

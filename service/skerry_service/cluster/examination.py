@@ -29,15 +29,16 @@ class Examination:
 
     def doctor(self) -> Diagnosis:
         info, name = self._nodes.info(), uuid.uuid4().hex
+        nodes = [*info.nodes, *info.unreachable]
         marker = place_marker(self._storage, name)
         try:
             with self._measuring:
                 version, cuda = self._agents.version, info.gpus > 0
-                findings = self._examine(info.nodes, "doctor", marker, version, cuda)
+                findings = self._examine(nodes, "doctor", marker, version, cuda)
         finally:
             remove_marker(self._storage, name)
         checks = [Check(**finding) for finding in findings] + _lost_nodes()
-        if not info.nodes and not info.autoscaling:
+        if not nodes and not info.autoscaling:
             detail = "No node has a CPU slot or a GPU. Join one with `ray start --address`."
             checks.append(Check(name="links", ok=False, nodes=[], detail=detail))
         return Diagnosis(ok=all(check.ok for check in checks), checks=checks)

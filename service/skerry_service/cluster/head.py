@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import select
+import shutil
 import subprocess
 import sys
 import time
@@ -35,6 +36,7 @@ class Head:
     slots: int
     address: str
     token: str
+    temp: str
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
@@ -78,6 +80,9 @@ class Head:
         process.returncode = 0  # from here on it is known by its record, not by this object
         return head
 
+    def is_alive(self) -> bool:
+        return self._process() is not None
+
     def stop(self) -> None:
         if process := self._process():
             with suppress(psutil.NoSuchProcess):
@@ -90,8 +95,8 @@ class Head:
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
         with suppress(ChildProcessError):
-            if process:
-                os.waitpid(self.pid, 0)
+            os.waitpid(self.pid, 0 if process else os.WNOHANG)
+        shutil.rmtree(self.temp, ignore_errors=True)  # a killed head leaves it
 
     def _process(self) -> psutil.Process | None:
         with suppress(psutil.Error):

@@ -100,7 +100,7 @@ def main(folder: Path, slots: int, server: int, tied: bool) -> None:
         reserved.bind((LOOPBACK, 0))
         node = start_node(slots, temp, reserved.getsockname()[1])
         started, token = seconds_after_boot(psutil.Process()), os.environ["RAY_AUTH_TOKEN"]
-        head = Head(VERSION, os.getpid(), started, slots, node.gcs_address, token)
+        head = Head(VERSION, os.getpid(), started, slots, node.gcs_address, token, temp)
         record.write_text(json.dumps(asdict(head)))
         if os.getppid() != server:  # a later server may have found no record, and started another
             return

@@ -1,43 +1,55 @@
 """A job's place in Ray: a placement group and a supervisor, both named and detached."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import fsspec
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError
 
 from skerry.job import Worker
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents, actor_class
+from skerry_service.cluster.attendance import Attendance
 from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.nodes import RESOURCE
 from skerry_service.cluster.reports import DevicesTaken, Report, SupervisorLost
 
 RESERVE_S = 2.0
+LATE_S = 2.0
 STOP_S = 4.0
 FREE_S = 3.0
 
 
 class Jobs:
-    def __init__(self, agents: Agents, service: str, storage: str, tasks: str) -> None:
+    def __init__(
+        self, agents: Agents, attendance: Attendance, service: str, storage: str, tasks: str
+    ) -> None:
         self._agents = agents
+        self._attendance = attendance
         self._storage = storage
         self._tasks = tasks
         # Written before anything is reserved and removed last, so that nothing can be orphaned.
         self._titles = gcs.Table(f"{service}-jobs")
         self._supervisors: dict[str, Any] = {}
+        self._rescues: dict[str, list[Any]] = {}
 
-    def launch(self, name: str, request: dict[str, Any]) -> None:
+    def launch(
+        self, name: str, request: dict[str, Any], restarts: int, cause: dict[str, Any] | None
+    ) -> None:
         job_id, plan = request["job_id"], request["plan"]
         self.release(job_id)  # whatever an earlier attempt left
         places = [place["node_id"] for place in sorted(plan["ranks"], key=lambda p: p["rank"])]
         ports = {node.id: node.port for node in gcs.live_nodes()}
         if not ports.keys() >= set(places):
             raise DevicesTaken("A node of the plan has left the cluster.")
-        title = f"{name} ({job_id})"
+        title, folder = f"{name} ({job_id})", f"{self._storage}/jobs/{job_id}"
+        uris = {"output": f"{folder}/model", "checkpoints": f"{folder}/checkpoints"}
+        attempt = max(request["attempt"], _last_attempt(uris["checkpoints"]) + 1)
         self._titles.put(job_id, title)
         try:
             group = self._reserve(title, RESOURCE[plan["device"]], places)
@@ -50,8 +62,9 @@ class Jobs:
             self._supervisors[job_id] = options.remote(
                 title=title,
                 tasks=self._tasks,
-                request=request
-                | {"storage": self._storage, "output": f"{self._storage}/jobs/{job_id}/model"},
+                request=request | uris | {"storage": self._storage, "attempt": attempt},
+                restarts=restarts,
+                cause=cause,
                 logs=logs_folder(self._storage, job_id),
                 group=group,
                 nodes={n: {"agent": self._agents.on(n), "port": ports[n]} for n in set(places)},
@@ -66,10 +79,21 @@ class Jobs:
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         try:
             call = self._supervisor(job_id).poll.remote(after, timeout)
+            if not ray.wait([call], timeout=timeout + LATE_S)[0]:
+                self._titles.get(job_id)  # raises if Ray's head is why
             report = ray.get(call, timeout=timeout + 30)
         except (ValueError, ActorDiedError, ActorUnschedulableError) as error:
+            if not self._rescued(job_id, timeout):
+                return Report([], [])
             raise SupervisorLost(f"The supervisor of job {job_id} is gone.") from error
+        for _, event in report["events"]:
+            if event["type"] == "displaced":
+                self._attendance.note_absent(event["lost_nodes"])
         return Report(report["events"], [Worker(**worker) for worker in report["workers"]])
+
+    def pause(self, job_id: str) -> None:
+        with suppress(ValueError):  # the next poll tells of a lost supervisor
+            self._supervisor(job_id).pause.remote()
 
     def release(self, job_id: str) -> None:
         self._agents.cancel(job_id)
@@ -79,14 +103,17 @@ class Jobs:
             supervisor = self._supervisor(job_id)
             with suppress(RayError):
                 ray.get(supervisor.stop.remote(), timeout=STOP_S)
-            ray.kill(supervisor)  # its ranks end with their owner, and their children with them
+            ray.kill(supervisor)
+        for rank in _ranks(title):
+            ray.kill(rank)  # its child ends with it
         with suppress(ValueError):
             group = ray.util.get_placement_group(title)
             ray.util.remove_placement_group(group)
-            _wait(lambda: not _holders(group), FREE_S)
+            _wait(lambda: all(map(self._attendance.is_absent, _holders(group))), FREE_S)
         remove_marker(self._storage, job_id)
         self._titles.remove(job_id)
         self._supervisors.pop(job_id, None)
+        self._rescues.pop(job_id, None)
 
     def supervised(self) -> list[str]:
         return self._titles.keys()
@@ -96,6 +123,15 @@ class Jobs:
         if supervisor := self._supervisors.get(job_id):
             return supervisor
         return ray.get_actor(f"{self._titles.get(job_id)} supervisor")
+
+    def _rescued(self, job_id: str, timeout: float) -> bool:
+        """Has the ranks of a dead supervisor save what they hold. Returns whether all are done."""
+        if (title := self._titles.get(job_id)) is None:
+            return True
+        if job_id not in self._rescues:
+            self._rescues[job_id] = [rank.abort.remote() for rank in _ranks(title)]
+        calls = self._rescues.get(job_id)
+        return not calls or not ray.wait(calls, num_returns=len(calls), timeout=timeout)[1]
 
     def _reserve(self, title: str, resource: str, places: list[str]) -> Any:
         group = ray.util.placement_group(
@@ -110,6 +146,27 @@ class Jobs:
                 raise DevicesTaken("The plan's devices were taken before they could be reserved.")
             # Otherwise Ray is waiting for a node, and the preflight will name it.
         return group
+
+
+def _last_attempt(checkpoints: str) -> int:
+    """A supervisor may have restarted its job and died, all while the service was away."""
+    files, folder = fsspec.url_to_fs(checkpoints)
+    files.invalidate_cache(folder)
+    try:
+        paths = files.ls(folder, detail=False)
+    except FileNotFoundError:
+        return 0
+    found = (re.search(r"/attempt-(\d+)-[^/]*/?$", path) for path in paths)
+    return max((int(match[1]) for match in found if match), default=0)
+
+
+def _ranks(title: str) -> list[Any]:
+    actors = []
+    for name in ray.util.list_named_actors():
+        if name.startswith(f"{title} rank "):
+            with suppress(ValueError):
+                actors.append(ray.get_actor(name))
+    return actors
 
 
 def _holders(group: Any) -> set[str]:

@@ -19,6 +19,7 @@ from skerry.cluster import (
 )
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
+from skerry_service.cluster.attendance import Attendance
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 MOST_DEMAND = 16_384
@@ -26,7 +27,8 @@ MOST_DEMAND = 16_384
 
 
 class Nodes:
-    def __init__(self, agents: Agents, service: str) -> None:
+    def __init__(self, agents: Agents, attendance: Attendance, service: str) -> None:
+        self._attendance = attendance
         self._agents = agents
         self._service = service
         self._demands = gcs.Table("skerry-demand")
@@ -35,7 +37,7 @@ class Nodes:
         workers = sorted(gcs.workers(), key=_by_address)
         hardware = self._agents.hardware(workers)
         free = gcs.free_resources()
-        nodes = [
+        known = [
             Node(
                 id=node.id,
                 address=node.address,
@@ -54,11 +56,14 @@ class Nodes:
             )
             for node in workers
         ]
+        unreachable = [node for node in known if self._attendance.is_absent(node.id)]
+        nodes = [node for node in known if node not in unreachable]
         members: dict[str, list[Node]] = {}
         for node in nodes:
             members.setdefault(node.block or DEFAULT_BLOCK, []).append(node)
         return ClusterInfo(
             nodes=nodes,
+            unreachable=unreachable,
             blocks=[
                 Block(name=name, nodes=[node.id for node in block], **_sum(block))
                 for name, block in sorted(members.items())

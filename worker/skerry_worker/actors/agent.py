@@ -34,6 +34,9 @@ class Agent:
     def __repr__(self) -> str:
         return "Skerry agent"
 
+    async def ping(self) -> None:
+        """Unlike other calls, this does not put off its retirement."""
+
     async def fork_server(self) -> str:
         self._used = time.monotonic()
         if not self._forks.alive:
@@ -87,6 +90,8 @@ class Agent:
             if self._tasks_running or self._forks.busy:
                 self._used = time.monotonic()
         self._forks.close()
+        if ray.is_initialized():  # or Ray would take the exit for a crash, and restart it
+            ray.kill(ray.get_runtime_context().current_actor)
         os._exit(0)
 
 

@@ -1,179 +1,184 @@
-"""One try at a job: preflight, start the ranks, follow them to the end, and clear them away."""
+"""One try at a job: start the ranks, follow them, and after a failure let the survivors rescue."""
 
 import asyncio
-from collections import defaultdict
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from skerry_worker.actors.agent import site_of
+from skerry_worker.actors.crew import Crew
+from skerry_worker.actors.failure import Failure, blame
+from skerry_worker.actors.hangs import Watchdog
 from skerry_worker.actors.journal import Event
-from skerry_worker.actors.order import Failure, Order
-from skerry_worker.actors.rank import Progress, Rank
-from skerry_worker.preflight.survey import survey
+from skerry_worker.actors.rank import Progress
 from skerry_worker.process.logs import LogWriter
 
-START_S = 120.0
-POLL_S = 2.0
+POLL_S = 1.0
+ANSWER_S = 25.0
 BATCH_S = 0.05
-"""The pause between polls, so that fast steps travel together."""
-CAUSE_S = 5.0
-"""How long a rank that lost its peers waits for another to say why."""
+"""The pause after a step's event, so that fast steps travel together."""
+TICK_S = 0.25
+CAUSE_S = 2.0
+"""At the start, how long a rank that lost its peers waits for another to say why."""
 STOP_S = 2.0
 
 
 class Attempt:
-    def __init__(self, order: Order, emit: Callable[[Event], None], logs: LogWriter) -> None:
-        self.order = order
-        self.plan = order.request["plan"]
-        self.places = sorted(self.plan["ranks"], key=lambda place: place["rank"])
+    def __init__(
+        self,
+        crew: Crew,
+        function: str,
+        request: dict[str, Any],
+        emit: Callable[[Event], None],
+        logs: LogWriter,
+    ) -> None:
         self.pids: dict[int, int] = {}
-        self._emit = emit
-        self._logs = logs
+        self.from_step: int | None = None
+        """Known once the ranks are ready to train."""
+        self._crew, self._function, self._request = crew, function, request
+        self._emit, self._logs = emit, logs
+        self._watchdog = Watchdog(request["spec"]["recovery"]["hang_timeout_s"])
         self._progress: Progress = (0, None)
-        self._actors: list[Any] = []
-        self._followers: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._alive: set[int] = set()
+        """The ranks that may have a process."""
+        self._failures: list[Failure] = []
+        self._results: dict[int, Any] = {}
         self._rendezvous: asyncio.Future[str] = asyncio.Future()
-        self._ends: asyncio.Queue[Failure | None] = asyncio.Queue()
+        self._changed = asyncio.Event()
+        self._stopping = False
 
-    async def run(self) -> Failure | None:
-        """Returns the first cause of failure. However it ends, no rank is left."""
+    async def run(self) -> Failure | dict[str, Any]:
+        """Returns the cause of failure, or rank 0's result. However it ends, no rank is left."""
+        self._tasks.append(asyncio.create_task(self._start()))
         try:
-            self._actors = [self._create(place) for place in self.places]  # they start meanwhile
-            return await self._preflight() or await self._start() or await self._outcome()
+            await self._until(self._is_over)
+            if self.from_step is None:  # they hold nothing yet
+                await self._until(self._has_cause, CAUSE_S)
+            else:
+                self._tell(self._alive, "abort", self._watchdog.usual_s)
+                await self._until(self._is_empty)
         finally:
             await self._clear()
+        if 0 in self._results:  # rank 0 ends last, so no later failure takes anything away
+            return self._results[0] or {}
+        return blame(filter(None, [self._crew.loss(), *self._failures]))
 
-    def _create(self, place: dict[str, Any]) -> Any:
-        cuda = self.plan["device"] == "cuda"
-        options = ray.remote(Rank).options(
-            name=f"{self.order.title} attempt {self.order.request['attempt']} rank {place['rank']}",
-            num_cpus=int(not cuda),
-            num_gpus=int(cuda),
-            max_concurrency=2,  # so that a poll holds up nothing
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self.order.group, place["rank"]),
-        )
-        return options.remote(self.order.title, place["rank"], place["block"])
+    def pause(self) -> None:
+        self._tell(self._alive, "pause")
 
-    async def _preflight(self) -> Failure | None:
-        sites = [
-            site_of(
-                **self.order.nodes[node_id],
-                address=place["node"],
-                block=place["block"],
-                block_ifname=place["block_ifname"],
-                socket_ifname=place["socket_ifname"],
-                spec_ifname=self.order.request["spec"]["network"]["socket_ifname"],
-            )
-            for node_id, place in {place["node_id"]: place for place in self.places}.items()
-        ]
-        cuda = self.plan["device"] == "cuda"
-        sockets = any(g["crosses_blocks"] and g["network"] == "Socket" for g in self.plan["groups"])
-        findings = await survey(
-            sites,
-            self.order.marker,
-            version=self.order.version,
-            cuda=cuda,
-            must_name=cuda and sockets,
-            speed=False,
-        )
-        faults = [found["detail"] for found in findings if not found["ok"]]
-        return Failure("preflight", f"Preflight failed. {' '.join(faults)}") if faults else None
+    async def _start(self) -> None:
+        self._failures += await self._crew.muster()
+        if not self._failures and not self._stopping:
+            self._tasks += [asyncio.create_task(self._follow(rank)) for rank in self._crew.actors]
+        self._changed.set()
 
-    async def _start(self) -> Failure | None:
-        async def gpus_of(rank: int) -> list[str] | Failure:
-            try:
-                return await asyncio.wait_for(self._actors[rank].gpus.remote(), START_S)
-            except TimeoutError:
-                message = f"Ray did not start its actor in {START_S:g} s"
-                return self._failure(rank, kind="placement", message=message)
-            except RayError as error:
-                return self._lost(rank, error)
-
-        # Ranks see all of the job's GPUs on their node, or NCCL could not go peer to peer.
-        visible: dict[str, list[str]] = defaultdict(list)
-        answers = await asyncio.gather(*map(gpus_of, range(len(self.places))))
-        for place, gpus in zip(self.places, answers, strict=True):
-            if isinstance(gpus, Failure):
-                return gpus
-            visible[place["node_id"]] += gpus
-        self._followers = [
-            asyncio.create_task(self._follow(place["rank"], visible[place["node_id"]]))
-            for place in self.places
-        ]
-        return None
-
-    async def _follow(self, rank: int, gpus: list[str]) -> None:
-        actor = self._actors[rank]
-        agent = self.order.nodes[self.places[rank]["node_id"]]["agent"]
+    async def _follow(self, rank: int) -> None:
+        crew, actor = self._crew, self._crew.actors[rank]
         try:
-            server = await agent.fork_server.remote()
+            server = await crew.sites[crew.places[rank]["node_id"]].ask(ANSWER_S, "fork_server")
             rendezvous = await asyncio.shield(self._rendezvous) if rank else None
-            await actor.start.remote(
-                server,
-                f"{self.order.tasks}:train",
-                self.order.request | {"rank": rank, "rendezvous": rendezvous},
-                {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
-            )
-            while True:
-                for kind, body in await actor.poll.remote(self._progress, POLL_S):
-                    if kind == "end":
-                        failure = body.get("failure")
-                        self._ends.put_nowait(failure and self._failure(rank, **failure))
-                        return
+            if self._stopping:
+                return
+            request = self._request | {"rank": rank, "rendezvous": rendezvous}
+            environment = {"CUDA_VISIBLE_DEVICES": crew.visible_gpus(rank)}
+            self._alive.add(rank)
+            starting = actor.start.remote(server, self._function, request, environment)
+            await asyncio.wait_for(starting, ANSWER_S)
+            while rank in self._alive:
+                if self._stopping:  # the order may have overtaken the start
+                    actor.kill.remote()
+                before = self._progress
+                polling = actor.poll.remote(before, POLL_S)
+                for kind, body in await asyncio.wait_for(polling, ANSWER_S):
                     self._receive(rank, kind, body)
-                if self._progress[0]:
+                if rank == 0 and self._progress != before and rank in self._alive:
                     await asyncio.sleep(BATCH_S)
-        except Exception as error:
-            self._ends.put_nowait(self._lost(rank, error))
+        except (RayError, TimeoutError, ConnectionError) as error:
+            if rank in self._alive:
+                self._end(rank, crew.lose_actor(rank, error))
+            else:
+                message = "its node's agent does not answer"
+                self._end(rank, crew.failure(rank, kind="placement", message=message))
 
     def _receive(self, rank: int, kind: str, body: Any) -> None:
-        if kind == "pid":
+        if kind == "activity":
+            self._watchdog.see(time.monotonic(), rank, body)
+        elif kind == "pid":
             self.pids[rank] = body
         elif kind == "line":
             self._logs.add(rank, *body)
-        elif body["type"] == "rendezvous":
-            self._rendezvous.set_result(body["address"])
-        elif body["type"] == "ready":
-            self._emit({"type": "state", "state": "running", "reason": None})
+        elif kind == "event":
+            self._hear(rank, body)
+        elif "failure" in body:
+            self._end(rank, self._crew.failure(rank, **body["failure"]))
         else:
-            if body["type"] == "step":
-                self._progress = (body["step"], body["loss"])
-            self._emit(body)
+            self._results[rank] = body["result"]
+            self._end(rank, None)
 
-    async def _outcome(self) -> Failure | None:
-        symptom = None
+    def _hear(self, rank: int, event: Event) -> None:
+        # A step up to `from_step` is an earlier attempt's, and says nothing of this one's pace.
+        if event["type"] != "step" or event["step"] > (self.from_step or 0):
+            self._watchdog.hear(time.monotonic(), rank, event)
+        match event["type"]:
+            case "heartbeat":
+                return
+            case "rendezvous":
+                return self._rendezvous.set_result(event["address"])
+            case "ready":
+                self.from_step = event["from_step"]
+            case "step":
+                self._progress = (event["step"], event["loss"])
+        self._emit(event)
+
+    def _end(self, rank: int, failure: Failure | None) -> None:
+        self._alive.discard(rank)
+        self._watchdog.forget(rank)
+        if failure:
+            self._failures.append(failure)
+        self._changed.set()
+
+    def _is_over(self) -> bool:
+        if not self._failures and (hang := self._watchdog.verdict()):
+            self._tell(set(hang.culprits), "kill")
+            self._failures += [
+                self._crew.failure(rank, kind="hang", message=hang.message)
+                for rank in hang.culprits
+            ] or [Failure("hang", hang.message)]
+        finished = len(self._results) == len(self._crew.places)
+        return finished or bool(self._failures or self._crew.lost)
+
+    def _has_cause(self) -> bool:
+        symptoms = all(failure.kind in ("peer", "environment") for failure in self._failures)
+        return self._is_empty() or bool(self._crew.lost) or not symptoms
+
+    def _is_empty(self) -> bool:
+        return all(map(self._crew.is_lost, self._alive))
+
+    async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        """Without a timeout, the watchdog or the ranks' actors set the limit."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(None) as patience:
-                for _ in self.places:
-                    failure = await self._ends.get()
-                    if failure and failure.kind != "peer":
-                        return failure
-                    if failure and not symptom:
-                        symptom = failure
-                        patience.reschedule(asyncio.get_running_loop().time() + CAUSE_S)
-        return symptom
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    for task in filter(asyncio.Task.done, self._tasks):
+                        task.result()  # a bug in a follower must not look like a quiet rank
+                    self._changed.clear()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._changed.wait(), TICK_S)
+
+    def _tell(self, ranks: set[int], order: str, *arguments: Any) -> None:
+        for rank in ranks & self._crew.actors.keys():
+            getattr(self._crew.actors[rank], order).remote(*arguments)
 
     async def _clear(self) -> None:
+        self._stopping = True
         try:
-            # Killing the children first lets their last lines through.
-            if started := [task for rank, task in enumerate(self._followers) if rank in self.pids]:
-                for actor in self._actors:
-                    actor.stop.remote()
-                await asyncio.wait(started, timeout=STOP_S)
+            self._tell(self._alive, "kill")
+            await self._until(self._is_empty, STOP_S)  # for their last lines
         finally:
-            for follower in self._followers:
-                follower.cancel()
-            for actor in self._actors:
-                ray.kill(actor)
-
-    def _failure(self, rank: int, **details: str) -> Failure:
-        return Failure(rank=rank, node=self.places[rank]["node"], **details)
-
-    def _lost(self, rank: int, error: Exception) -> Failure:
-        detail = str(error).strip().splitlines()[-1].partition(" Worker exit detail")[0].strip()
-        return self._failure(rank, kind="death", message=f"Ray lost its actor. {detail}")
+            for task in self._tasks:
+                task.cancel()
+            for rank in self._alive:
+                self._crew.discard(rank)

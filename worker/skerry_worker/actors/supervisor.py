@@ -6,20 +6,31 @@ from contextlib import suppress
 from typing import Any
 
 from skerry_worker.actors.attempt import STOP_S, Attempt
-from skerry_worker.actors.journal import Journal
-from skerry_worker.actors.order import Failure, Order
+from skerry_worker.actors.crew import Crew
+from skerry_worker.actors.failure import Failure, blame, decide
+from skerry_worker.actors.journal import Event, Journal
+from skerry_worker.actors.order import Order
 from skerry_worker.process.logs import LogWriter
 
 FLUSH_S = 1.0
 STORAGE_S = 10.0
+LINKS_S = 2.0
+"""Between looks at a broken link that a recovering job waits for."""
 
 
 class Supervisor:
     def __init__(self, **order: Any) -> None:
         self._order = Order(**order)
+        self._number: int = self._order.request["attempt"]
+        self._reported: dict[str, int] = dict(self._order.request["reported"])
+        self._restarts, self._cause = self._order.restarts, self._order.cause
         self._journal = Journal()
-        self._logs = LogWriter(self._order.logs, self._order.request["attempt"])
-        self._attempt = Attempt(self._order, self._journal.add, self._logs)
+        self._logs = LogWriter(self._order.logs, self._number)
+        self._crew = Crew(self._order)
+        self._attempt: Attempt | None = None
+        self._pids: dict[int, int] = {}
+        self._pausing = False
+        self._work = asyncio.ensure_future(self._try_until_done())
         self._job = asyncio.ensure_future(self._supervise())
 
     def __repr__(self) -> str:
@@ -29,34 +40,118 @@ class Supervisor:
         events = await self._journal.read(after, timeout)
         workers = [
             {key: place[key] for key in ("rank", "node", "block")}
-            | {"pid": self._attempt.pids.get(place["rank"])}
-            for place in self._attempt.places
+            | {"pid": self._pids.get(place["rank"])}
+            for place in self._crew.places
         ]
         return {"events": events, "workers": workers}
+
+    async def pause(self) -> None:
+        if not self._pausing:
+            self._pausing = True
+            if self._attempt and self._attempt.from_step is not None:
+                self._attempt.pause()
+            else:  # storage holds all that there is
+                self._work.cancel()
 
     async def stop(self) -> None:
         """Ends the ranks and writes their last lines."""
         self._job.cancel()
-        await asyncio.wait([self._job], timeout=STOP_S + 0.5)
+        self._work.cancel()
+        await asyncio.wait([self._work], timeout=STOP_S + 0.5)
         await self._flush()
 
     async def _supervise(self) -> None:
-        flusher = asyncio.create_task(self._keep_flushing())
-        try:
-            failure = await self._attempt.run()
-        except Exception as error:
-            traceback.print_exc()
-            failure = Failure("exception", f"The job's supervisor failed: {error!r}")
-        finally:
-            flusher.cancel()
-        await self._flush()  # whoever hears of the end finds the logs complete
-        state, reason = ("failed", str(failure)) if failure else ("succeeded", None)
-        self._journal.add({"type": "state", "state": state, "reason": reason})
-
-    async def _keep_flushing(self) -> None:
-        while True:
-            await asyncio.sleep(FLUSH_S)
+        while not self._work.done():
+            await asyncio.wait([self._work], timeout=FLUSH_S)
             await self._flush()
+        await self._flush()  # whoever hears of the end finds the logs complete
+        if self._work.cancelled():
+            self._journal.add(self._state("paused"))
+        elif error := self._work.exception():
+            traceback.print_exception(error)
+            self._journal.add(self._state("failed", f"The job's supervisor failed: {error!r}"))
+        else:
+            self._journal.add(self._work.result())
+
+    async def _try_until_done(self) -> Event:
+        """Returns the job's last event."""
+        most = self._order.request["spec"]["recovery"]["max_restarts"]
+        examine = True
+        while True:
+            outcome, trained = await self._try(examine)
+            if not isinstance(outcome, Failure):
+                return self._state("paused" if outcome.get("paused") else "succeeded")
+            action, self._restarts = decide(
+                outcome, trained=trained, restarts=self._restarts, max_restarts=most
+            )
+            if action == "fail":
+                return self._state("failed", str(outcome))
+            if self._pausing:
+                return self._state("paused")
+            if action == "give up":
+                limit = f"No restart is left: recovery.max_restarts is {most}."
+                return self._state("failed", f"{str(outcome).rstrip('.')}. {limit}")
+            self._cause = {"cause": str(outcome), "rank": outcome.rank}
+            if action == "move":
+                # The service counts the restart that it makes.
+                counts = {"restarts": max(self._restarts - 1, 0), "lost_nodes": [*self._crew.lost]}
+                return {"type": "displaced", **self._cause, **counts}
+            self._number = self._logs.attempt = self._number + 1
+            self._pids = {}
+            self._journal.add(self._state("recovering", str(outcome)))
+            examine = outcome.kind != "death"  # which says nothing against links or storage
+
+    async def _try(self, examine: bool) -> tuple[Failure | dict[str, Any], bool]:
+        """One attempt's outcome, and whether it got as far as training."""
+        self._crew.fill(self._number)  # they start meanwhile
+        if examine and (failure := await self._preflight()):
+            return failure, False
+        request = self._order.request | {"attempt": self._number, "reported": dict(self._reported)}
+        function = f"{self._order.tasks}:train"
+        self._attempt = attempt = Attempt(self._crew, function, request, self._hear, self._logs)
+        self._pids = attempt.pids
+        watch = asyncio.create_task(self._crew.keep_watch())
+        try:
+            outcome = await attempt.run()
+        finally:
+            watch.cancel()
+            self._attempt = None
+        if isinstance(outcome, Failure) and not self._crew.lost:
+            await self._crew.roll_call()  # a rank's death is often the first news of its node's
+            outcome = blame(filter(None, [outcome, self._crew.loss()]))
+        return outcome, attempt.from_step is not None
+
+    async def _preflight(self) -> Failure | None:
+        """A broken link fails a new job. A recovering one knows that it worked, and waits."""
+        told = None
+        while faults := await self._crew.preflight():
+            details = " ".join(fault["detail"] for fault in faults)
+            if not self._cause or any(fault["name"] != "links" for fault in faults):
+                return Failure("preflight", f"Preflight failed. {details}")
+            await self._crew.roll_call()
+            if loss := self._crew.loss():
+                return loss
+            if details != told:
+                told = details
+                self._journal.add(self._state("recovering", f"It waits for a link. {details}"))
+            await asyncio.sleep(LINKS_S)
+        return None
+
+    def _hear(self, event: Event) -> None:
+        kind = event["type"]
+        if kind == "ready":
+            origin = {"from_step": event["from_step"]}
+            if self._cause:
+                self._journal.add({"type": "recovery", **self._cause, **origin})
+            event = self._state("running") | origin
+        elif kind in ("step", "eval") and event["step"] > self._reported[kind]:
+            self._reported[kind] = event["step"]
+            if kind == "step":
+                self._restarts = 0
+        self._journal.add(event)
+
+    def _state(self, state: str, reason: str | None = None) -> Event:
+        return {"type": "state", "state": state, "reason": reason, "attempt": self._number}
 
     async def _flush(self) -> None:
         if not self._logs.pending:

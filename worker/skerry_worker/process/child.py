@@ -23,12 +23,16 @@ Message = tuple[str, Any]
 | `line` | `(time, text)` of its standard output or error. |
 | `end` | `{"result": ...}`, or `{"failure": {"kind", "message"}}`. |
 
-A failure's kind is `input` (with a `field`), `peer`, `exception` or `death`.
+A failure's kind is `input` (with a `field`), `peer`, `environment`, `exception`, `death`, or
+`dismissed` after `kill`.
 """
 
 
 class Child:
-    """Calls `function(request, emit)`, named as `module:name`. It dies with this process."""
+    """Calls `function(request, emit)`, named as `module:name`. It dies with this process.
+
+    A function that takes `orders` as well gets a queue of what `tell` is given.
+    """
 
     def __init__(
         self, server: str, function: str, request: Any, environment: Mapping[str, str]
@@ -36,6 +40,11 @@ class Child:
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._outcome: dict[str, Any] = {}
         self._numbers: list[int] = []
+        self._dismissed = False
+        self._sending = threading.Lock()
+        self.ended = threading.Event()
+        self.phase = "starting"
+        """By its last heartbeat."""
         self._control = socket.socket(socket.AF_UNIX)
         self._channel, far_channel = socket.socketpair()
         self._output, far_output = socket.socketpair()
@@ -43,7 +52,12 @@ class Child:
             self._control.connect(server)
             socket.send_fds(self._control, [b"!"], [far_channel.fileno(), far_output.fileno()])
         order = {"function": function, "request": request, "environment": dict(environment)}
+        self._sending.acquire()  # until the request has gone, which must be first
         threading.Thread(target=self._pump, args=[json.dumps(order)], daemon=True).start()
+
+    @property
+    def pid(self) -> int | None:
+        return self._numbers[0] if self._numbers else None
 
     def take(self, timeout: float) -> list[Message]:
         """What has arrived, after waiting up to `timeout` for the first of it."""
@@ -67,13 +81,19 @@ class Child:
         finally:
             self.kill()
 
+    def tell(self, order: str) -> None:
+        with self._sending, suppress(OSError):
+            self._channel.sendall(order.encode() + b"\n")
+
     def kill(self) -> None:
+        self._dismissed = True
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
 
     def _pump(self, order: str) -> None:
         with suppress(OSError):
             self._channel.sendall(order.encode() + b"\n")
+        self._sending.release()
         readers = {
             self._control: self._read_number,
             self._channel: self._read_message,
@@ -101,7 +121,10 @@ class Child:
             self._read_line(partial[self._output])
         for source in readers:
             source.close()
+        if self._dismissed and not self._outcome:
+            self._outcome = {"failure": {"kind": "dismissed", "message": "it did not stop in time"}}
         self._inbox.put(("end", self._outcome or _death(self._cause_of_death())))
+        self.ended.set()
 
     def _read_number(self, line: bytes) -> None:
         if not self._numbers:
@@ -111,6 +134,8 @@ class Child:
     def _read_message(self, line: bytes) -> None:
         kind, body = json.loads(line)
         if kind == "event":
+            if body.get("type") == "heartbeat":
+                self.phase = body["phase"]
             self._inbox.put((kind, body))
         else:
             self._outcome = {kind: body}

@@ -26,6 +26,7 @@ class ForkServer:
                 stdin=subprocess.PIPE,
                 pass_fds=[descriptor],
                 env=os.environ | environment,
+                start_new_session=True,  # Ray kills a dead owner's group, and ranks should go on
             )
 
     @property

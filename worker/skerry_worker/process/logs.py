@@ -3,8 +3,11 @@
 import json
 import threading
 import time
+from itertools import groupby
 
 VERSION = 1
+
+Line = tuple[int, float, str]
 
 
 class LogWriter:
@@ -13,25 +16,27 @@ class LogWriter:
     def __init__(self, folder: str, attempt: int) -> None:
         self.folder = folder
         self.attempt = attempt
-        self.pending: list[tuple[int, float, str]] = []
+        self.pending: list[tuple[int, Line]] = []
         self._stamp = 0
         self._writing = threading.Lock()
 
     def add(self, rank: int, when: float, text: str) -> None:
-        self.pending.append((rank, when, text))
+        self.pending.append((self.attempt, (rank, when, text)))
 
     def flush(self) -> None:
         """Lines stay pending if this raises. Another thread may add lines meanwhile."""
+        with self._writing:
+            for attempt, entries in groupby(self.pending[:], key=lambda entry: entry[0]):
+                self._write(attempt, lines := [line for _, line in entries])
+                del self.pending[: len(lines)]
+
+    def _write(self, attempt: int, lines: list[Line]) -> None:
         import fsspec  # most jobs start without printing, and need not wait for this
 
-        with self._writing:
-            if not (lines := self.pending[:]):
-                return
-            self._stamp = max(self._stamp + 1, time.time_ns())
-            files, folder = fsspec.url_to_fs(self.folder)
-            path = f"{folder}/{self.attempt:06}-{self._stamp}.json"
-            document = {"version": VERSION, "attempt": self.attempt, "lines": lines}
-            files.makedirs(folder, exist_ok=True)
-            files.pipe_file(f"{path}.part", json.dumps(document).encode())
-            files.mv(f"{path}.part", path)
-            del self.pending[: len(lines)]
+        self._stamp = max(self._stamp + 1, time.time_ns())
+        files, folder = fsspec.url_to_fs(self.folder)
+        path = f"{folder}/{attempt:06}-{self._stamp}.json"
+        document = {"version": VERSION, "attempt": attempt, "lines": lines}
+        files.makedirs(folder, exist_ok=True)
+        files.pipe_file(f"{path}.part", json.dumps(document).encode())
+        files.mv(f"{path}.part", path)

@@ -53,17 +53,19 @@ class Server:
         self.signals, self.wakeup = socket.socketpair()
 
     def serve(self) -> None:
-        """Returns when the owner closes standard input."""
+        """Returns once the owner has closed standard input, and the last child has ended."""
         self.wakeup.setblocking(False)
         signal.set_wakeup_fd(self.wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for source in (sys.stdin, self.listener, self.signals):
             self.selector.register(source, selectors.EVENT_READ)
-        while True:
+        owned = True
+        while owned or self.clients:
             key, _ = self.selector.select()[0]
             if key.fileobj is sys.stdin:
-                return
-            if key.fileobj is self.listener:
+                self.selector.unregister(sys.stdin)
+                owned = False
+            elif key.fileobj is self.listener:
                 self._accept()
             elif key.fileobj is self.signals:
                 self.signals.recv(4096)
@@ -150,6 +152,4 @@ if __name__ == "__main__":
     if not server.warm:
         print("This process cannot be forked, so each task starts a fresh interpreter.")
     server.serve()
-    for child in server.clients:
-        _kill_group(child)
     os._exit(0)  # unloading torch takes a second
