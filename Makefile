@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-all test-gpu
+.PHONY: install demo lint test test-all test-gpu check-nccl
 
 install: .venv/installed
 
@@ -29,3 +29,10 @@ test-all: lint
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# Needs no GPU, but several GB for a CUDA build of torch.
+CUDA_TORCH ?= torch==2.14.1
+check-nccl:
+	$(PYTHON) -m venv build/cuda
+	build/cuda/bin/pip install '$(CUDA_TORCH)' numpy pytest pytest-timeout
+	PYTHONPATH=worker build/cuda/bin/pytest --noconftest -m gpu tests/runtime/test_nccl_options.py

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from skerry_worker import tasks
-from skerry_worker.bootstrap.cuda import nccl_options
 from tests.runtime.lab import Lab
 from tests.runtime.models import FAMILIES, tiny
 
@@ -34,14 +33,6 @@ def on_gpus(request, emit, count, memory_share=1.0):
 def train(lab, blocks=None, memory_share=1.0, **sections):
     body = partial(on_gpus, count=torch.cuda.device_count(), memory_share=memory_share)
     return lab.train(body, blocks, network={"in_block": "Socket"}, **sections)
-
-
-def test_each_group_gets_fresh_options_that_name_its_network():
-    """Needs a CUDA build of torch, but no GPU: `make check-nccl`."""
-    fabric, sockets, unnamed = map(nccl_options, ["IB", "Socket", "auto"])
-    assert (fabric.config.net_name, sockets.config.net_name) == ("IB", "Socket")
-    assert unnamed.config.net_name is None
-    assert torch.cuda.nccl.version() >= (2, 17, 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
