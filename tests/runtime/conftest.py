@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from tests.runtime.lab import Lab
+pytest.register_assert_rewrite("tests.runtime.lab")
+
+from tests.runtime.lab import Lab  # noqa: E402
 
 
 @pytest.fixture(scope="session")

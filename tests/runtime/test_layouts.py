@@ -51,6 +51,13 @@ def test_a_tensor_group_that_spans_blocks_still_lines_up_its_shards(lab):
     lab.assert_reference(run)
 
 
+def test_pipelines_keep_one_order_when_only_some_of_them_cross_blocks(lab):
+    run = lab.train(blocks=[3, 1], parallel={"tensor": 2, "pipeline": 2})
+    groups = run.job["plan"]["groups"]
+    assert [g["crosses_blocks"] for g in groups if g["kind"] == "pipeline"] == [False, True]
+    lab.assert_reference(run)
+
+
 def test_tensor_pipeline_and_sequence_together(lab):
     run = lab.train(
         blocks=[4, 4],

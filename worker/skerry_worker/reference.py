@@ -41,7 +41,7 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
     """Without dropout, in fp32."""
     model, samples = initial_model(spec, storage).eval(), Samples(dataset, storage)
     adam, size, steps = spec["optimizer"], spec["train"]["global_batch_size"], dataset["steps"]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim >= 2]},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]

@@ -18,7 +18,7 @@ from skerry_worker.errors import InputError
 
 def nccl_options(network: str) -> Any:
     """Fresh for each group: torch writes the group's ranks into them."""
-    options = dist.ProcessGroupNCCL.Options()
+    options: Any = dist.ProcessGroupNCCL.Options()
     options.is_high_priority_stream = True
     if network != "auto":
         options.config.net_name = network

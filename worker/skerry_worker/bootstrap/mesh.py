@@ -80,6 +80,10 @@ class Mesh:
                 self.backend.open(planned)
         self._connected = True
 
+    def own_store(self, prefix: str) -> dist.Store:
+        """On a connection of its own, since a wait on the store holds up its other users."""
+        return dist.PrefixStore(prefix, self.store.clone())  # type: ignore[attr-defined]
+
     def barrier(self) -> None:
         self.world.all_reduce(torch.zeros(self.world.size))
 
@@ -126,7 +130,8 @@ class Mesh:
 
         def run() -> None:
             try:
-                done.set_result(task())
+                task()
+                done.set_result(None)
             except BaseException as error:
                 done.set_exception(error)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -44,7 +45,7 @@ class Keeper:
         for folder, committed in world.from_first(self._candidates):
             index, damage = None, None
             try:
-                if not committed and (damage := world.from_first(lambda f=folder: _index(f))):
+                if not committed and (damage := world.from_first(partial(_index, folder))):
                     raise DamageError(damage)
                 index = folder.read_index()
                 self.shards.load(folder, index)
@@ -105,7 +106,7 @@ class Keeper:
         except Exception as error:  # each file system has errors of its own
             fault = f"rank {self.mesh.rank} on {self.mesh.place['node']}: {error}"
         records.clear()
-        store = dist.PrefixStore(folder.name, self.mesh.store.clone())
+        store = self.mesh.own_store(folder.name)
         store.set(str(self.mesh.rank), fault)
         if self.mesh.rank > 0:
             return None

@@ -58,7 +58,7 @@ def _of_family(model: Any, family: Family) -> dict[str, int]:
         for name, axes in inputs.items():
             for axis in axes:
                 counts[axis] += (
-                    _count(getattr(block, name)) * sizes[axis] // sum(map(sizes.get, axes))
+                    _count(getattr(block, name)) * sizes[axis] // sum(sizes[a] for a in axes)
                 )
     table = family.position_table
     return {

@@ -21,6 +21,9 @@ class Pipeline:
     stages: Mapping[int, Stage]
     """This rank's, by their index in the whole model."""
     group: Group
+    slow_link: bool
+    """Whether any of the job's pipelines crosses blocks. Its tensor and sequence groups tie them
+    together, so all must follow one timetable."""
     hidden_size: int
     dtype: torch.dtype
     last_backward: Callable[[], AbstractContextManager[None]]
@@ -30,7 +33,7 @@ class Pipeline:
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.group.size, self.group.size * len(self.stages), self.group.crosses_blocks)
+        return Shape(self.group.size, self.group.size * len(self.stages), self.slow_link)
 
     def run(self, microbatches: Sequence[Microbatch], training: bool) -> list[Tensor]:
         """Returns each microbatch's loss on the last stage's rank, and none on the others."""

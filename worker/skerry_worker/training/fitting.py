@@ -53,10 +53,11 @@ class Fitter:
 
     def _arm(self) -> None:
         self._aborting = threading.Event()
-        self._store = dist.PrefixStore(f"memory-{self.mesh.generation}", self.mesh.store)
+        name = f"memory-{self.mesh.generation}"
+        self._store = dist.PrefixStore(name, self.mesh.store)
         self._watcher = None
         if self.may_halve and self.trainer.batches.size > 1:
-            own_connection = self._store.clone()
+            own_connection = self.mesh.own_store(name)
             self._watcher = threading.Thread(target=self._watch, args=[own_connection], daemon=True)
             self._watcher.start()
 

@@ -67,7 +67,7 @@ class Loop:
 
     def _resume(self) -> None:
         saved = self.keeper.restore()
-        self.trainer.begin(saved and (saved["step"], saved["updates"]))
+        self.trainer.begin((saved["step"], saved["updates"]) if saved else None)
         self.vitals.step = self.trainer.steps_done or 0
         self.mesh.barrier()
         self.reporter.send({"type": "ready", "from_step": self.vitals.step})

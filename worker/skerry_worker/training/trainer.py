@@ -53,6 +53,7 @@ class Trainer:
         self.pipeline = Pipeline(
             self.model.stages,
             mesh.pipeline,
+            any(g["kind"] == "pipeline" and g["crosses_blocks"] for g in job["plan"]["groups"]),
             self.model.hidden_size,
             self.optimizer.settings.dtype,
             self.optimizer.last_backward,
