@@ -9,7 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt editables hatchling
-	$(BIN)/pip install -c constraints.txt --no-build-isolation -e '.[service,worker,dev]'
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e '.[service,worker,s3,dev]'
 	touch $@
 
 demo: install

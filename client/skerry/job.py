@@ -44,10 +44,11 @@ class JobInfo(Response):
     """With every default filled in."""
     plan: Plan | None = None
     step: int = 0
+    """The last step done. It goes back when the job falls back on a checkpoint."""
     steps: int | None = None
     """The job's length; null until the data is read, where the spec gives epochs."""
     attempt: int = 0
-    """1 from the first start."""
+    """Counts the starts: the first, and each after a fault, a pause or a preemption."""
     workers: list[Worker] = []
     warnings: list[str] = []
     created_at: datetime

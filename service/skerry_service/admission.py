@@ -10,7 +10,7 @@ from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict
 from skerry_service.planning import Shortage, idle, plan
-from skerry_service.scheduling.scheduler import PREPARING
+from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.sources import Sources
 
 
@@ -31,10 +31,10 @@ class Admission:
             raise SpecError([*faults, *self._sources.check(document)[0]])
         return spec
 
-    def admit(self, spec: JobSpec) -> str:
+    def admit(self, spec: JobSpec, *, has_data: bool = False) -> str:
         """Raise `SpecError` if the job can never run as written. Otherwise, why it first waits."""
-        faults, _ = self._sources.check(spec.model_dump(mode="json"))
-        reason = PREPARING
+        faults, _ = self._check(spec, has_data)
+        reason = "It is about to be placed." if has_data else PREPARING
         if not any(fault.field.startswith("model.") for fault in faults):
             try:
                 plan(spec, self._cluster.probe(spec), idle(self._cluster.info().nodes))
@@ -46,8 +46,8 @@ class Admission:
             raise SpecError(faults)
         return reason
 
-    def uploads(self, spec: JobSpec) -> set[str]:
-        faults, uploads = self._sources.check(spec.model_dump(mode="json"))
+    def uploads(self, spec: JobSpec, *, has_data: bool = False) -> set[str]:
+        faults, uploads = self._check(spec, has_data)
         if faults:
             raise SpecError(faults)
         return uploads
@@ -67,3 +67,7 @@ class Admission:
             "The job would have to wait for devices. This is its plan on an idle cluster."
         )
         return later
+
+    def _check(self, spec: JobSpec, has_data: bool) -> tuple[list[Fault], set[str]]:
+        """A job whose data is in the token cache never reads its files again."""
+        return self._sources.check(spec.model_dump(exclude={"data"} if has_data else None))

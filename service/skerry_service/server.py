@@ -118,7 +118,7 @@ def _running(options: _Options) -> Iterator[Server]:
         scheduler = Scheduler(store, cluster)
         scheduler.start()
         own_ray = options.ray_address is None
-        stack.callback(lambda: scheduler.stop(end_jobs=own_ray and database.renew_lease()))
+        stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
         admission = Admission(cluster, Sources(storage, roots))
         service = Service(store, feed, storage, cluster, admission, scheduler)
         stack.enter_context(_http(service, token, listener))

@@ -2,9 +2,12 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
+from skerry.faults import SpecError
 from skerry.job import Artifact, JobState
 from skerry.spec import JobSpec
+from skerry.spec.changes import apply_changes
 from skerry_service.admission import Admission
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict, NotFound
@@ -12,6 +15,7 @@ from skerry_service.feed import Feed
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
+from skerry_service.store.lifecycle import check_resumable, steps_under
 from skerry_service.store.transitions import FINISHED
 
 
@@ -25,6 +29,8 @@ class Service:
     scheduler: Scheduler
     _uploads: threading.Lock = field(default_factory=threading.Lock)
     """Keeps an upload from being deleted between its check and the making of its job."""
+    _resting: threading.Lock = field(default_factory=threading.Lock)
+    """Keeps a job from being resumed while its files are deleted."""
 
     def submit(self, spec: JobSpec, key: str | None) -> Job:
         if earlier := self.store.with_key(key, spec):
@@ -43,12 +49,39 @@ class Service:
         self.scheduler.wake()
         return job
 
-    def delete(self, job_id: str) -> None:
+    def pause(self, job_id: str) -> Job:
+        """Begin to pause. The job says so once it has saved and its devices are free."""
+        job = self.store.head_for(job_id, JobState.PAUSED, save=True)
+        if job.state in FINISHED:
+            raise Conflict(f"Job {job.id} has ended as {job.state}, so there is nothing to pause.")
+        self.scheduler.wake()
+        return job
+
+    def resume(self, job_id: str, changes: Any) -> Job:
+        """Queue a paused, failed or cancelled job again. A refusal leaves it as it was."""
         job = self.store.get(job_id)
-        if job.state not in FINISHED:
-            raise Conflict(f"Job {job.id} is {job.state}. Cancel it first.")
-        self.storage.delete_job(job.id)
-        self.store.delete(job.id)
+        check_resumable(job)
+        spec, warnings = apply_changes(job.spec, changes)
+        if (steps := steps_under(spec, job)) and steps < job.step:
+            raise SpecError.at(
+                "train.steps" if spec.train.steps else "train.epochs",
+                f"the job would end at step {steps}, and has done {job.step}. Make it longer.",
+            )
+        has_data = job.dataset is not None
+        reason = self.admission.admit(spec, has_data=has_data)
+        with self._resting, self._uploads:
+            self.admission.uploads(spec, has_data=has_data)
+            job = self.store.resume(job.id, spec, reason, warnings)
+        self.scheduler.wake()
+        return job
+
+    def delete(self, job_id: str) -> None:
+        with self._resting:
+            job = self.store.get(job_id)
+            if job.state not in FINISHED:
+                raise Conflict(f"Job {job.id} is {job.state}. Cancel it first.")
+            self.storage.delete_job(job.id)
+            self.store.delete(job.id)
 
     def delete_upload(self, sha256: str) -> None:
         with self._uploads:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from skerry.cli import main
+from skerry.cli.kept import KeptRun
 from tests.client.specs import never_starts, tiny
 
 
@@ -31,15 +32,29 @@ def saved(spec):
     return "job.json"
 
 
-def test_a_job_is_submitted_shown_cancelled_and_removed(skerry, corpus):
+def test_a_job_is_submitted_shown_paused_resumed_cancelled_and_removed(skerry, corpus):
     job_id = skerry("submit", saved(never_starts(corpus)), "--set", "optimizer.lr=3e-4").out.strip()
     assert json.loads(skerry("show", job_id, "--json").out)["spec"]["optimizer"]["lr"] == 3e-4
     assert json.loads(skerry("ls", "--state", "queued", "--json").out)[0]["id"] == job_id
     assert "queued" in skerry("download", job_id, status=1).err
+    assert skerry("pause", job_id).out == f"{job_id} paused at step 0\n"
+    assert skerry("resume", job_id, "--set", "data.seq_len=8", status=2).err.startswith("data.seq")
+    resumed = json.loads(skerry("resume", job_id, "--set", "name=again", "--json").out)
+    assert (resumed["state"], resumed["name"]) == ("queued", "again")
     assert skerry("cancel", job_id).out == f"{job_id} cancelled\n"
     skerry("watch", job_id, status=1)
     skerry("rm", job_id)
     assert job_id in skerry("show", job_id, status=2).err
+
+
+def test_rm_discards_a_kept_run_unless_it_is_being_run(skerry, failed, monkeypatch, tmp_path):
+    monkeypatch.setenv("SKERRY_HOME", str(tmp_path / "home"))
+    with KeptRun.new() as kept:
+        kept.note(failed, tmp_path)
+        assert "is being run" in skerry("rm", failed.id, status=2).err
+    assert kept.home.exists()
+    skerry("rm", failed.id)
+    assert not kept.home.exists()
 
 
 def test_submit_watch_prints_an_event_a_line_and_exits_1_if_the_job_fails(skerry):

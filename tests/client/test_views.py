@@ -6,7 +6,7 @@ from skerry import Job
 from skerry.cli.layout import draw_plan
 from skerry.cli.live import Progress
 from skerry.cli.terminal import duration, plain, size, terminal
-from skerry.events import EvalEvent, StepEvent
+from skerry.events import CheckpointEvent, EvalEvent, RecoveryEvent, StepEvent
 from skerry_service.planning import plan
 from tests.planning.cases import LLAMA_8B, SMALL, cluster, job
 
@@ -42,6 +42,27 @@ def test_the_live_view_paces_by_the_steps_after_the_first():
         "held-out loss 4.5000 from 5.5000 at step 0",
         "throughput 1,500 tokens/s",
     ]
+
+
+def test_the_live_view_follows_a_fall_back_and_counts_the_steps_redone():
+    now = datetime.now(UTC)
+    progress = Progress(Job(id="a", name="a", state="running", spec={}, steps=9, created_at=now))
+    lines = []
+    for event in (
+        step(1, 5.0, 1),
+        CheckpointEvent(step=1),
+        *(step(number, 9.0, 1) for number in (2, 3)),
+        RecoveryEvent(cause="Rank 1 died.", from_step=1),
+        *(step(number, 4.0, 1) for number in (2, 3, 4)),
+    ):
+        progress.update(event)
+        lines.append(str(progress.line(event)))
+    assert lines[1] == "checkpoint at step 1"
+    assert lines[4] == "recovered from step 1, 2 steps to redo: Rank 1 died."
+    assert [index for index, line in enumerate(lines) if line.endswith("redone")] == [5, 6]
+    *_, loss, _, saved, recoveries = drawn(progress)
+    assert (loss, saved) == ("loss 4.0000 █▁▁▁", "checkpoint step 1")
+    assert recoveries == "recoveries 1, 2 steps redone"
 
 
 def test_a_plan_shows_ranks_by_block_and_each_groups_network():

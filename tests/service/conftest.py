@@ -8,6 +8,7 @@ import pytest
 
 from skerry_service.store import Store, open_database
 from tests.service.jobs import Jobs
+from tests.service.process import missing
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +18,7 @@ def postgres():
 
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), shutil.which("initdb")][0]
     if not found:
-        pytest.skip("PostgreSQL is not installed")
+        missing("PostgreSQL is not installed: apt-get install postgresql")
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
 
     with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +41,7 @@ def postgres():
         run("pg_ctl", "-m", "immediate", "stop")
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.exhaustive)])
+@pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/skerry.db"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
+from itertools import groupby
 
 import httpx
 
@@ -66,6 +67,18 @@ class Jobs:
     def cancel(self, job_id):
         return self.api.post(f"/jobs/{job_id}/cancel").raise_for_status().json()
 
+    def pause(self, job_id):
+        self.api.post(f"/jobs/{job_id}/pause").raise_for_status()
+        return self.until(job_id, lambda job: job["state"] == "paused")
+
+    def resume(self, job_id, **changes):
+        response = self.api.post(f"/jobs/{job_id}/resume", json=changes or None)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def metrics(self, job_id):
+        return self.api.get(f"/jobs/{job_id}/metrics", params={"limit": 10_000}).json()["items"]
+
     def events(self, job_id, after=None):
         headers = {} if after is None else {"Last-Event-ID": str(after)}
         with self.api.stream("GET", f"/jobs/{job_id}/events", headers=headers) as response:
@@ -100,3 +113,16 @@ def problem(response, status):
 
 def faults(response):
     return {fault["field"]: fault["message"] for fault in problem(response, 422)["errors"]}
+
+
+def states(events):
+    """In order, without the repeats that come with a new reason."""
+    return [state for state, _ in groupby(e["state"] for e in events if e["type"] == "state")]
+
+
+def assert_unbroken(events):
+    """No event, and no step, is missing or there twice."""
+    *events, _ = events
+    steps = [event["step"] for event in events if event["type"] == "step"]
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
+    assert steps == list(range(1, len(steps) + 1))

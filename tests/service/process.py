@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import httpx
 import psutil
+import pytest
 
 
 def eventually(condition, timeout=90):
@@ -19,6 +20,11 @@ def eventually(condition, timeout=90):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(0.05)
     return value
+
+
+def missing(reason):
+    """Skips a test that lacks a program. In CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class ServerProcess:

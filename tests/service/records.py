@@ -5,6 +5,7 @@ from tests.planning.cases import SMALL, cluster, job
 
 SPEC = job()
 PLAN = plan(SPEC, SMALL, cluster([1]))
+DATASET = dict.fromkeys(["documents", "tokens", "samples", "eval_samples", "steps"], 1)
 RUNNING = {"type": "state", "state": "running"}
 SUCCEEDED = {"type": "state", "state": "succeeded"}
 

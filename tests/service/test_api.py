@@ -17,6 +17,10 @@ ABSENT = "0" * 64
 def test_every_route_under_v1_needs_the_token(service):
     with httpx.Client(base_url=service.url, trust_env=False) as stranger:
         assert stranger.get("/healthz").status_code == stranger.get("/docs").status_code == 200
+        parts = re.findall(r'(?:src|href)="([^"]+)"', stranger.get("/docs").text)
+        assert parts and all(
+            part.startswith("/") and stranger.get(part).is_success for part in parts
+        )
         paths = stranger.get("/openapi.json").json()["paths"]
         routes = [(m, path) for path in paths for m in paths[path] if path.startswith("/v1/")]
         assert len(routes) >= 16

@@ -54,7 +54,6 @@ def test_the_lease_of_a_killed_server_is_free(database_url):
     eventually(lambda: refusal(database_url) is None, timeout=10)
 
 
-@pytest.mark.exhaustive
 def test_a_server_whose_connection_broke_learns_that_another_has_the_lease(postgres):
     url = postgres()
     with open_database(url) as first:

@@ -9,12 +9,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.service.jobs import ENDLESS, MODEL, TEXT, Jobs, problem
+from tests.service.jobs import ENDLESS, MODEL, TEXT, Jobs, problem, states
 from tests.service.process import alive
-
-
-def states(events):
-    return [event["state"] for event in events if event["type"] == "state"]
 
 
 def processes(job):
@@ -35,7 +31,7 @@ def test_events_tell_a_jobs_story_in_order(done):
     job, (*events, end) = done
     assert (job["state"], job["step"], job["steps"], job["attempt"]) == ("succeeded", 5, 5, 1)
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
-    assert [event["type"] for event in events if event["type"] != "warning"] == [
+    assert [e["type"] for e in events if e["type"] not in ("warning", "checkpoint")] == [
         *("state", "data", "plan", "state", "state", "eval"),
         *["step"] * 5,
         *("eval", "state"),
@@ -93,7 +89,7 @@ def test_two_jobs_run_at_once_with_their_own_settings_and_a_huge_one_blocks_neit
 
 
 def test_waiting_jobs_know_their_place_and_can_be_cancelled_queued_or_starting(jobs):
-    holder = jobs.submit(ENDLESS)
+    holder = jobs.submit(ENDLESS, priority=1)
     jobs.training(holder)
     low, high = jobs.submit(ENDLESS, 8), jobs.submit(ENDLESS, 8, priority=1)
     reason = jobs.until(low, lambda job: "Place 2" in job["reason"])["reason"]

@@ -2,19 +2,13 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry_service.planning import plan
-from skerry_service.scheduling.queue import (
-    MAX_OVERTAKEN,
-    Refuse,
-    Running,
-    Start,
-    Wait,
-    Waiting,
-    decide,
-)
+from skerry_service.scheduling.claims import Running, Waiting
+from skerry_service.scheduling.queue import MAX_OVERTAKEN, Preempt, Start, Wait, decide
 from tests.planning.cases import LLAMA_70B, SMALL, cluster, job
 
 SLOTS = 4
@@ -26,13 +20,18 @@ def waiting(number, workers, steps=10, priority=0, overtaken=0, shape=SMALL, dev
     return Waiting(f"j{number}", priority, number, steps, overtaken, place)
 
 
-def running(workers, steps):
-    return Running(plan(job(workers=workers), SMALL, cluster([SLOTS])), steps)
+def running(workers, steps=LONG, priority=0, number=0, nodes=None, leaving=False):
+    placed = plan(job(workers=workers), SMALL, nodes or cluster([8]))
+    return Running(f"r{number}", priority, number, steps, placed, leaving)
 
 
-def decisions(queue, busy=()):
-    free = SLOTS - sum(len(run.plan.ranks) for run in busy)
-    return list(decide(queue, busy, cluster([(free, SLOTS)])))
+def decisions(queue, busy=(), slots=SLOTS):
+    free = slots - sum(len(run.plan.ranks) for run in busy)
+    return list(decide(queue, busy, cluster([(free, slots)])))
+
+
+def preempted(queue, busy, slots=8):
+    return sorted(d.id for d in decisions(queue, busy, slots) if isinstance(d, Preempt))
 
 
 def starts(queue, busy=()):
@@ -74,15 +73,60 @@ def test_devices_are_not_kept_for_a_job_that_waits_on_other_users_of_the_cluster
 
 def test_a_wait_for_gpus_holds_up_no_job_on_cpus():
     [node] = cluster([2], gpu_gib=80)
-    busy = [Running(plan(job(), SMALL, [node]), 10)]
+    busy = [running(1, 10, nodes=[node])]
     node = node.model_copy(update={"free_gpus": 1, "cpus": 8, "free_cpus": 8})
     queue = [waiting(1, 2, overtaken=MAX_OVERTAKEN), waiting(2, 1, LONG, device="cpu")]
     assert [type(decision) for decision in decide(queue, busy, [node])] == [Wait, Start]
 
 
-def test_a_job_that_can_no_longer_fit_in_memory_is_refused():
-    [decision] = decide([waiting(1, 1, shape=LLAMA_70B)], [], cluster([4], host_gib=1))
-    assert isinstance(decision, Refuse) and "memory" in decision.reason
+def test_a_job_that_no_longer_fits_in_memory_waits_for_its_nodes_and_blocks_nobody():
+    queue = [waiting(1, 1, shape=LLAMA_70B), waiting(2, 4, LONG)]
+    large, small = decide(queue, [], cluster([4], host_gib=16))
+    assert "memory" in large.reason and isinstance(small, Start)
+
+
+def test_a_recovering_job_goes_first_but_keeps_nothing_from_a_higher_priority():
+    recovering = replace(waiting(9, 3, overtaken=MAX_OVERTAKEN), recovering=True)
+    assert starts([waiting(1, 3), waiting(2, 3, priority=1), recovering]) == ["j9"]
+    assert starts([waiting(1, 1), waiting(2, 1, priority=1), recovering], [running(2)]) == ["j2"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "busy", "expected"),
+    [
+        pytest.param(4, [(2, 0), (2, 0), (4, 1)], ["r2"], id="fewest"),
+        pytest.param(2, [(2, 1), (4, 0), (2, 1)], ["r1"], id="lowest"),
+        pytest.param(2, [(4, 0), (2, 0), (2, 0)], ["r2"], id="youngest"),
+        pytest.param(5, [(4, 1), (1, 0), (3, 1)], ["r0", "r1"], id="lowest of the fewest"),
+        pytest.param(4, [(3, 0), (3, 0)], ["r1"], id="free devices count"),
+        pytest.param(6, [(4, 0), (4, 2)], [], id="not enough"),
+        pytest.param(9, [(8, 0)], [], id="larger than the cluster"),
+    ],
+)
+def test_who_yields_to_a_higher_priority(wanted, busy, expected):
+    busy = [running(size, priority=level, number=n) for n, (size, level) in enumerate(busy)]
+    assert preempted([waiting(9, wanted, priority=2)], busy) == expected
+
+
+def test_nobody_else_yields_or_starts_while_a_preempted_job_saves():
+    busy = [running(3, number=1, leaving=True), running(3, number=2)]
+    high, low = decisions([waiting(8, 5, priority=1), waiting(9, 1, steps=1)], busy, slots=8)
+    assert "are saving" in high.reason and isinstance(low, Wait)
+
+
+def test_two_urgent_jobs_do_not_count_on_the_same_devices():
+    busy = [running(4, number=1), running(4, number=2)]
+    assert preempted([waiting(8, 4, priority=1), waiting(9, 4, priority=1)], busy) == ["r1", "r2"]
+    assert preempted([waiting(8, 2, priority=1), waiting(9, 2, priority=1)], busy) == ["r2"]
+
+
+def test_a_job_in_a_block_that_would_not_do_is_left_alone():
+    nodes = cluster([3], [4])
+    busy = [running(3, number=3, nodes=nodes[:1])]
+    busy += [running(2, number=number, nodes=nodes[1:]) for number in (1, 2)]
+    place = partial(plan, job(workers=4, network={"placement": "require_one_block"}), SMALL)
+    made = decide([Waiting("j", 1, 9, 1, 0, place)], busy, cluster([(0, 3)], [(0, 4)]))
+    assert {d.id for d in made if isinstance(d, Preempt)} == {"r1", "r2"}
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -111,6 +155,6 @@ def test_a_large_job_starts_however_wrong_the_estimates_of_endless_small_ones(si
             if isinstance(decision, Start):
                 if decision.id == large.id:
                     return
-                busy.append(Running(decision.plan, 1000))
+                busy.append(Running(decision.id, 0, turn, 1000, decision.plan))
                 large = replace(large, overtaken=large.overtaken + 1)
     raise AssertionError("the large job starved")

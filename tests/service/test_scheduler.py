@@ -1,5 +1,6 @@
 """The loop's answers to what a real cluster cannot be made to do on cue."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager
@@ -9,12 +10,13 @@ import pytest
 from skerry.cluster import ClusterInfo
 from skerry.job import JobState
 from skerry_service.cluster import ClusterError, DevicesTaken, Report, SupervisorLost
-from skerry_service.scheduling.scheduler import PREPARING, Scheduler
+from skerry_service.scheduling import scheduler as scheduling_loop
+from skerry_service.scheduling.preparation import PREPARING
+from skerry_service.scheduling.scheduler import Scheduler
 from tests.planning.cases import SMALL, cluster, job
+from tests.service.jobs import states
 from tests.service.process import eventually
-from tests.service.records import started
-
-DATASET = dict.fromkeys(["documents", "tokens", "samples", "eval_samples", "steps"], 1)
+from tests.service.records import DATASET, PLAN, RUNNING, started
 
 
 class PretendCluster:
@@ -23,11 +25,13 @@ class PretendCluster:
     def __init__(self):
         self.slots, self.held, self.asked = 2, {}, None
         self.slow_data, self.slow_models, self.errors = {}, {}, {}
+        self.events, self.launches, self.unreachable = {}, [], []
+        self.saves = True
 
     def info(self):
         self._maybe_fail("info")
-        nodes = cluster([(self.slots - sum(self.held.values()), self.slots)])
-        return ClusterInfo(blocks=[], nodes=nodes, autoscaling=True)
+        nodes = cluster([(max(0, self.slots - sum(self.held.values())), self.slots)])
+        return ClusterInfo(blocks=[], nodes=nodes, autoscaling=True, unreachable=self.unreachable)
 
     def probe(self, spec, job_id):
         if gate := self.slow_models.get(job_id):
@@ -35,21 +39,33 @@ class PretendCluster:
         return SMALL
 
     def prepare(self, spec, job_id):
+        self._maybe_fail("prepare")
         if job_id in self.slow_data:
             self.slow_data[job_id] = killed = threading.Event()
             killed.wait(60)
             raise ClusterError("Killed.")
         return DATASET
 
-    def launch(self, job_id, name, attempt, spec, plan, dataset):
+    def launch(self, job_id, name, attempt, spec, plan, dataset, **recovery):
         self._maybe_fail("launch")
-        self.held[job_id] = len(plan.ranks)
+        self.held[job_id], self.events[job_id] = len(plan.ranks), [RUNNING]
+        self.launches.append({"attempt": attempt, **recovery})
 
     def poll(self, job_id, after, timeout):
         time.sleep(0.01)
+        self._maybe_fail("poll")
         if job_id not in self.held:
             raise SupervisorLost
-        return Report([(1, {"type": "state", "state": "running"})], [])
+        return Report(list(enumerate(self.events.setdefault(job_id, [RUNNING]), 1))[after:], [])
+
+    def pause(self, job_id):
+        if self.saves:
+            self.events.setdefault(job_id, [RUNNING]).append({"type": "state", "state": "paused"})
+
+    def lose_slots(self, job_id, count):
+        self.slots -= count
+        self.unreachable = [node.model_copy(update={"block": "b"}) for node in cluster([count])]
+        self.events[job_id].append({"type": "displaced", "cause": "Gone", "rank": 1, "restarts": 0})
 
     def release(self, job_id):
         self.held.pop(job_id, None)
@@ -68,7 +84,13 @@ class PretendCluster:
 
 
 @pytest.fixture
-def ray():
+def database_url(tmp_path):
+    return f"sqlite:///{tmp_path}/skerry.db"
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.05)
     return PretendCluster()
 
 
@@ -79,11 +101,16 @@ def scheduling(store, ray):
     try:
         yield scheduler
     finally:
-        scheduler.stop(end_jobs=False)
+        scheduler.stop(pause_jobs=False)
 
 
-def queue(store, workers=1, priority=0):
-    return store.create(job(workers=workers, resources={"priority": priority}), PREPARING).id
+def queue(store, workers=1, priority=0, **sections):
+    spec = job(workers=workers, resources={"priority": priority}, **sections)
+    return store.create(spec, PREPARING).id
+
+
+def story(store, job_id):
+    return states(json.loads(event.json) for event in store.events(job_id, 0, 1000)[1])
 
 
 def reach(store, job_id, state):
@@ -114,7 +141,11 @@ def test_slow_data_holds_up_nobody_and_cancel_stops_its_preparation(store, ray):
 
 @pytest.mark.parametrize(
     ("call", "error", "reason"),
-    [("launch", DevicesTaken("Taken."), "Taken."), ("info", ClusterError(), "Ray does not answer")],
+    [
+        ("launch", DevicesTaken("Taken."), "Taken."),
+        ("info", ClusterError(), "Ray does not answer"),
+        ("prepare", ClusterError(), "once Ray answers"),
+    ],
 )
 def test_a_job_that_cannot_be_placed_just_now_says_why_and_starts_later(
     store, ray, call, error, reason
@@ -148,3 +179,99 @@ def test_a_restart_keeps_the_queues_order(store, ray):
         eventually(lambda: store.get(third).dataset)
         gate.set()
         reach(store, first, "running")
+
+
+def test_a_launch_that_a_killed_server_began_is_adopted_if_ray_made_it_and_else_made_again(
+    store, ray
+):
+    made, lost = (queue(store, recovery={"max_restarts": 0}) for _ in range(2))
+    for job_id in (made, lost):
+        store.set_dataset(job_id, DATASET)
+        store.set_launching(job_id, PLAN)
+    ray.held[made] = 1
+    with scheduling(store, ray):
+        for job_id in (made, lost):
+            reach(store, job_id, "running")
+            assert store.get(job_id).attempt == 1
+    assert len(ray.launches) == 1
+
+
+def test_a_preemption_that_a_killed_server_began_is_finished_by_the_next(store, ray):
+    low, ray.saves = queue(store, workers=2), False
+    with scheduling(store, ray):
+        reach(store, low, "running")
+        high = queue(store, priority=1)
+        eventually(lambda: store.get(low).saving)
+    ray.saves = True
+    with scheduling(store, ray):
+        reach(store, high, "running")
+        eventually(lambda: "Place 1" in store.get(low).reason)
+        assert store.get(low).reason.startswith(f"It was preempted by {high}")
+        store.head_for(high, JobState.CANCELLED)
+        reach(store, low, "running")
+    assert story(store, low) == ["queued", "starting", "running"] * 2
+
+
+def test_an_auto_job_goes_on_with_the_workers_that_are_left_ahead_of_the_queue(store, ray):
+    ray.slots = 6
+    job_id = queue(store, workers=6, parallel={"tensor": 2})
+    with scheduling(store, ray):
+        reach(store, job_id, "running")
+        later = queue(store, workers=2)
+        eventually(lambda: "Place 1" in store.get(later).reason)
+        ray.lose_slots(job_id, 1)
+        eventually(lambda: story(store, job_id)[-2:] == ["recovering", "running"])
+    info = store.get(job_id).info()
+    assert (info.plan.parallel.data, info.attempt, store.get(later).state) == (2, 2, "queued")
+    assert any("4 of its 6 workers" in warning for warning in info.warnings)
+    assert (ray.launches[1]["restarts"], ray.launches[1]["cause"]["rank"]) == (1, 1)
+
+
+def test_a_fixed_job_waits_for_its_nodes_says_why_and_spends_one_restart(store, ray):
+    job_id = queue(store, workers=2, parallel={"data": 2}, recovery={"max_restarts": 1})
+    with scheduling(store, ray):
+        reach(store, job_id, "running")
+        ray.lose_slots(job_id, 1)
+        eventually(lambda: "the cluster has 1" in (store.get(job_id).reason or ""))
+        waiting = store.get(job_id)
+        assert (waiting.state, waiting.workers) == ("recovering", [])
+        assert waiting.reason.startswith("Gone. ") and "10.0.0.1 (block b)" in waiting.reason
+        ray.slots = 2
+        reach(store, job_id, "running")
+        del ray.held[job_id]
+        reach(store, job_id, "failed")
+    assert "recovery.max_restarts is 1" in store.get(job_id).reason
+
+
+def test_a_job_is_not_running_while_ray_is_silent_and_keeps_a_supervisor_that_lives(store, ray):
+    job_id = queue(store, recovery={"max_restarts": 0})
+    with scheduling(store, ray):
+        reach(store, job_id, "running")
+        ray.errors["poll"] = ClusterError()
+        reach(store, job_id, "recovering")
+        ray.errors.clear()
+        reach(store, job_id, "running")
+    assert len(ray.launches) == 1
+
+
+def test_after_a_lost_head_an_auto_job_gives_the_nodes_time_to_return(store, ray):
+    job_id = queue(store, workers=2)
+    with scheduling(store, ray):
+        reach(store, job_id, "running")
+        ray.slots, ray.held = 1, {}
+        eventually(lambda: "head was lost. The job needs 2" in (store.get(job_id).reason or ""))
+        ray.slots = 2
+        reach(store, job_id, "running")
+    assert ray.held == {job_id: 2}
+
+
+@pytest.mark.parametrize("state", [JobState.PAUSED, JobState.CANCELLED])
+def test_a_job_that_waits_to_recover_can_be_stopped(store, ray, state):
+    job_id = queue(store, parallel={"data": 2}, workers=2)
+    with scheduling(store, ray):
+        reach(store, job_id, "running")
+        ray.lose_slots(job_id, 1)
+        reach(store, job_id, "recovering")
+        store.head_for(job_id, state, save=state == "paused")
+        reach(store, job_id, state)
+    assert not ray.held

@@ -6,14 +6,14 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 
 from skerry_service.cluster.head import Head, credentials
 from skerry_service.server import StartError, embedded
-from skerry_service.store import Store, open_database
-from tests.service.jobs import ENDLESS, Jobs
-from tests.service.process import ServerProcess, alive, eventually
+from tests.service.jobs import ENDLESS, Jobs, assert_unbroken, problem
+from tests.service.process import ServerProcess
 
 
 @pytest.fixture
@@ -57,51 +57,52 @@ def test_a_data_root_must_be_a_folder(tmp_path):
         pass
 
 
-def test_a_job_outlives_a_killed_server_and_a_clean_stop_leaves_no_process(jobs):
+def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs):
     server = jobs.server
-    job_id = jobs.submit(ENDLESS)
+    job_id = jobs.submit(ENDLESS, priority=1, checkpoint={"every": 20})
     before = jobs.training(job_id)
     queued = jobs.submit(workers=2)
     server.stop(signal.SIGKILL)
     server.start()
-
     after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
     assert (after["state"], after["attempt"], after["workers"]) == ("running", 1, before["workers"])
-    jobs.cancel(job_id)
-    *events, _ = jobs.events(job_id)
-    steps = [event["step"] for event in events if event["type"] == "step"]
-    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
-    assert steps == list(range(1, len(steps) + 1))
+
+    # A frozen rank holds the pause open, so that the server dies in the middle of it.
+    rank = psutil.Process(after["workers"][0]["pid"])
+    rank.suspend()
+    with pytest.raises(httpx.ReadTimeout):
+        jobs.api.post(f"/jobs/{job_id}/pause", timeout=1)
+    assert "still stopping" in problem(jobs.api.post(f"/jobs/{job_id}/resume"), 409)["detail"]
+    server.stop(signal.SIGKILL)
+    rank.resume()
+    server.start()
+    paused = jobs.until(job_id, lambda job: job["state"] == "paused")
     assert jobs.finished(queued)["state"] == "succeeded"
 
-    job_id = jobs.submit(ENDLESS)
+    jobs.resume(job_id)
     stream = jobs.events(job_id)
-    next(event for event in stream if event["type"] == "step")
+    next(event for event in stream if event["type"] == "step" and event["step"] > paused["step"])
     assert server.stop(signal.SIGINT) == 0
     assert "end" not in {event["type"] for event in stream}
     assert server.descendants() == []
     assert "Traceback" not in server.log.read_text()
-    with open_database(f"sqlite:///{server.home}/skerry.db") as database:
-        job = Store(database.engine).get(job_id)
-    assert job.state == "failed" and "server was stopped" in job.reason
+    server.start()
+    stopped = jobs.get(job_id)
+    assert stopped["state"] == "paused" and "server was stopped" in stopped["reason"]
+    assert_unbroken(jobs.events(job_id))
 
-
-def test_a_lost_supervisor_and_then_a_lost_ray_each_fail_their_job(jobs):
-    job_id = jobs.submit(ENDLESS)
-    rank = psutil.Process(jobs.training(job_id)["workers"][0]["pid"])
-    named(jobs.server, "ray::Supervisor").kill()
-    job = jobs.finished(job_id)
-    assert job["state"] == "failed" and "supervisor" in job["reason"]
-    assert jobs.free_slots() == 2
-    eventually(lambda: not alive(rank))
-
-    job_id = jobs.submit(ENDLESS)
-    jobs.training(job_id)
-    named(jobs.server, "gcs_server").kill()
-    named(jobs.server, "raylet").kill()
-    job = jobs.finished(job_id)
-    assert job["state"] == "failed" and "Ray" in job["reason"]
-    assert jobs.server.stop() == 0 and jobs.server.descendants() == []
+    jobs.resume(job_id)
+    jobs.training(job_id, step=stopped["step"] + 1)
+    named(server, "gcs_server").kill()
+    named(server, "raylet").kill()
+    lost = jobs.until(job_id, lambda job: job["state"] == "recovering")
+    assert "Ray" in lost["reason"]
+    jobs.training(job_id, step=lost["step"] + 10)
+    last = jobs.pause(job_id)["step"]
+    [recovery] = [event for event in jobs.events(job_id) if event["type"] == "recovery"]
+    assert recovery["cause"] == "Ray's head was lost." and recovery["from_step"] >= stopped["step"]
+    assert [event["step"] for event in jobs.metrics(job_id)] == list(range(1, last + 1))
+    assert server.stop() == 0 and server.descendants() == []
 
 
 @pytest.fixture
@@ -114,7 +115,6 @@ def ray_address(tmp_path, monkeypatch):
     head.stop()
 
 
-@pytest.mark.exhaustive
 def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
     tmp_path, ray_address, postgres
 ):

@@ -7,7 +7,7 @@ import pytest
 from skerry.job import JobState
 from skerry_service.errors import Conflict, NotFound
 from tests.planning.cases import job
-from tests.service.records import PLAN, SPEC, SUCCEEDED, started, step
+from tests.service.records import DATASET, PLAN, SPEC, SUCCEEDED, started, step
 
 
 def stored(store, job_id):
@@ -100,3 +100,58 @@ def test_a_deleted_job_leaves_nothing_to_the_next(store):
     new = store.create(SPEC, "Waiting.", "key")
     assert new.number > old.number
     assert len(stored(store, new.id)) == 1
+
+
+def test_a_fall_back_takes_the_step_and_the_metrics_back(store):
+    job_id = started(store)
+    recovering = {"type": "state", "state": "recovering", "reason": "It died.", "attempt": 2}
+    recovery = {"type": "recovery", "cause": "It died.", "rank": 0, "from_step": 1}
+    job = store.relay(job_id, 1, enumerate([step(1), step(2), step(3), recovering, recovery], 2))
+    assert (job.state, job.step, job.attempt) == ("recovering", 1, 2)
+    assert [event.step for event in store.metrics(job_id, 0, 10)] == [1]
+
+
+def test_only_a_new_step_gives_a_job_its_restarts_back(store):
+    job_id = started(store)
+    job = store.relay(job_id, 1, [(2, step(1)), (3, step(2))])
+    for redone, expected in (2, 1), (3, 0), (3, 1), (3, 2), (3, 3):
+        store.lose(job_id, job.supervisor, "Lost.")
+        store.settle(job_id)
+        job = store.start(job_id, PLAN)
+        assert store.relay(job_id, job.supervisor, [(1, step(redone))]).restarts == expected
+    job = store.lose(job_id, job.supervisor, "Lost.")
+    assert job.next_state == "failed" and "recovery.max_restarts is 3" in job.next_reason
+
+
+@pytest.mark.parametrize(
+    ("asked", "last_word", "expected"),
+    [
+        (["queued"], "paused", "queued"),
+        (["queued", "paused"], "paused", "paused"),
+        (["paused", "queued"], "paused", "paused"),
+        (["paused", "cancelled"], "paused", "cancelled"),
+        (["cancelled", "paused"], "paused", "cancelled"),
+        (["paused"], "succeeded", "succeeded"),
+        (["queued"], "failed", "failed"),
+    ],
+)
+def test_an_end_goes_before_a_pause_and_that_before_a_preemption(store, asked, last_word, expected):
+    job_id = started(store)
+    for state in asked:
+        job = store.head_for(job_id, JobState(state), save=state != "cancelled")
+    assert job.ending == ("cancelled" in asked)
+    assert store.relay(job_id, 1, [(2, {"type": "state", "state": last_word})]).ending
+    store.settle(job_id)
+    assert store.get(job_id).state == expected
+
+
+def test_a_resumed_job_keeps_its_data_and_its_idempotency_key(store):
+    job_id = store.create(SPEC, "Waiting.", "key").id
+    store.set_dataset(job_id, DATASET | {"samples": 100})
+    store.head_for(job_id, JobState.CANCELLED)
+    store.settle(job_id)
+    longer = job(batch=10, train={"steps": None, "epochs": 1.1})
+    resumed = store.resume(job_id, longer, "Waiting.")
+    assert (resumed.state, resumed.steps, resumed.finished_at) == ("queued", 11, None)
+    assert resumed.dataset == DATASET | {"samples": 100, "steps": 11}
+    assert store.create(SPEC, "Waiting.", "key").id == job_id

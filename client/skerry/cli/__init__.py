@@ -30,6 +30,8 @@ for command in (
     jobs.watch,
     jobs.logs,
     jobs.cancel,
+    jobs.pause,
+    run.resume,
     jobs.download,
     jobs.rm,
     cluster.cluster,

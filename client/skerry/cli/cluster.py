@@ -3,8 +3,8 @@
 from typer import Exit
 
 from skerry.cli.options import Json
-from skerry.cli.terminal import plain, print_json, size, table, terminal, waiting
-from skerry.cluster import ClusterInfo, Devices, Node
+from skerry.cli.terminal import plain, print_json, size, table, terminal, waiting, warning_text
+from skerry.cluster import DEFAULT_BLOCK, ClusterInfo, Devices, Node
 from skerry.sdk.blocking import Client
 
 
@@ -17,6 +17,9 @@ def cluster(as_json: Json = False) -> None:
     console = terminal()
     headers = ("Block", "Node", "Free GPUs", "Free CPU slots", "Memory", "GPU")
     console.print(table(headers, _rows(info)), soft_wrap=False)
+    for node in info.unreachable:
+        where = f"{node.address} of block {node.block or DEFAULT_BLOCK}"
+        console.print(warning_text(f"{where} does not answer, and is not counted."))
     if info.autoscaling:
         console.print("\nThe cluster grows with demand.")
     if info.dashboard_url:

@@ -13,8 +13,11 @@ from skerry.sdk.blocking import Client
 
 
 @contextmanager
-def local_service(command: str, workers: int) -> Iterator[Client]:
-    """A client of a service with room for `workers`. No signal but SIGKILL leaves a process."""
+def local_service(command: str, workers: int, home: Path | None = None) -> Iterator[Client]:
+    """A client of a service with room for `workers`. No signal but SIGKILL leaves a process.
+
+    Without a `home` it leaves no file either.
+    """
     require(command, "service", "worker")
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -40,7 +43,6 @@ def local_service(command: str, workers: int) -> Iterator[Client]:
             from skerry_service.server import embedded
 
             # Only this process has the token, so the service may read whatever its user may.
-            service = stack.enter_context(embedded(slots=slots, data_roots=[Path("/")]))
-        on_signal(interrupt)  # again, since connecting to Ray replaces the handler of SIGTERM
+            service = stack.enter_context(embedded(slots=slots, data_roots=[Path("/")], home=home))
         stack.callback(shield_clean_up)
         yield stack.enter_context(Client(service.url, service.token, reconnect_s=10))

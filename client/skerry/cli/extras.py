@@ -11,6 +11,7 @@ MODULES = {
     "service": (
         "alembic",
         "fastapi",
+        "fastapi_offline",
         "fsspec",
         "psutil",
         "ray",

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from skerry.cli.kept import KeptRun
 from skerry.cli.layout import draw_plan, summary
 from skerry.cli.live import follow
-from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, SpecFile
+from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, SpecFile, Watch
 from skerry.cli.terminal import (
     duration,
     plain,
@@ -19,14 +20,14 @@ from skerry.cli.terminal import (
     waiting,
     warning_text,
 )
-from skerry.job import JobState
+from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
 from skerry.spec import JobSpec
 
 
 def submit(
     spec: SpecFile,
-    watch: Annotated[bool, Option("--watch", help="Follow the job until it ends.")] = False,
+    watch: Watch = False,
     overrides: Overrides = None,
     no_upload: NoUpload = False,
     as_json: Json = False,
@@ -34,15 +35,7 @@ def submit(
     """Upload a job's local files and queue it. Prints its id."""
     with waiting("Uploading and checking"):
         job = Client().submit(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
-    if watch:
-        print(job.id, file=terminal(stderr=as_json).file, flush=True)
-        _watch(job, as_json)
-    elif as_json:
-        print_json(job)
-    else:
-        print(job.id)
-        if job.reason:
-            terminal(stderr=True).print(plain(f"{job.state}: {job.reason}"))
+    announce(job, watch, as_json)
 
 
 def plan(
@@ -121,6 +114,13 @@ def cancel(job_id: JobId, as_json: Json = False) -> None:
     print(job.model_dump_json() if as_json else f"{job.id} {job.state}")
 
 
+def pause(job_id: JobId, as_json: Json = False) -> None:
+    """Save a job and free its devices."""
+    with waiting("Saving"):
+        job = Client().job(job_id).pause()
+    print(job.model_dump_json() if as_json else f"{job.id} {job.state} at step {job.step}")
+
+
 def download(
     job_id: JobId,
     folder: Annotated[Path | None, Argument(metavar="DIR", help="The same as --output.")] = None,
@@ -138,14 +138,32 @@ def download(
 
 
 def rm(job_id: JobId, as_json: Json = False) -> None:
-    """Remove a finished job and its files."""
-    job = Client().job(job_id)
-    job.delete()
+    """Remove a finished job, or one that `run` kept, and its files."""
+    job: JobInfo
+    if kept := KeptRun.find(job_id):
+        job = kept.job
+        kept.discard()
+    else:
+        job = Client().job(job_id)
+        job.delete()
     print(job.model_dump_json() if as_json else f"{job.id} removed")
 
 
 def default_output(job: Job) -> Path:
     return Path("out", job.id)
+
+
+def announce(job: Job, watch: bool, as_json: bool) -> None:
+    """Of a job that has just been queued."""
+    if watch:
+        print(job.id, file=terminal(stderr=as_json).file, flush=True)
+        _watch(job, as_json)
+    elif as_json:
+        print_json(job)
+    else:
+        print(job.id)
+        if job.reason:
+            terminal(stderr=True).print(plain(f"{job.state}: {job.reason}"))
 
 
 def report(job: Job, as_json: bool) -> None:

@@ -33,7 +33,9 @@ def follow(job: Job) -> None:
     with Live(progress, console=console, refresh_per_second=4):
         for event in job.events():
             progress.update(event)
-            in_view = isinstance(event, events.StepEvent | events.StateEvent)
+            in_view = isinstance(
+                event, events.StepEvent | events.StateEvent | events.CheckpointEvent
+            )
             if not in_view and (line := progress.line(event)):
                 console.print(line)
 
@@ -45,7 +47,12 @@ class Progress:
         self.title = job.id if job.name == job.id else f"{job.name} ({job.id})"
         self.state, self.reason, self.steps = job.state, job.reason, job.steps
         self.recent: deque[events.StepEvent] = deque(maxlen=RECENT_STEPS)
-        self.losses: list[float] = []
+        self.losses: dict[int, float] = {}
+        self.step = self.furthest = 0
+        self.undone = 0
+        """The furthest step before the last fall back."""
+        self.saved: int | None = None
+        self.recoveries = self.redone = 0
         self.evals: list[events.EvalEvent] = []
         self.spinner = Spinner("dots")
 
@@ -57,10 +64,18 @@ class Progress:
                 self.steps = event.steps
             case events.EvalEvent():
                 self.evals.append(event)
+            case events.CheckpointEvent():
+                self.saved = event.step
+            case events.RecoveryEvent():
+                self.recoveries += 1
+                self._go_back(event.from_step)
             case events.StepEvent():
+                self._go_back(event.step - 1)
+                self.redone += event.step <= self.furthest
+                self.step, self.furthest = event.step, max(self.furthest, event.step)
                 self.recent.append(event)
                 if event.loss is not None:
-                    self.losses.append(event.loss)
+                    self.losses[event.step] = event.loss
 
     def line(self, event: events.Event) -> Text | None:
         match event:
@@ -76,8 +91,16 @@ class Progress:
                 return warning_text(event.message)
             case events.EvalEvent():
                 return plain(f"held-out loss {_loss(event.loss)} at step {event.step}")
+            case events.CheckpointEvent():
+                return plain(f"checkpoint at step {event.step}")
+            case events.RecoveryEvent():
+                lost = self.furthest - event.from_step
+                cost = f"{counted(lost, 'step')} to redo" if lost > 0 else "no step lost"
+                line = f"recovered from step {event.from_step}, {cost}: {event.cause}"
+                return plain(line, "yellow")
             case events.StepEvent():
-                parts = self._count(), f"loss {_loss(event.loss)}", *self._pace()
+                redone = "redone" * (event.step <= self.undone)
+                parts = self._count(), f"loss {_loss(event.loss)}", *self._pace(), redone
                 return plain("  ".join(filter(None, parts)))
         return None
 
@@ -90,19 +113,29 @@ class Progress:
         if self.recent:
             throughput, left = self._pace()
             bar = Table.grid(padding=(0, 2))
-            bar.add_row(
-                ProgressBar(self.steps, self.recent[-1].step, width=40), self._count(), left
-            )
-            rows = [("loss", f"{_loss(self.recent[-1].loss)}  {_curve(self.losses)}")]
+            bar.add_row(ProgressBar(self.steps, self.step, width=40), self._count(), left)
+            rows = [("loss", f"{_loss(self.recent[-1].loss)}  {_curve([*self.losses.values()])}")]
             if self.evals:
                 first, last = self.evals[0], self.evals[-1]
                 start = f"  from {_loss(first.loss)} at step {first.step}" * (last is not first)
                 rows.append(("held-out loss", _loss(last.loss) + start))
-            parts += [bar, table(None, [*rows, ("throughput", throughput)])]
+            rows.append(("throughput", throughput))
+            if self.saved is not None:
+                rows.append(("checkpoint", f"step {self.saved}"))
+            if self.recoveries or self.redone:
+                rows.append(
+                    ("recoveries", f"{self.recoveries}, {counted(self.redone, 'step')} redone")
+                )
+            parts += [bar, table(None, rows)]
         return Group(*parts)
 
+    def _go_back(self, step: int) -> None:
+        while self.step > step:
+            self.losses.pop(self.step, None)
+            self.step, self.undone = self.step - 1, self.furthest
+
     def _count(self) -> str:
-        return f"step {self.recent[-1].step}/{self.steps or '?'}"
+        return f"step {self.step}/{self.steps or '?'}"
 
     def _pace(self) -> tuple[str, str]:
         """Throughput and time left, by the recent steps."""
@@ -112,7 +145,7 @@ class Progress:
         throughput = f"{sum(step.tokens for step in steps) / max(seconds, 1e-9):,.0f} tokens/s"
         if steps[-1].mfu is not None:
             throughput += f", MFU {steps[-1].mfu:.0%}"
-        remaining = (self.steps or 0) - steps[-1].step
+        remaining = (self.steps or 0) - self.step
         if remaining <= 0 or self.state.at_rest:
             return throughput, ""
         return throughput, f"{duration(remaining * seconds / len(steps))} left"

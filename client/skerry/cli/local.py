@@ -18,10 +18,7 @@ def read_local_spec(path: Path, overrides: Iterable[str]) -> JobSpec:
 
 
 def fewest_workers(spec: JobSpec) -> int:
-    degrees = {name: degree for name, degree in spec.parallel if degree != "auto"}
-    if isinstance(share := spec.train.device_microbatch_size, float):
-        degrees["sequence"] = round(1 / share)
-    return spec.resources.workers or math.prod(degrees.values())
+    return spec.resources.workers or math.prod(spec.given_degrees().values())
 
 
 def check_room(spec: JobSpec, client: Client, *, upload: bool = False) -> None:

@@ -12,6 +12,7 @@ Overrides = Annotated[
     Option("--set", metavar="KEY.PATH=VALUE", help="Override a field of the spec. Repeatable."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON alone on standard output.")]
+Watch = Annotated[bool, Option("--watch", help="Follow the job until it ends.")]
 NoUpload = Annotated[
     bool, Option("--no-upload", help="Take the spec's paths as the cluster's, and send no file.")
 ]

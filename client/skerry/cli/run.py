@@ -1,64 +1,92 @@
-"""`skerry run`: a service of its own for one job."""
+"""`skerry run`: a service of its own for one job. And `skerry resume`, which can start it again."""
 
-import math
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from typer import Exit
 
 from skerry.cli.embedded import local_service
-from skerry.cli.jobs import default_output, report
-from skerry.cli.options import Json, Output, Overrides, SpecFile
+from skerry.cli.extras import require
+from skerry.cli.jobs import announce, default_output, report
+from skerry.cli.kept import KeptRun
+from skerry.cli.local import check_room, fewest_workers, read_local_spec
+from skerry.cli.options import JobId, Json, Output, Overrides, SpecFile, Watch
 from skerry.cli.terminal import plain, terminal, waiting
-from skerry.faults import SpecError
-from skerry.sdk.blocking import Client
-from skerry.sdk.local import absent_paths, given_fields
-from skerry.spec import JobSpec
+from skerry.faults import SkerryError, SpecError
+from skerry.job import JobState
+from skerry.sdk.blocking import Client, Job
+from skerry.spec.changes import apply_changes
+from skerry.spec.files import read_changes
 
 LOG_LINES_ON_FAILURE = 30
+PAUSE_S = 300
 
 
 def run(
     spec: SpecFile, output: Output = None, overrides: Overrides = None, as_json: Json = False
 ) -> None:
-    """Train one job here, with no set-up, and save the model."""
-    job_spec = JobSpec.from_file(spec, overrides or ())
-    if absent := list(absent_paths(given_fields(job_spec))):
-        raise SpecError(absent)
+    """Train one job here, with no set-up, and save the model. Ctrl-C pauses it."""
+    job_spec = read_local_spec(spec, overrides or ())
     _check_writable(output or Path("out"))
-    notes = terminal(stderr=True)
-    with local_service("run", _workers(job_spec)) as client:
+    require("run", "service", "worker")
+    with KeptRun.new() as kept, local_service("run", fewest_workers(job_spec), kept.home) as client:
         with waiting("Reading the model"):
-            if _may_not_fit(job_spec, client):
-                client.plan(job_spec, upload=False)  # refuses what the queue would keep for ever
+            check_room(job_spec, client)
             job = client.submit(job_spec, upload=False)
-        try:
-            report(job, as_json)
-        except Exit:
-            # The logs end with the service. Before the first attempt, the reason says it all.
-            for line in job.logs()[-LOG_LINES_ON_FAILURE:] if job.attempt else []:
-                notes.print(plain(f"[rank {line.rank}] {line.text}", "dim"))
-            raise
-        folder = job.download(output or default_output(job))
+        _see_through(job, kept, output or default_output(job), as_json)
+
+
+def resume(
+    job_id: JobId, watch: Watch = False, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Go on with a paused, failed or cancelled job, or with an interrupted `run`."""
+    changes = read_changes(overrides or ())
+    if kept := KeptRun.find(job_id):
+        _run_again(kept, changes, as_json)
+        return
+    with waiting("Checking"):
+        job = Client().job(job_id).resume(changes)
+    announce(job, watch, as_json)
+
+
+def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
+    spec, _ = apply_changes(kept.job.spec, changes)
+    _check_writable(kept.output)
+    with kept, local_service("resume", fewest_workers(spec), kept.home) as client:
+        job = client.job(kept.job.id)
+        if not job.state.at_rest:  # its command was killed
+            job.pause(PAUSE_S)
+        if job.state != JobState.SUCCEEDED:
+            job.resume(changes)
+        _see_through(job, kept, kept.output, as_json)
+
+
+def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
+    notes = terminal(stderr=True)
+    try:
+        kept.note(job, output)
+        report(job, as_json)
+        folder = job.download(output)
+    except KeyboardInterrupt:
+        with suppress(SkerryError), waiting("Saving"):
+            job.pause(PAUSE_S)
+            notes.print(plain(f"Job {job.id} is {job.state} at step {job.step}."))
+        kept.note(job, output)
+        raise
+    except Exit:
+        # The logs are gone with the service. Before the first attempt, the reason says it all.
+        for line in job.logs()[-LOG_LINES_ON_FAILURE:] if job.attempt else []:
+            notes.print(plain(f"[rank {line.rank}] {line.text}", "dim"))
+        kept.needed = job.step > 0
+        raise
+    kept.needed = False
     terminal(stderr=as_json).print(plain(f"The model is in {folder}"))
 
 
-def _workers(spec: JobSpec) -> int:
-    """The fewest workers that the spec can run on."""
-    degrees = {name: degree for name, degree in spec.parallel if degree != "auto"}
-    if isinstance(share := spec.train.device_microbatch_size, float):
-        degrees["sequence"] = round(1 / share)
-    return spec.resources.workers or math.prod(degrees.values())
-
-
-def _may_not_fit(spec: JobSpec, client: Client) -> bool:
-    """CPU slots are made to measure, but GPUs and the size of a block are not."""
-    on_gpus = spec.resources.device == "cuda" or client.cluster().gpus > 0
-    return on_gpus or spec.network.gpus_per_block is not None
-
-
 def _check_writable(folder: Path) -> None:
-    """Now, since the model would be lost with the service."""
+    """Now, rather than after the training."""
     folder = folder.expanduser().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -84,6 +84,13 @@ class AsyncJob(JobInfo):
 
     async def cancel(self) -> Self:
         return await self._update("POST", "/cancel")
+
+    async def pause(self, timeout: float | None = None) -> Self:
+        await self._update("POST", "/pause")
+        return self if self.state.at_rest else await self.wait(timeout)
+
+    async def resume(self, changes: Mapping[str, Any] | None = None) -> Self:
+        return await self._update("POST", "/resume", json=dict(changes or {}))
 
     async def delete(self) -> None:
         await self._connection.send("DELETE", _job_path(self.id))

@@ -1,7 +1,7 @@
 """The client and its jobs, as plain calls."""
 
 import os
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from skerry.sdk.local import SpecLike
 
 
 class Job(JobInfo):
-    """A job as last seen. `refresh`, `wait`, `cancel` and the end of `events` update it."""
+    """A job as last seen. The methods that return it, and the end of `events`, update it."""
 
     _job: AsyncJob
 
@@ -57,6 +57,17 @@ class Job(JobInfo):
 
     def cancel(self) -> Self:
         return self._run(self._job.cancel())
+
+    def pause(self, timeout: float | None = None) -> Self:
+        """Save the job and free its devices. Returns once that is done."""
+        return self._run(self._job.pause(timeout))
+
+    def resume(self, changes: Mapping[str, Any] | None = None) -> Self:
+        """Queue a paused, failed or cancelled job again. Raises `SpecError`.
+
+        `changes`, such as `{"parallel": {"data": 4}}`, are merged into its spec.
+        """
+        return self._run(self._job.resume(changes))
 
     def delete(self) -> None:
         """Remove a finished job and its files."""

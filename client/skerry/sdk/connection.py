@@ -84,7 +84,7 @@ class Connection:
     async def send(
         self, method: str, path: str, patience_s: float = BRIEF_PATIENCE_S, **options: Any
     ) -> bytes:
-        """Every request is safe to repeat: a submit has its key, and an upload its hash."""
+        """No request acts twice: a submit has its key, and an upload its hash."""
 
         async def attempt() -> bytes:
             async with self.open(method, path, **options) as reply:

@@ -20,12 +20,25 @@ def read_spec(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple[A
         found = "is empty" if spec is None else "holds no map of settings"
         raise SpecError.at(str(file), f"the file {found}. A spec has model, data and train.")
     anchor(spec, file.parent.resolve() if file.is_file() else Path.cwd())  # a pipe has no folder
+    return spec, faults + _apply_all(overrides, spec)
+
+
+def read_changes(overrides: Iterable[str]) -> dict[str, Any]:
+    """Overrides alone, as the part of a spec that they make. Raises `SpecError`."""
+    changes: dict[str, Any] = {}
+    if faults := _apply_all(overrides, changes):
+        raise SpecError(faults)
+    return changes
+
+
+def _apply_all(overrides: Iterable[str], spec: dict[str, Any]) -> list[Fault]:
+    faults = []
     for override in overrides:
         try:
             _apply(override, spec)
         except SpecError as error:
             faults += error.errors
-    return spec, faults
+    return faults
 
 
 def _read_text(file: Path) -> str:

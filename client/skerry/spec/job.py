@@ -81,6 +81,13 @@ class JobSpec(Section):
             raise SpecError(faults)
         return spec
 
+    def given_degrees(self) -> dict[str, int]:
+        """Those that are not left to the planner. A fractional microbatch gives `sequence`."""
+        degrees = {name: degree for name, degree in self.parallel if degree != "auto"}
+        if isinstance(share := self.train.device_microbatch_size, float):
+            degrees["sequence"] = round(1 / share)
+        return degrees
+
     @model_validator(mode="wrap")
     @classmethod
     def _report_every_fault(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:

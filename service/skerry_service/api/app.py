@@ -1,11 +1,14 @@
 """The application: routes, the token and the OpenAPI document."""
 
 import secrets
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi_offline import FastAPIOffline
 
 from skerry.spec import JobSpec
 from skerry_service.api import cluster, files, jobs, outputs, problems
@@ -14,15 +17,14 @@ from skerry_service.service import Service
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """Routes read specs themselves, so FastAPI does not know their schema."""
-        document = super().openapi()
-        for model in (JobSpec, problems.Problem):
-            schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
-            schemas = {**schema.pop("$defs"), model.__name__: schema}
-            document["components"]["schemas"].update(schemas)
-        return document
+def _with_bodies(openapi: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Routes read specs themselves, so FastAPI does not know their schema."""
+    document = openapi()
+    for model in (JobSpec, problems.Problem):
+        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        schemas = {**schema.pop("$defs"), model.__name__: schema}
+        document["components"]["schemas"].update(schemas)
+    return document
 
 
 def create_app(service: Service, token: str) -> FastAPI:
@@ -35,7 +37,8 @@ def create_app(service: Service, token: str) -> FastAPI:
                 {"WWW-Authenticate": "Bearer"},
             )
 
-    app = _App(title="Skerry", version=version("skerry"), redoc_url=None)
+    app = FastAPIOffline(title="Skerry", version=version("skerry"), redoc_url=None)
+    app.openapi = partial(_with_bodies, app.openapi)  # type: ignore[method-assign]
     app.state.service = service
     problems.install(app)
 

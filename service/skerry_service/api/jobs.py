@@ -1,6 +1,7 @@
-"""Making, finding and ending jobs."""
+"""Making, finding stopping and resuming jobs."""
 
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Response
@@ -8,9 +9,19 @@ from fastapi.concurrency import run_in_threadpool
 
 from skerry.job import JobInfo, JobState, Page
 from skerry.plan import Plan
-from skerry_service.api.parameters import SPEC_BODY, Cursor, Limit, Spec, TheService
+from skerry_service.api.parameters import (
+    CHANGES_BODY,
+    SPEC_BODY,
+    Changes,
+    Cursor,
+    Limit,
+    Spec,
+    TheService,
+)
+from skerry_service.service import Service
+from skerry_service.store import Job
 
-CANCEL_WAIT_S = 20
+STOP_WAIT_S = 20
 
 router = APIRouter(tags=["jobs"])
 
@@ -52,16 +63,32 @@ def get_job(job_id: str, service: TheService) -> JobInfo:
 @router.post("/jobs/{job_id}/cancel")
 async def cancel_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job's devices are free, or after 20 s with the job as it then stands."""
-    deadline = time.monotonic() + CANCEL_WAIT_S
-    with service.feed.watch(job_id) as watch:
-        job = await run_in_threadpool(service.cancel, job_id)
-        while job.next_state and not service.feed.closed and time.monotonic() < deadline:
-            await watch.next(deadline - time.monotonic())
-            job = await run_in_threadpool(service.store.get, job_id)
-    return job.info()
+    return await _stopped(service, service.cancel, job_id)
+
+
+@router.post("/jobs/{job_id}/pause")
+async def pause_job(job_id: str, service: TheService) -> JobInfo:
+    """Answers once the job has saved and freed its devices, or after 20 s as it then stands."""
+    return await _stopped(service, service.pause, job_id)
+
+
+@router.post("/jobs/{job_id}/resume", openapi_extra=CHANGES_BODY)
+def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
+    """Queue a paused, failed or cancelled job again. A body is merged into its spec."""
+    return service.resume(job_id, changes).info()
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
 def delete_job(job_id: str, service: TheService) -> None:
-    """Remove a finished job with its events, logs and model."""
+    """Remove a finished job with its events, logs, checkpoints and model."""
     service.delete(job_id)
+
+
+async def _stopped(service: Service, stop: Callable[[str], Job], job_id: str) -> JobInfo:
+    deadline = time.monotonic() + STOP_WAIT_S
+    with service.feed.watch(job_id) as watch:
+        job = await run_in_threadpool(stop, job_id)
+        while job.next_state and not service.feed.closed and time.monotonic() < deadline:
+            await watch.next(deadline - time.monotonic())
+            job = await run_in_threadpool(service.store.get, job_id)
+    return job.info()

@@ -3,8 +3,8 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
-from fastapi.concurrency import run_in_threadpool
 
+from skerry.faults import SpecError
 from skerry.spec import JobSpec
 from skerry_service.api.bodies import chunks, parse_json
 from skerry_service.service import Service
@@ -17,6 +17,13 @@ SPEC_BODY: dict[str, Any] = {
         "content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}},
     }
 }
+CHANGES_BODY: dict[str, Any] = {
+    "requestBody": {
+        "content": {
+            "application/json": {"schema": {"type": "object"}, "example": {"parallel": {"data": 4}}}
+        }
+    }
+}
 
 
 async def _service(request: Request) -> Service:
@@ -27,11 +34,25 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def _spec(request: Request, service: TheService) -> JobSpec:
-    body = b"".join([chunk async for chunk in chunks(request, MAX_SPEC_BYTES)])
-    return await run_in_threadpool(lambda: service.admission.parse(*parse_json(body)))
+async def _body(request: Request) -> bytes:
+    return b"".join([chunk async for chunk in chunks(request, MAX_SPEC_BYTES)])
 
 
+Body = Annotated[bytes, Depends(_body)]
+
+
+def _spec(body: Body, service: TheService) -> JobSpec:
+    return service.admission.parse(*parse_json(body))
+
+
+def _changes(body: Body) -> Any:
+    changes, faults = parse_json(body.strip() or b"null")
+    if faults:
+        raise SpecError(faults)
+    return {} if changes is None else changes
+
+
+Changes = Annotated[Any, Depends(_changes)]
 Spec = Annotated[JobSpec, Depends(_spec)]
 Limit = Annotated[int, Query(ge=1, le=10_000, description="The most items in the page.")]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="The last page's `next`.")]

@@ -1,60 +1,100 @@
-"""The two things done to a placed job, each on a thread: follow it, and end it."""
+"""What is done with a job's supervisor: launch it, follow it, and end it."""
 
 import logging
 import threading
 import time
 
-from skerry.job import JobState
+from skerry.plan import Plan
+from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError, SupervisorLost
 from skerry_service.store import Job, Store
-from skerry_service.store.transitions import PLACED
 
-POLL_S = 1.0
+POLL_S = 0.25
+"""Also how late a pause can reach the supervisor."""
 GATHER_S = 0.1
 """The pause after a step, so that very quick steps share a transaction and a frame."""
-RAY_GRACE_S = 20.0
-"""How long Ray may be unreachable before its jobs count as lost."""
+SAVE_GRACE_S = 15.0
+"""How long Ray may be silent before a job that is to pause does so without saving."""
+
+SILENT = "Ray does not answer. The job waits until it does."
+HEAD_LOST = "Ray's head was lost."
+SUPERVISOR_LOST = "The job's supervisor was lost."
 
 log = logging.getLogger(__name__)
 
 
-def follow(store: Store, cluster: Cluster, job: Job, stopping: threading.Event) -> None:
-    """Relay the supervisor's events until the attempt is over.
+def launch(store: Store, cluster: Cluster, job: Job, spec: JobSpec, plan: Plan) -> None:
+    """The plan is stored first, so that `adopt` can finish a launch that is cut short."""
+    assert job.dataset is not None
+    store.set_launching(job.id, plan)
+    cluster.launch(
+        job.id,
+        job.name,
+        job.attempt + 1,
+        spec,
+        plan,
+        job.dataset,
+        reported={"step": job.step, "eval": job.evaluated},
+        restarts=job.restarts,
+        cause=job.cause,
+    )
+    store.start(job.id, plan)
+
+
+def adopt(store: Store, cluster: Cluster, job: Job) -> Job:
+    """Keep a launch that reached its supervisor, which may have trained since. Undo any other."""
+    try:
+        cluster.poll(job.id, 0, 0)
+    except SupervisorLost:
+        cluster.release(job.id)
+        return store.set_launching(job.id, None)
+    return store.start(job.id, Plan.model_validate(job.launching))
+
+
+def follow(store: Store, cluster: Cluster, job_id: str, stopping: threading.Event) -> None:
+    """Relay the supervisor's events, and a request to save, for as long as it has work.
 
     A poll acknowledges only what is committed, so a server killed at any point loses no event.
     """
-    attempt, heard = job.attempt, time.monotonic()
-    while job.attempt == attempt and job.state in PLACED and job.next_state is None:
-        if stopping.is_set():
-            return
+    job = store.get(job_id)
+    supervisor, heard, asked = job.supervisor or 0, time.monotonic(), False
+    while job.supervised and job.supervisor == supervisor and not stopping.is_set():
         try:
+            if job.saving and not asked:
+                cluster.pause(job.id)
+                asked = True
             report = cluster.poll(job.id, job.relayed, POLL_S)
         except SupervisorLost:
-            job = _lose(store, job, "The job's supervisor is gone: it, its node or Ray has died.")
-        except ClusterError as error:
-            if time.monotonic() - heard > RAY_GRACE_S:
-                job = _lose(store, job, f"Ray was lost while the job ran. {error}")
-            else:
-                stopping.wait(POLL_S)
+            job = store.lose(job.id, supervisor, _cause_of_loss(cluster, job))
+        except ClusterError:
+            # The job may well be training, so it keeps its supervisor until Ray says otherwise.
+            store.note_outage(job.id, supervisor, SILENT)
+            if job.saving and time.monotonic() - heard > SAVE_GRACE_S:
+                store.lose(job.id, supervisor, "Ray does not answer.")
+            stopping.wait(POLL_S)
+            job = store.get(job.id)
         else:
             heard = time.monotonic()
-            job = store.relay(job.id, attempt, report.events, report.workers)
+            job = store.relay(job.id, supervisor, report.events, report.workers)
             if report.events and report.events[-1][1]["type"] == "step":
                 stopping.wait(GATHER_S)
 
 
 def end(store: Store, cluster: Cluster, job_id: str) -> bool:
     """Free the job's devices, then let it enter its next state. False if Ray did not answer."""
-    try:
-        cluster.release(job_id)
-    except ClusterError as error:
-        log.warning("Job %s will be released once Ray answers: %s", job_id, error)
-        released = False
-    else:
-        released = True
-    store.settle(job_id)
+    released = True
+    if store.get(job_id).ending:
+        try:
+            cluster.release(job_id)
+        except ClusterError as error:
+            log.warning("Job %s will be released once Ray answers: %s", job_id, error)
+            released = False
+        store.settle(job_id)
     return released
 
 
-def _lose(store: Store, job: Job, cause: str) -> Job:
-    return store.head_for(job.id, JobState.FAILED, cause)
+def _cause_of_loss(cluster: Cluster, job: Job) -> str:
+    try:
+        return SUPERVISOR_LOST if job.id in cluster.supervised() else HEAD_LOST
+    except ClusterError:
+        return HEAD_LOST

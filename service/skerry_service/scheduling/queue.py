@@ -1,45 +1,23 @@
 """The queue's policy, as a pure function.
 
-Jobs start by priority, then age. The first that has to wait for a kind of device gets a
-reservation: the moment when, by the plans' estimates, enough running jobs will have ended. A later
-job may overtake it only if it ends before that moment or leaves it room then. Estimates can be
-wrong, so after `MAX_OVERTAKEN` such starts nobody overtakes it at all.
+Recovering jobs come first; the others start by priority, then age. A job that would fit if some of
+a lower priority left makes them yield. Otherwise the first that has to wait for a kind of device
+gets a reservation: the moment when, by the plans' estimates, enough running jobs will have ended. A
+later job may overtake it only if it ends before that moment or leaves it room then. Estimates can
+be wrong, so after `MAX_OVERTAKEN` such starts nobody overtakes it at all.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from skerry.cluster import Node
 from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry_service.planning import Shortage
+from skerry_service.scheduling.claims import Running, Waiting, free_in_both, freed, taken
+from skerry_service.scheduling.preemption import victims
 
 MAX_OVERTAKEN = 16
-
-
-@dataclass(frozen=True)
-class Waiting:
-    id: str
-    priority: int
-    number: int
-    """The order of submission."""
-    steps: int
-    """That are left to do."""
-    overtaken: int
-    place: Callable[[list[Node]], Plan]
-    """Plans the job on these nodes' free devices, or raises `Shortage` or `SpecError`."""
-
-
-@dataclass(frozen=True)
-class Running:
-    plan: Plan
-    steps: int
-    """That are left to do."""
-
-    @property
-    def seconds(self) -> float:
-        return self.steps * self.plan.step_s
 
 
 @dataclass(frozen=True)
@@ -53,16 +31,31 @@ class Start:
 class Wait:
     id: str
     reason: str
-    device: str
-    workers: int
+    device: str = "cpu"
+    workers: int = 0
+    """For an autoscaler."""
 
 
 @dataclass(frozen=True)
-class Refuse:
-    """The cluster has changed so that the job can no longer run as written."""
-
+class Preempt:
     id: str
     reason: str
+
+
+def decide(
+    waiting: Sequence[Waiting], running: Sequence[Running], nodes: list[Node]
+) -> Iterator[Start | Wait | Preempt]:
+    """One decision for each waiting job, in the queue's order, and one for each that must yield."""
+    turn = _Turn(running, nodes)
+    for job in sorted(waiting, key=lambda job: (not job.recovering, -job.priority, job.number)):
+        try:
+            plan = job.place(turn.now)
+        except SpecError as error:  # It passed admission, so the nodes that it needs may return.
+            yield Wait(job.id, f"It cannot run on the present nodes. {error}")
+        except Shortage as shortage:
+            yield from turn.lacks(job, shortage)
+        else:
+            yield turn.fits(job, plan)
 
 
 @dataclass
@@ -78,74 +71,74 @@ class _Reservation:
         if self.overtaken >= MAX_OVERTAKEN:
             return False
         if other.seconds > self.seconds:
-            rest = _adjust(self.nodes, other.plan, -1)
-            if not _fits(self.job, rest):
+            rest = taken(self.nodes, other.plan)
+            if not self.job.fits(rest):
                 return False
             self.nodes = rest
         self.overtaken += 1
         return True
 
 
-def decide(
-    waiting: Sequence[Waiting], running: Sequence[Running], nodes: list[Node]
-) -> Iterator[Start | Wait | Refuse]:
-    """One decision for each waiting job, in the queue's order."""
-    running = list(running)
-    reservations: dict[str, _Reservation | None] = {}
-    place = 0
-    for job in sorted(waiting, key=lambda job: (-job.priority, job.number)):
-        try:
-            plan = job.place(nodes)
-        except SpecError as error:
-            yield Refuse(job.id, str(error))
-            continue
-        except Shortage as shortage:
-            reason = shortage.message
-            if shortage.ever:
-                place += 1
-                reason = f"Place {place} in the queue. {reason}"
-                if not reservations.get(shortage.device):
-                    reservations[shortage.device] = _reserve(job, running, nodes)
-            yield Wait(job.id, reason, shortage.device, shortage.workers)
-            continue
-        first, run = reservations.get(plan.device), Running(plan, job.steps)
+class _Turn:
+    """One walk along the queue."""
+
+    def __init__(self, running: Sequence[Running], nodes: list[Node]) -> None:
+        self.now = nodes
+        self._soon = freed(nodes, (run for run in running if run.leaving))
+        self._staying = [run for run in running if not run.leaving]
+        self._reservations: dict[str, _Reservation | None] = {}
+        self._place = 0
+
+    def fits(self, job: Waiting, plan: Plan) -> Start | Wait:
+        first, run, size = self._ahead(job, plan.device), job.running(plan), len(plan.ranks)
         if first and not first.admit(run):
-            place += 1
-            reason = (
-                f"Place {place} in the queue. The free devices are kept for {first.job.id}, "
-                f"which is ahead; this job needs {len(plan.ranks)}."
-            )
-            yield Wait(job.id, reason, plan.device, len(plan.ranks))
-            continue
-        nodes = _adjust(nodes, plan, -1)
-        running.append(run)
-        yield Start(job.id, plan, first.job.id if first else None)
+            why = f"The free devices are kept for {first.job.id}, which is ahead; this job needs"
+            return self._wait(job, f"{why} {size}.", plan.device, size)
+        self.now, self._soon = taken(self.now, plan), taken(self._soon, plan)
+        self._staying.append(run)
+        return Start(job.id, plan, first.job.id if first else None)
 
+    def lacks(self, job: Waiting, shortage: Shortage) -> Iterator[Preempt | Wait]:
+        why, device = shortage.message, shortage.device
+        if not shortage.ever:
+            yield Wait(job.id, why, device, shortage.workers)
+            return
+        if (yielding := self._claim(job, shortage)) is not None:
+            for run in yielding:
+                yield Preempt(run.id, f"It was preempted by {job.id}, of priority {job.priority}.")
+            why += " Other jobs are saving, and will then make room."
+        elif not self._ahead(job, device):
+            self._reservations[device] = self._reserve(job)
+        yield self._wait(job, why, device, shortage.workers)
 
-def _reserve(job: Waiting, running: Sequence[Running], nodes: list[Node]) -> _Reservation | None:
-    """None if the job lacks devices that others than Skerry hold: waiting would not free those."""
-    for run in sorted(running, key=lambda run: run.seconds):
-        nodes = _adjust(nodes, run.plan, +1)
-        if _fits(job, nodes):
-            return _Reservation(job, job.overtaken, run.seconds, nodes)
-    return None
+    def _claim(self, job: Waiting, shortage: Shortage) -> list[Running] | None:
+        """Keep devices that are about to be free for the job. Returns who must leave for that."""
+        if (yielding := victims(job, shortage, self._staying, self._soon)) is None:
+            return None
+        nodes = freed(self._soon, yielding)
+        run = job.running(job.place(nodes))
+        if (first := self._ahead(job, shortage.device)) and not first.admit(run):
+            return None
+        self._soon = taken(nodes, run.plan)
+        self.now = free_in_both(self.now, self._soon)
+        self._staying = [other for other in self._staying if other not in yielding] + [run]
+        return yielding
 
+    def _ahead(self, job: Waiting, device: str) -> _Reservation | None:
+        """A recovering job is ahead of all, but keeps no device from a higher priority."""
+        first = self._reservations.get(device)
+        return first if first and first.job.priority >= job.priority else None
 
-def _fits(job: Waiting, nodes: list[Node]) -> bool:
-    try:
-        job.place(nodes)
-    except (Shortage, SpecError):
-        return False
-    return True
+    def _reserve(self, job: Waiting) -> _Reservation | None:
+        """None if the job lacks devices that others than Skerry hold: waiting would free none."""
+        nodes = freed(self._soon, (run for run in self._staying if run.priority < job.priority))
+        equals = (run for run in self._staying if run.priority >= job.priority)
+        for run in sorted(equals, key=lambda run: run.seconds):
+            nodes = freed(nodes, [run])
+            if job.fits(nodes):
+                return _Reservation(job, job.overtaken, run.seconds, nodes)
+        return None
 
-
-def _adjust(nodes: list[Node], plan: Plan, sign: int) -> list[Node]:
-    """The nodes with the plan's devices freed (+1) or taken (-1)."""
-    kind = "gpus" if plan.device == "cuda" else "cpus"
-    ranks = Counter(rank.node_id for rank in plan.ranks)
-
-    def adjusted(node: Node) -> Node:
-        free = getattr(node, f"free_{kind}") + sign * ranks[node.id]
-        return node.model_copy(update={f"free_{kind}": max(0, min(free, getattr(node, kind)))})
-
-    return [adjusted(node) if node.id in ranks else node for node in nodes]
+    def _wait(self, job: Waiting, why: str, device: str, workers: int) -> Wait:
+        self._place += 1
+        return Wait(job.id, f"Place {self._place} in the queue. {why}", device, workers)

@@ -10,14 +10,14 @@ from typing import Any
 from sqlalchemy import Engine, delete, func, insert, select
 from sqlalchemy.orm import Session, sessionmaker
 
-from skerry.events import DataEvent, PlanEvent, StateEvent, WarningEvent, parse_event
 from skerry.job import JobState, Worker
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.errors import Conflict, NotFound
+from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
 from skerry_service.store.tables import Job, JobEvent, JobUpload
-from skerry_service.store.transitions import FINISHED, PLACED, UNFINISHED
+from skerry_service.store.transitions import FINISHED, UNFINISHED
 
 Listener = Callable[[str, list[StoredEvent]], None]
 """Told a job's new events, in order, once they are committed. It must not block."""
@@ -44,7 +44,7 @@ class Store:
             return None
         with self._sessions() as session:
             job = session.scalar(select(Job).where(Job.idempotency_key == key))
-        if job and JobSpec.parse(job.spec).model_dump(mode="json") != spec.model_dump(mode="json"):
+        if job and JobSpec.parse(job.first_spec or job.spec).model_dump() != spec.model_dump():
             raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
         return job
 
@@ -77,12 +77,13 @@ class Store:
             return job.state, [StoredEvent(*row) for row in rows]
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[StoredEvent]:
-        """Each step once, in order; of a step that was redone, the latest."""
+        """Each step once, in order; of a step that was redone, the latest. None that was undone."""
         with self._sessions() as session:
-            mine = JobEvent.job == _find(session, job_id).number
+            job = _find(session, job_id)
+            mine = JobEvent.job == job.number
             latest = (
                 select(func.max(JobEvent.seq))
-                .where(mine, JobEvent.step > after_step)
+                .where(mine, JobEvent.step > after_step, JobEvent.step <= job.step)
                 .group_by(JobEvent.step)
                 .order_by(JobEvent.step)
                 .limit(limit)
@@ -113,76 +114,96 @@ class Store:
                 session.flush()
                 session.add_all(JobUpload(job=job.number, sha256=sha256) for sha256 in uploads)
                 journal = Journal(job)
-                journal.record(StateEvent(state=JobState.QUEUED, reason=reason))
+                journal.enter(JobState.QUEUED, reason)
                 session.execute(insert(JobEvent), journal.rows())
         return job
 
-    def explain_wait(self, job_id: str, reason: str) -> None:
+    def explain_wait(self, job_id: str, why: str) -> None:
         with self._change(job_id) as journal:
-            if journal.job.state == JobState.QUEUED and journal.job.reason != reason:
-                journal.record(StateEvent(state=JobState.QUEUED, reason=reason))
+            if journal.job.waiting:
+                journal.enter(journal.job.state, journal.job.explained(why))
 
     def set_dataset(self, job_id: str, dataset: dict[str, Any]) -> None:
+        """The first stands, so that a job never changes its data."""
         with self._change(job_id) as journal:
             if journal.job.state == JobState.QUEUED and journal.job.dataset is None:
-                journal.job.dataset = dataset
-                counts = ("documents", "tokens", "samples", "eval_samples", "steps")
-                journal.record(DataEvent(**{count: dataset[count] for count in counts}))
+                lifecycle.set_dataset(journal, dataset)
 
     def count_overtaking(self, job_id: str) -> None:
         with self._change(job_id) as journal:
             journal.job.overtaken += 1
 
+    def set_launching(self, job_id: str, plan: Plan | None) -> Job:
+        with self._change(job_id) as journal:
+            journal.job.launching = plan.model_dump(mode="json") if plan else None
+        return journal.job
+
     def start(self, job_id: str, plan: Plan) -> Job:
         """Begin the next attempt, under a new supervisor."""
         with self._change(job_id) as journal:
-            job = journal.job
-            journal.record(PlanEvent(plan=plan))
-            for message in plan.warnings:
-                journal.record(WarningEvent(message=message))
-            journal.record(StateEvent(state=JobState.STARTING))
-            job.attempt, job.relayed, job.overtaken = job.attempt + 1, 0, 0
-            job.workers = [
-                rank.model_dump(include={"rank", "node", "block"}) for rank in plan.ranks
-            ]
-        return job
+            lifecycle.start(journal, plan)
+        return journal.job
 
     def relay(
         self,
         job_id: str,
-        attempt: int,
+        supervisor: int,
         events: Iterable[tuple[int, dict[str, Any]]],
         workers: Sequence[Worker] = (),
     ) -> Job:
         """Take a supervisor's numbered events, less those already taken."""
         with self._change(job_id) as journal:
             job = journal.job
-            if job.attempt != attempt or job.state not in PLACED:
+            if job.supervisor != supervisor:
                 return job
+            if before := job.before_outage:
+                job.before_outage = None
+                journal.enter(JobState(before["state"]), before["reason"])
             if workers:
                 job.workers = [worker.model_dump(mode="json") for worker in workers]
             for number, data in events:
-                if number <= job.relayed:
-                    continue
-                job.relayed, event = number, parse_event(data)
-                if isinstance(event, StateEvent) and event.state not in PLACED:
-                    journal.head_for(event.state, event.reason)
-                else:
-                    journal.record(event)
+                if number > job.relayed:
+                    job.relayed = number
+                    lifecycle.hear(journal, data)
         return job
 
-    def head_for(self, job_id: str, state: JobState, reason: str | None = None) -> Job:
+    def note_outage(self, job_id: str, supervisor: int, reason: str) -> None:
+        """The job is `recovering` until its supervisor is heard again, or is known to be lost."""
+        with self._change(job_id) as journal:
+            job = journal.job
+            if job.supervisor == supervisor and job.supervised and not job.before_outage:
+                job.before_outage = {"state": job.state, "reason": job.reason}
+                journal.enter(JobState.RECOVERING, reason)
+
+    def lose(self, job_id: str, supervisor: int, cause: str) -> Job:
+        """Give up on a supervisor."""
+        with self._change(job_id) as journal:
+            if journal.job.supervisor == supervisor:
+                lifecycle.lose(journal, cause)
+        return journal.job
+
+    def head_for(
+        self, job_id: str, state: JobState, reason: str | None = None, *, save: bool = False
+    ) -> Job:
         """Ask for a state that the job enters with `settle`, once its devices are free."""
         with self._change(job_id) as journal:
-            journal.head_for(state, reason)
+            lifecycle.head_for(journal, state, reason, save=save)
         return journal.job
+
+    def preempt(self, job_id: str, reason: str) -> None:
+        with self._change(job_id) as journal:
+            if journal.job.supervised:
+                lifecycle.head_for(journal, JobState.QUEUED, reason, save=True)
 
     def settle(self, job_id: str) -> None:
         with self._change(job_id) as journal:
-            job = journal.job
-            if job.next_state is not None:
-                journal.record(StateEvent(state=job.next_state, reason=job.next_reason))
-                job.next_state = job.next_reason = None
+            lifecycle.settle(journal)
+
+    def resume(self, job_id: str, spec: JobSpec, reason: str, warnings: Sequence[str] = ()) -> Job:
+        """Queue a job that is at rest again, under this spec."""
+        with self._change(job_id) as journal:
+            lifecycle.resume(journal, spec, reason, warnings)
+        return journal.job
 
     def delete(self, job_id: str) -> None:
         with self._writing, self._sessions.begin() as session:

@@ -3,7 +3,16 @@
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from skerry.events import DataEvent, Event, PlanEvent, StateEvent, StepEvent, WarningEvent
+from skerry.events import (
+    DataEvent,
+    EvalEvent,
+    Event,
+    PlanEvent,
+    RecoveryEvent,
+    StateEvent,
+    StepEvent,
+    WarningEvent,
+)
 from skerry.job import JobState
 from skerry_service.errors import Conflict
 from skerry_service.store.tables import Job
@@ -35,6 +44,12 @@ class Journal:
                 self._enter(event)
             case StepEvent():
                 job.step = step = event.step
+                if step > job.furthest:
+                    job.furthest, job.restarts = step, 0
+            case EvalEvent():
+                job.evaluated = event.step
+            case RecoveryEvent():
+                job.step, job.cause = min(job.step, event.from_step), None
             case DataEvent():
                 job.steps = event.steps
             case PlanEvent():
@@ -46,10 +61,10 @@ class Journal:
         event.seq = job.last_seq = job.last_seq + 1
         self.events.append(StoredEvent(event.seq, event.type, step, event.model_dump_json()))
 
-    def head_for(self, state: JobState, reason: str | None) -> None:
-        """Note where the job goes once its devices are free. The first cause stands."""
-        if self.job.next_state is None and allowed(self.job.state, state):
-            self.job.next_state, self.job.next_reason = state, _storable(reason)
+    def enter(self, state: JobState, reason: str | None = None) -> None:
+        """Record a state, unless the job says just that already."""
+        if (state, storable(reason)) != (self.job.state, self.job.reason):
+            self.record(StateEvent(state=state, reason=reason))
 
     def rows(self) -> list[dict[str, Any]]:
         return [{"job": self.job.number, **event._asdict()} for event in self.events]
@@ -59,13 +74,12 @@ class Journal:
         if event.state != job.state and not allowed(job.state, event.state):
             raise Conflict(f"Job {job.id} is {job.state}, and cannot become {event.state}.")
         job.state = event.state
-        job.reason = event.reason = _storable(event.reason)
+        job.reason = event.reason = storable(event.reason)
         if job.state == JobState.STARTING:
             job.started_at = job.started_at or datetime.now(UTC)
-        if job.state in FINISHED:
-            job.finished_at = datetime.now(UTC)
+        job.finished_at = datetime.now(UTC) if job.state in FINISHED else None
 
 
-def _storable(text: str | None) -> str | None:
+def storable(text: str | None) -> str | None:
     """A reason can quote a user's bytes, and PostgreSQL takes neither NUL nor broken UTF-8."""
     return text and text.encode(errors="replace").decode().replace("\0", "?")

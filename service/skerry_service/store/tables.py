@@ -63,15 +63,35 @@ class Job(Base):
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     name: Mapped[str]
     spec: Mapped[dict[str, Any]]
+    first_spec: Mapped[dict[str, Any] | None]
+    """As submitted, once a resume may have changed it."""
     state: Mapped[JobState]
     reason: Mapped[str | None]
     next_state: Mapped[JobState | None]
     """Where the job goes once its devices are free. Stored, so that a restart finishes the move."""
     next_reason: Mapped[str | None]
+    saving: Mapped[bool] = mapped_column(default=False)
+    """Whether the supervisor is to save before that, and has not yet."""
+    launching: Mapped[dict[str, Any] | None]
+    """The plan of a launch that Ray may or may not have made."""
+    supervisor: Mapped[int | None]
+    """While the job holds devices: the attempt with which its supervisor began."""
+    before_outage: Mapped[dict[str, Any] | None]
+    """The `state` and `reason` that hold again if Ray returns with the supervisor alive."""
+    cause: Mapped[dict[str, Any] | None]
+    """The `cause` and `rank` of a recovery that is under way."""
+    preempted: Mapped[str | None]
+    """Why it is in the queue again."""
+    restarts: Mapped[int] = mapped_column(default=0)
+    """Since the last new step."""
     dataset: Mapped[dict[str, Any] | None]
     plan: Mapped[dict[str, Any] | None]
     step: Mapped[int] = mapped_column(BigInteger, default=0)
     steps: Mapped[int | None] = mapped_column(BigInteger)
+    furthest: Mapped[int] = mapped_column(BigInteger, default=0)
+    """The highest step so far. `step` is lower after a fall back to a checkpoint."""
+    evaluated: Mapped[int] = mapped_column(BigInteger, default=-1)
+    """The step of the last `eval` event."""
     attempt: Mapped[int] = mapped_column(default=0)
     workers: Mapped[list[Any]] = mapped_column(default=list)
     warnings: Mapped[list[Any]] = mapped_column(default=list)
@@ -83,6 +103,34 @@ class Job(Base):
     created_at: Mapped[datetime]
     started_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
+
+    @property
+    def priority(self) -> int:
+        return int(self.spec["resources"]["priority"])
+
+    @property
+    def steps_left(self) -> int:
+        return (self.steps or 0) - self.step
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it wants devices and has none."""
+        return not (self.state.at_rest or self.supervisor or self.next_state)
+
+    @property
+    def supervised(self) -> bool:
+        """Whether it has a supervisor that is still at work."""
+        return self.supervisor is not None and not self.ending
+
+    @property
+    def ending(self) -> bool:
+        """Whether all that is left is to free its devices."""
+        return self.next_state is not None and not self.saving
+
+    def explained(self, why: str) -> str:
+        """The `reason` of a waiting job: what stopped it, if anything did, and why it waits."""
+        stopped = self.preempted or (self.cause and self.cause["cause"])
+        return f"{stopped} {why}" if stopped else why
 
     def info(self) -> JobInfo:
         return JobInfo.model_validate(self, from_attributes=True)

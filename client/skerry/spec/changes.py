@@ -1,0 +1,69 @@
+"""The changes that a job may take when it is resumed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from skerry.faults import Fault, SpecError
+from skerry.spec.job import JobSpec
+
+FIXED = ("model", "data", "train.seed", "train.global_batch_size")
+"""What the saved weights and the place in the sample order depend on."""
+
+FOLLOW_PARALLEL = {"resources.workers": None, "train.device_microbatch_size": "auto"}
+"""Settings that were chosen to suit the old degrees, and their defaults."""
+
+
+def apply_changes(spec: Mapping[str, Any], changes: Any) -> tuple[JobSpec, list[str]]:
+    """The changed spec, and a note for each old setting that gave way. Raises `SpecError`."""
+    if not isinstance(changes, Mapping):
+        raise SpecError.at("body", 'expected a map of changes, such as {"parallel": {"data": 4}}.')
+    merged, notes = _merge(spec, changes), []
+    for given, other in ("steps", "epochs"), ("epochs", "steps"):
+        if _at(changes, f"train.{given}") and not _gives(changes, f"train.{other}"):
+            merged["train"][other] = None
+    for fault in _faults(merged) if "parallel" in changes else ():
+        if fault.field in FOLLOW_PARALLEL and not _gives(changes, fault.field):
+            section, key = fault.field.split(".")
+            merged = _merge(merged, {section: {key: FOLLOW_PARALLEL[fault.field]}})
+            old = _at(spec, fault.field)
+            notes.append(f"{fault.field}: {old} does not suit the new degrees, and is dropped.")
+    refused = {
+        name: Fault(field=name, message="a resumed job cannot change this. Submit a new job.")
+        for field in FIXED
+        for name in _differences(field, _at(spec, field), _at(merged, field))
+    }
+    if faults := [*refused.values(), *(f for f in _faults(merged) if f.field not in refused)]:
+        raise SpecError(faults)
+    return JobSpec.parse(merged), notes
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
+    return new
+
+
+def _at(document: Any, field: str) -> Any:
+    for key in field.split("."):
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return document
+
+
+def _gives(changes: Mapping[str, Any], field: str) -> bool:
+    section, key = field.split(".")
+    return isinstance(changes.get(section), Mapping) and key in changes[section]
+
+
+def _differences(field: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        yield from (f"{field}.{key}" for key in old if old[key] != new[key])
+    elif old != new:
+        yield field
+
+
+def _faults(document: Any) -> list[Fault]:
+    try:
+        JobSpec.parse(document)
+    except SpecError as error:
+        return error.errors
+    return []

@@ -1,0 +1,80 @@
+"""Jobs as the queue's policy sees them, and the arithmetic of their devices."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from skerry.cluster import Node
+from skerry.faults import SpecError
+from skerry.plan import Plan
+from skerry_service.planning import Shortage
+
+
+@dataclass(frozen=True)
+class Waiting:
+    id: str
+    priority: int
+    number: int
+    """The order of submission."""
+    steps: int
+    """That are left to do."""
+    overtaken: int
+    place: Callable[[list[Node]], Plan]
+    """Plans the job on these nodes' free devices, or raises `Shortage` or `SpecError`."""
+    recovering: bool = False
+
+    def fits(self, nodes: list[Node]) -> bool:
+        try:
+            self.place(nodes)
+        except (Shortage, SpecError):
+            return False
+        return True
+
+    def running(self, plan: Plan) -> "Running":
+        return Running(self.id, self.priority, self.number, self.steps, plan)
+
+
+@dataclass(frozen=True, eq=False)
+class Running:
+    id: str
+    priority: int
+    number: int
+    steps: int
+    plan: Plan
+    leaving: bool = False
+    """It is saving, and will then give up its devices."""
+
+    @property
+    def seconds(self) -> float:
+        return self.steps * self.plan.step_s
+
+
+def freed(nodes: list[Node], runs: Iterable[Running]) -> list[Node]:
+    """The nodes as they will be once these jobs have gone."""
+    for run in runs:
+        nodes = _adjust(nodes, run.plan, +1)
+    return nodes
+
+
+def taken(nodes: list[Node], plan: Plan) -> list[Node]:
+    return _adjust(nodes, plan, -1)
+
+
+def free_in_both(nodes: list[Node], others: list[Node]) -> list[Node]:
+    """Of two views of the same nodes, what is free in each."""
+    kinds = ("free_cpus", "free_gpus")
+    return [
+        node.model_copy(update={k: min(getattr(node, k), getattr(other, k)) for k in kinds})
+        for node, other in zip(nodes, others, strict=True)
+    ]
+
+
+def _adjust(nodes: list[Node], plan: Plan, sign: int) -> list[Node]:
+    kind = "gpus" if plan.device == "cuda" else "cpus"
+    ranks = Counter(rank.node_id for rank in plan.ranks)
+
+    def adjusted(node: Node) -> Node:
+        free = getattr(node, f"free_{kind}") + sign * ranks[node.id]
+        return node.model_copy(update={f"free_{kind}": max(0, min(free, getattr(node, kind)))})
+
+    return [adjusted(node) if node.id in ranks else node for node in nodes]

@@ -1,0 +1,61 @@
+"""Planning a job that has run before, on a cluster that may have lost nodes since."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from skerry.cluster import Node
+from skerry.faults import SpecError
+from skerry.plan import Plan
+from skerry.spec import JobSpec
+from skerry_service.planning import ModelShape, Shortage, Speeds, plan
+
+
+@dataclass(frozen=True)
+class Planner:
+    """All that a job's plan depends on, but for the nodes."""
+
+    spec: JobSpec
+    shape: ModelShape
+    speeds: Speeds
+
+    def place(self, nodes: list[Node]) -> Plan:
+        return plan(self.spec, self.shape, nodes, self.speeds)
+
+    def place_again(
+        self, nodes: list[Node], last: Plan, shrink: Literal["now", "if_too_large", "never"]
+    ) -> Plan:
+        """On the same kind of device as before. `shrink` says when fewer of them will do."""
+        planner = self._with(device=last.device)
+        try:
+            return planner.place(nodes)
+        except Shortage as error:
+            shortage = error
+        if shrink == "now" or (shrink == "if_too_large" and not shortage.ever):
+            for workers in planner._smaller_sizes(nodes):
+                try:
+                    smaller = planner._with(workers=workers).place(nodes)
+                except Shortage:
+                    continue
+                except SpecError:  # out of memory, and fewer workers have less
+                    break
+                smaller.warnings.append(
+                    f"The job goes on with {workers} of its {self.spec.resources.workers} workers, "
+                    "since no more are to be had. Pause and resume it to take them all again."
+                )
+                return smaller
+        raise shortage
+
+    def _smaller_sizes(self, nodes: list[Node]) -> Iterator[int]:
+        """The largest first. Only an `auto` data degree can give way."""
+        spec = self.spec
+        if spec.parallel.data == "auto" and spec.resources.workers:
+            cuda = spec.resources.device == "cuda"
+            free = sum(node.free_gpus if cuda else node.free_cpus for node in nodes)
+            copy = math.prod(spec.given_degrees().values())
+            yield from range(min(free, spec.resources.workers - 1) // copy * copy, 0, -copy)
+
+    def _with(self, **resources: object) -> Self:
+        changed = self.spec.resources.model_copy(update=resources)
+        return replace(self, spec=self.spec.model_copy(update={"resources": changed}))
