@@ -253,7 +253,8 @@ def test_the_dashboard_wants_the_token(cluster, dashboard):
     assert page.status_code == 401
 
 
-def test_a_dead_head_is_started_again(cluster, home):
+def test_a_dead_head_is_started_again(cluster, home, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ROOT)
     job = launch(cluster, cluster.info().nodes, {"others": "obey"})
     running(cluster, job)
     old = Head.find(home / "ray")

@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from skerry_worker.process.activity import ActivityMeter
 from skerry_worker.process.child import Child
 from skerry_worker.process.forks import ForkServer
 from tests.cluster.jobs import ROOT, TASKS, eventually, gone
@@ -88,6 +89,33 @@ for kind, body in Child({server.address!r}, "{TASKS}:act", "spawn", {{}}).follow
         os.kill(child, signal.SIGSTOP)
         asker.kill()
     eventually(lambda: gone(child) and gone(grandchild))
+
+
+def test_a_child_that_cannot_be_killed_is_not_waited_for(server, monkeypatch):
+    monkeypatch.setattr("skerry_worker.process.child.KILL_S", 0.1)
+    child = child_of(server, "hang")
+    pid = eventually(lambda: child.pid)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        child.kill()
+        assert outcome(child)["failure"]["kind"] == "dismissed"
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    eventually(lambda: gone(pid))
+
+
+def test_activity_tells_work_from_waiting_from_a_stop():
+    script = "input()\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
+        meter = ActivityMeter()
+        try:
+            eventually(lambda: meter.read(process.pid) == "idle")
+            os.write(process.stdin.fileno(), b"\n")
+            eventually(lambda: meter.read(process.pid) == "busy")
+            process.send_signal(signal.SIGSTOP)
+            eventually(lambda: meter.read(process.pid) == "stopped")
+        finally:
+            process.kill()
 
 
 def test_children_die_with_their_fork_server():

@@ -13,9 +13,11 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 RIGS = Path(__file__).parent
 HOSTS = {"a0": "10.0.0.10", "a1": "10.0.0.11", "b0": "10.0.0.20", "b1": "10.0.0.21"}
@@ -26,6 +28,19 @@ HOLDER = """
 import json, os, sys
 print(json.dumps([os.getpid(), {k: v for k, v in os.environ.items() if k.startswith("RAY_")}]))
 sys.stdin.read()
+"""
+
+HELD = """
+import ray
+from ray._private import state
+
+ray.init(logging_level="error", log_to_driver=False)
+for actor in state.actors().values():
+    if actor["State"] != "DEAD" and actor["ActorClassName"] != "Agent":
+        print("actor", actor["ActorClassName"], actor["Name"])
+for group in ray.util.placement_group_table().values():
+    if group["state"] != "REMOVED":
+        print("placement group", group["name"])
 """
 
 
@@ -65,6 +80,23 @@ class Rig:
 
     def uplink_bytes(self):
         return self.bytes_through("uplink-a")
+
+    def processes(self, title):
+        """The live processes of the rig's Ray that have `title` in their command line."""
+        found = []
+        for process in psutil.Process(self.pid).parent().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def leftovers(self):
+        """What jobs hold: actors, placement groups, and children of fork servers. Call inside."""
+        held = subprocess.check_output([sys.executable, "-c", HELD], text=True, timeout=60)
+        forks = self.processes("skerry_worker.process.server")
+        children = [process for process in forks if process.parent() in forks]
+        actors = self.processes("ray::Rank") + self.processes("ray::Supervisor")
+        return held.splitlines() + [f"process {process.pid}" for process in children + actors]
 
     def set_rate(self, rate):
         for end in ("uplink-a", "uplink-b"):

@@ -122,16 +122,14 @@ class Attempt:
         # A step up to `from_step` is an earlier attempt's, and says nothing of this one's pace.
         if event["type"] != "step" or event["step"] > (self.from_step or 0):
             self._watchdog.hear(time.monotonic(), rank, event)
-        match event["type"]:
-            case "heartbeat":
-                return
-            case "rendezvous":
-                return self._rendezvous.set_result(event["address"])
-            case "ready":
-                self.from_step = event["from_step"]
-            case "step":
-                self._progress = (event["step"], event["loss"])
-        self._emit(event)
+        if event["type"] == "ready":
+            self.from_step = event["from_step"]
+        elif event["type"] == "step":
+            self._progress = (event["step"], event["loss"])
+        if event["type"] == "rendezvous":
+            self._rendezvous.set_result(event["address"])
+        elif event["type"] != "heartbeat":
+            self._emit(event)
 
     def _end(self, rank: int, failure: Failure | None) -> None:
         self._alive.discard(rank)

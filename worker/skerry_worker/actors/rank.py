@@ -63,7 +63,8 @@ class Rank:
         while not child.ended.wait(0.5):
             allowed = PATIENCE_S.get(child.phase, patience_s)
             if time.monotonic() - since > allowed or self._meter.read(child.pid) == "stopped":
-                return child.kill()
+                child.kill()
+                return
 
     def kill(self) -> None:
         if self._child:
@@ -73,4 +74,5 @@ class Rank:
         """Behind a cut link, nothing else would tell the child that its job has moved on."""
         while not child.ended.wait(1):
             if time.monotonic() - self._polled > LEASE_S:
-                return self.abort()
+                self.abort()
+                return

@@ -12,6 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 LONGEST_LINE = 16_384
+KILL_S = 30.0
+"""After this a killed child counts as ended. One that is stuck in a driver may never end."""
 
 Message = tuple[str, Any]
 """One of these, with `end` last:
@@ -86,9 +88,15 @@ class Child:
             self._channel.sendall(order.encode() + b"\n")
 
     def kill(self) -> None:
-        self._dismissed = True
+        if not self._dismissed:
+            self._dismissed = True
+            threading.Thread(target=self._hang_up, daemon=True).start()
+
+    def _hang_up(self) -> None:
         with suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
+            self._control.shutdown(socket.SHUT_WR)  # the server kills a child whose client has left
+            if not self.ended.wait(KILL_S):
+                self._control.shutdown(socket.SHUT_RD)
 
     def _pump(self, order: str) -> None:
         with suppress(OSError):
