@@ -80,11 +80,11 @@ def test_ctrl_c_pauses_a_run_and_the_command_that_it_prints_finishes_it(start, t
     assert (run.returncode, events[-1]["state"]) == (0, "succeeded"), notes
     assert [e["step"] for e in events if e["type"] == "step"] == list(range(1, last + 1))
     assert (tmp_path / "model/config.json").is_file()
-    assert survivors(tmp_path) == [] and not (tmp_path / "home").exists()
+    assert survivors(tmp_path) == [] and not any((tmp_path / "home").iterdir())
 
 
 def test_a_run_that_fails_before_its_first_step_leaves_nothing(start, tmp_path):
     (tmp_path / "rows.jsonl").write_text("not JSON\n")
     run = start("run", "specs/job.json", "--set", "data.train=rows.jsonl")
     assert "rows.jsonl, line 1" in run.communicate(timeout=240)[0] and run.returncode == 1
-    assert survivors(tmp_path) == [] and not (tmp_path / "home").exists()
+    assert survivors(tmp_path) == [] and not any((tmp_path / "home").iterdir())

@@ -98,5 +98,5 @@ def test_a_job_is_uploaded_paused_resumed_downloaded_and_deleted_on_s3(s3, tmp_p
         assert (model / "config.json").read_bytes() == stored and any(model.glob("*.safetensors"))
 
         job.delete()
-        assert s3.find("bucket/skerry/jobs") == [] and s3.find("bucket/skerry/files")
+        assert job.id not in str(s3.find("bucket")) and s3.find("bucket/skerry/files")
     assert not server.storage.exists()

@@ -81,7 +81,6 @@ class KeptRun:
             terminal(stderr=True).print(plain(advice))
         else:
             shutil.rmtree(self.home, ignore_errors=True)
-            with suppress(OSError):  # unless others use them
+            with suppress(OSError):  # unless others use it
                 self.home.parent.rmdir()
-                home().rmdir()
         os.close(self._lock)
