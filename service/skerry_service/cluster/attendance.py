@@ -44,9 +44,10 @@ class Attendance:
             await asyncio.sleep(2 * PULSE_S)
 
     async def _watch(self, node: gcs.RayNode, agent: Any) -> None:
+        ping = agent.ping.options(max_task_retries=0)
         while not self._agents.dismissed:
             asked = time.monotonic()
-            if await self._absence(agent.ping.remote(), node.address, node.port):
+            if await self._absence(ping.remote(), node.address, node.port):
                 self.note_absent([node.id])
             elif self._since.get(node.id, asked) < asked:
                 del self._since[node.id]

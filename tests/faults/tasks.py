@@ -1,0 +1,55 @@
+"""The real runtime, in which a rank halts at chosen places until its test has done something.
+
+A job's folder under `faults/` in storage has an empty file for each place. The rank that gets
+there writes its pid into it, and goes on when the file is gone.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from skerry_worker import tasks
+from skerry_worker.checkpoint.folder import Folder
+from skerry_worker.checkpoint.keeper import Keeper
+from skerry_worker.distopt.optimizer import DistributedAdamW
+from skerry_worker.tasks import preload, prepare, probe
+
+__all__ = ["preload", "prepare", "probe", "train"]
+
+
+def train(request, emit, orders):
+    folder = Path(request["storage"], "faults", request["spec"]["name"])
+
+    def halt(moment, step):
+        place = folder / f"{request['rank']}-{moment}-{step}"
+        if place.exists() and not place.read_text():
+            place.write_text(str(os.getpid()))
+            while place.exists():
+                time.sleep(0.01)
+            if (folder / "bug").exists():
+                raise IndexError("a bug")
+
+    def after(owner, method, hook):  # each attempt is a new process, so nothing is undone
+        original = getattr(owner, method)
+
+        def hooked(self, *arguments):
+            result = original(self, *arguments)
+            hook(self)
+            return result
+
+        setattr(owner, method, hooked)
+
+    def in_forward(_module, _inputs, output):
+        if output.requires_grad:
+            halt("forward", loop.vitals.step + 1)
+            output.register_hook(lambda _: halt("backward", loop.vitals.step + 1))
+
+    # Before a save is committed, and between one bucket's update and the next.
+    after(Folder, "write_part", lambda saved: saved.is_rescue or halt("save", saved.step))
+    after(DistributedAdamW, "_update", lambda _: halt("update", loop.vitals.step + 1))
+    after(Keeper, "restore", lambda _: halt("start", request["attempt"]))
+    loop = tasks.start(request, emit, orders)
+    for name, module in loop.trainer.model.module.named_modules():
+        if name.endswith("norm"):  # every stage has one
+            module.register_forward_hook(in_forward)
+    return loop.run()

@@ -1,0 +1,151 @@
+"""Four ranks in two blocks, unless a test says otherwise. Ranks 2 and 3 are twins of 0 and 1."""
+
+from contextlib import suppress
+
+import psutil
+
+from tests.faults.lab import Fault
+from tests.service.process import alive, eventually
+
+
+def kill(run, process):
+    process.kill()
+
+
+def freeze(run, process):
+    process.suspend()
+
+
+def stall(run, process):
+    eventually(lambda: not alive(process))
+
+
+def break_code(run, process):
+    (run.folder / "bug").touch()
+
+
+def cancel(run, process):
+    run.until(lambda job: job.state == "recovering")
+    run.job.cancel()
+
+
+def kill_supervisor(run, process):
+    (supervisor,) = run.lab.rig.processes("ray::Supervisor")
+    supervisor.kill()
+
+
+def test_workers_killed_anywhere_in_a_step_cost_no_finished_step(lab, undisturbed):
+    faults = [
+        Fault(kill, rank=1, moment="forward", step=3),
+        Fault(kill, rank=0, moment="backward", step=5),
+        Fault(kill, rank=2, moment="update", step=7),
+        Fault(kill, rank=3, moment="save", step=10),
+    ]
+    run = lab.run(*faults)
+    assert run.result() == undisturbed.result()
+    assert run.steps_redone() == 0
+    assert [event.step for event in run.events("eval")] == [0, 12, 24]
+    for fault, recovery in zip(faults, run.events("recovery"), strict=True):
+        node = run.job.plan.ranks[fault.rank].node
+        assert recovery.cause.startswith(f"rank {fault.rank} on {node} died")
+        assert recovery.rank == fault.rank
+        assert recovery.from_step >= fault.step - 1
+    assert run.job.attempt == 5
+
+
+def test_without_twins_a_job_goes_back_to_its_checkpoint(lab):
+    def kill_once_saved(run, process):
+        next(event for event in run.job.events() if event.type == "checkpoint")
+        run.until(lambda job: job.step == 13)
+        kill(run, process)
+
+    layout = {"parallel": {"pipeline": 2}, "network": {"placement": "spread"}}
+    run = lab.run(Fault(kill_once_saved, rank=1, moment="backward", step=14), **layout)
+    assert run.result() == lab.run(**layout).result()
+    assert [event.from_step for event in run.events("recovery")] == [10]
+    assert run.steps_redone() == 3
+
+
+def test_a_frozen_rank_is_named_with_the_collective(lab, undisturbed):
+    run = lab.run(Fault(freeze, rank=2, moment="backward", step=5))
+    assert run.result() == undisturbed.result()
+    (recovery,) = run.events("recovery")
+    assert recovery.cause.startswith("rank 2 on 10.0.0.20 hung: its process has been stopped")
+    assert "group of ranks 2, 3" in recovery.cause
+    assert (recovery.rank, recovery.from_step) == (2, 4)
+
+
+def test_a_rank_that_beats_and_never_arrives_is_named(lab, undisturbed):
+    fault = Fault(stall, rank=1, moment="forward", step=5)
+    run = lab.run(fault, recovery={"hang_timeout_s": 4})
+    assert run.result() == undisturbed.result()
+    (recovery,) = run.events("recovery")
+    assert recovery.cause.startswith("rank 1 on 10.0.0.11 hung: it has not advanced")
+    assert "rank 0 waits in reduce_scatter in the shard group of ranks 0, 1" in recovery.cause
+    assert recovery.from_step == 4
+
+
+def test_a_bug_is_not_retried(lab):
+    job = lab.run(Fault(break_code, rank=3, moment="forward", step=2)).job
+    assert (job.state, job.attempt) == ("failed", 1)
+    assert job.reason == "rank 3 on 10.0.0.21 failed: IndexError: a bug"
+
+
+def test_ranks_rescue_their_state_when_the_supervisor_is_killed(lab, undisturbed):
+    run = lab.run(Fault(kill_supervisor, rank=0, moment="forward", step=5))
+    assert run.result() == undisturbed.result()
+    (recovery,) = run.events("recovery")
+    assert "supervisor" in recovery.cause and recovery.from_step >= 4
+    assert run.steps_redone() == 0
+
+
+def test_a_cancel_while_recovering_frees_everything(lab):
+    run = lab.run(
+        Fault(kill, rank=1, moment="forward", step=2),
+        Fault(cancel, rank=0, moment="start", step=2),
+    )
+    assert run.job.state == "cancelled"
+    assert_nothing_is_held(lab)
+
+
+def test_a_job_waits_through_a_cut_uplink(lab, undisturbed):
+    def cut(run, process):
+        run.until(lambda job: job.step == 4)
+        far = [psutil.Process(worker.pid) for worker in run.job.workers if worker.block == "b"]
+        with lab.rig.cut():
+            (run.folder / "0-forward-5").rename(run.folder / "passed")
+            eventually(lambda: len(lab.client.cluster().unreachable) == 2)
+            eventually(lambda: not any(map(alive, far)))
+            run.until(lambda job: "10.0.0.20" in (job.reason or ""))
+        (run.folder / "passed").rename(run.folder / "0-forward-5")
+
+    run = lab.run(Fault(cut, rank=0, moment="forward", step=5))
+    assert run.result() == undisturbed.result()
+    (recovery,) = run.events("recovery")
+    assert "unreachable" in recovery.cause and "block b" in recovery.cause
+    assert (recovery.from_step, run.steps_redone()) == (4, 0)
+    assert_nothing_is_held(lab)
+
+
+def test_an_auto_job_goes_on_without_a_killed_node(lab, undisturbed):
+    def kill_node(run, process):
+        for pid in lab.rig.run("ip", "netns", "pids", "b1").split():
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(int(pid)).kill()
+
+    fault = Fault(kill_node, rank=3, moment="backward", step=5)
+    run = lab.run(fault, parallel={"data": "auto"}, resources={"workers": 4})
+    assert run.follows(undisturbed, 5, 14)
+    (recovery,) = run.events("recovery")
+    assert recovery.cause.startswith("rank 3 on 10.0.0.21 was lost with its node")
+    assert (recovery.from_step, run.steps_redone(), run.job.plan.parallel.data) == (4, 0, 3)
+    assert_nothing_is_held(lab)
+
+
+def assert_nothing_is_held(lab):
+    def all_free():
+        cluster = lab.client.cluster()
+        return cluster.free_cpus == cluster.cpus
+
+    eventually(all_free)
+    eventually(lambda: not lab.rig.leftovers())
