@@ -1,0 +1,39 @@
+"""What the benchmarks of recovery share: a service in the two-block rig, and a small model."""
+
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.workload import LLAMA_12M, Workload
+from skerry import Client
+from tests.rigs.blocks import two_blocks
+from tests.service.process import ServerProcess
+
+LLAMA_500K = LLAMA_12M | {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+
+
+def small_workload(folder, steps=10**7):
+    return Workload(folder, steps, batch=8, seq_len=128)
+
+
+@contextmanager
+def service_on_blocks():
+    """Yields the rig, a client and the workload."""
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])),
+        tempfile.TemporaryDirectory() as folder,
+        two_blocks() as rig,
+        rig.inside(),
+    ):
+        workload = small_workload(Path(folder)).write(LLAMA_500K)
+        options = ("--ray-address", rig.address, "--data-root", folder)
+        with ServerProcess(Path(folder, "home"), *options) as server:
+            yield rig, Client(server.url, server.token), workload
