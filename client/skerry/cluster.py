@@ -40,7 +40,7 @@ class Block(Devices):
 class ClusterInfo(Devices):
     blocks: list[Block]
     nodes: list[Node]
-    unreachable: list[Node] = []  # noqa: RUF012
+    unreachable: list[Node] = []
     """Nodes that do not answer, and that Ray has not yet given up. No count includes them."""
     autoscaling: bool = False
     dashboard_url: str | None = None

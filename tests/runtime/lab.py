@@ -161,8 +161,9 @@ def served(lab, spec, job):
     )
 
 
-def run_ranks(job, body, timeout=240):
-    """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause."""
+def run_ranks(job, body, timeout=240, patient=False):
+    """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause,
+    at once or, if `patient`, when all ranks have ended."""
     run, ranks, processes, errors = Run(job), {}, [], []
 
     def start(rank, rendezvous):
@@ -175,7 +176,7 @@ def run_ranks(job, body, timeout=240):
 
     start(0, None)
     try:
-        while ranks and not any(is_cause for is_cause, _ in errors):
+        while ranks and (patient or not any(is_cause for is_cause, _ in errors)):
             ready = wait(list(ranks), timeout)
             assert ready, f"ranks {sorted(ranks.values())} hang"
             for pipe in ready:

@@ -202,6 +202,24 @@ def test_unsharded_state_survives_in_one_block_and_resumes_on_fewer_workers(lab)
     lab.assert_reference(resumed)
 
 
+def test_unsharded_state_survives_the_loss_of_a_whole_block(lab):
+    job = {"blocks": [3, 1], "parallel": {"data": 4}, "distopt": {"shard": "none"}}
+    crashed = crash(lab, 0, 5, "forward", **job)
+    for part in folders(crashed)[0].glob("rank-0000[12].*"):
+        part.unlink()
+    assert lab.resume(crashed).from_step == 4
+
+
+def test_a_failed_export_loses_no_step(lab):
+    job = lab.job(**DATA_2)
+    Path(job["output"]).write_text("a file where the folder should be")
+    with pytest.raises(RankError, match="FileExistsError") as failure:
+        run_ranks(job, tasks.train, patient=True)
+    resumed = lab.resume(failure.value.run, **DATA_2)
+    assert resumed.from_step == 10
+    lab.assert_reference(resumed)
+
+
 def test_with_keep_1_a_crash_in_a_save_leaves_the_older_checkpoint_and_mixes_nothing(lab):
     job = {**DATA_2, "checkpoint": {"every": 3, "keep": 1}}
     crashed = crash(lab, 1, 6, "save", **job)

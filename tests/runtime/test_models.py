@@ -1,6 +1,7 @@
 """Reading, refusing and exporting models."""
 
 import json
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from skerry import SpecError
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
+from skerry_worker.models.blueprint import Blueprint
 from tests.runtime.lab import RankError
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import settle
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
+XGLM = {
+    "d_model": 32,
+    "num_layers": 2,
+    "attention_heads": 4,
+    "dropout": 0.0,
+    "attention_dropout": 0.0,
+}
 OTHERS = {
     "bloom": {**SMALL, "n_head": 4, "initializer_range": 0.1},
     "mamba": {**SMALL, "state_size": 4},
@@ -86,7 +95,7 @@ def test_any_other_causal_model_trains_data_parallel(lab, model_type):
 
 
 def test_another_pretrained_model_trains_in_bf16(lab, tmp_path):
-    model = saved(tmp_path, {"model_type": "bloom", **OTHERS["bloom"]})
+    model = saved(tmp_path, {"model_type": "xglm", **XGLM})
     run = lab.train(model=model, parallel={"data": 2}, train={"steps": 3, "precision": "bf16"})
     lab.assert_reference(run, tolerance=3e-2)
 
@@ -102,6 +111,7 @@ def test_another_model_is_refused_by_name_for_what_it_cannot_do(lab, degree):
     [
         ({"model_type": "lama"}, "model.config: .* no model_type 'lama'. Did you mean llama"),
         ({"model_type": "vit"}, "model.config: vit is not a causal language model"),
+        ({"model_type": "bert"}, "model.config: this encoder would see its own targets"),
         (tiny("llama", hiden_size=8), "model.config.hiden_size: .* Did you mean hidden_size"),
         (tiny("llama", hidden_size="wide"), "model.config: .*hidden_size"),
         (tiny("llama", num_key_value_heads=4), "model.config: .*key.value.heads"),
@@ -119,3 +129,52 @@ def test_a_config_that_does_not_fit_the_weights_names_the_tensor(lab, tmp_path):
         RankError, match=r"model.config: model.layers.0.mlp.gate_proj.weight is \[50"
     ):
         lab.train(model=model)
+
+
+def test_an_output_layer_of_its_own_is_not_dropped_by_tying(lab, tmp_path):
+    model = saved(tmp_path, tiny("qwen2")) | {"config": {"tie_word_embeddings": True}}
+    with pytest.raises(RankError, match=r"tie_word_embeddings: the model's files hold an output"):
+        lab.train(model=model)
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "path", "expected"),
+    [
+        ("llama", {"rope_theta": 7.0}, "rope_parameters.rope_theta", 7),
+        ("llama", {"rope_scaling": LINEAR}, "rope_parameters", {**LINEAR, "rope_theta": 500}),
+        ("llama", {"rope_parameters": LINEAR}, "rope_parameters", {**LINEAR, "rope_theta": 500}),
+        ("gemma3_text", {"rope_theta": 7.0}, "rope_parameters.full_attention.rope_theta", 7),
+        ("gpt_neox", {"rotary_pct": 1.0}, "rope_parameters.partial_rotary_factor", 1),
+        ("qwen2", {"use_sliding_window": False}, "layer_types", ["full_attention"] * 3),
+        ("qwen2", {"num_hidden_layers": 1}, "layer_types", ["sliding_attention"]),
+        ("qwen2", {"head_dim": 4}, "head_dim", 4),
+        ("gpt2", {"hidden_size": 20}, "n_embd", 20),
+    ],
+)
+def test_an_override_takes_effect_and_changes_nothing_else(
+    lab, tmp_path, family, overrides, path, expected
+):
+    AutoConfig.for_model(**tiny(family, rope_theta=500.0)).save_pretrained(tmp_path)
+    blueprint = Blueprint.read({"name": str(tmp_path), "config": overrides}, lab.storage)
+    assert reduce(dict.get, path.split("."), blueprint.config.to_dict()) == expected
+    assert not blueprint.warnings
+
+
+def test_a_common_setting_that_this_family_lacks_gets_a_warning(lab):
+    run = lab.train(model={"config": tiny("gpt2", num_key_value_heads=2)}, train={"steps": 1})
+    assert run.warnings == ["model.config.num_key_value_heads means nothing to a gpt2 model."]
+
+
+def test_layers_that_are_dropped_at_random_are_not_taken_for_unused(lab):
+    config = {
+        "model_type": "opt",
+        **SMALL,
+        "num_attention_heads": 2,
+        "ffn_dim": 8,
+        "layerdrop": 0.99,
+    }
+    run = lab.train(_held, model={"config": config})
+    assert run.results[0] == tasks.probe(run.job, print)["parameters"]

@@ -75,6 +75,19 @@ def fetch(uri: str) -> Path:
 
 
 @contextmanager
+def borrow(uri: str) -> Iterator[Path]:
+    """Like `fetch`, for a file that is read once: a remote one's copy goes afterwards."""
+    if _local(uri):
+        yield fetch(uri)
+        return
+    filesystem, key = _remote(uri)
+    node_cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".borrowed-", dir=node_cache()) as scratch:
+        filesystem.get_file(key, str(copy := Path(scratch, "copy")))
+        yield copy
+
+
+@contextmanager
 def publish(uri: str) -> Iterator[Path]:
     """Yield a path at which to make a file or a folder, which then replaces what is at `uri`.
 

@@ -30,6 +30,9 @@ class Backend(Protocol):
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         """Fail whatever waits in these groups. Any thread may call it."""
 
+    def synchronize(self) -> None:
+        """Wait for the compute that has been queued."""
+
     def has_failed(self, group: dist.ProcessGroup) -> bool:
         """Whether a collective may have ended on wrong values, without raising."""
 

@@ -42,6 +42,9 @@ class CpuBackend:
         for group in groups:
             sever(group)
 
+    def synchronize(self) -> None:
+        """Nothing is queued on a CPU."""
+
     def has_failed(self, group: dist.ProcessGroup) -> bool:
         return False
 

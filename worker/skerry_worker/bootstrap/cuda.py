@@ -61,7 +61,14 @@ class CudaBackend:
 
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         if groups:
-            _abort_process_group()  # all at once: one by one, an abort can wait for the next
+            # One by one, an abort can wait for the next. Torch groups them only in an NCCL world.
+            backend: Any = groups[0]._get_backend(self.device)
+            backend._group_start()
+            _abort_process_group()
+            backend._group_end()
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
 
     def has_failed(self, group: dist.ProcessGroup) -> bool:
         backend: Any = group._get_backend(self.device)

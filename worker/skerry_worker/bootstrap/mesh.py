@@ -97,6 +97,9 @@ class Mesh:
 
     def check(self) -> None:
         """Raise if the results of earlier collectives cannot be trusted."""
+        self.backend.synchronize()
+        if not self._connected:
+            raise PeerError("its groups were aborted")
         for group in self._groups.values():
             if self.backend.has_failed(group.backend):
                 raise PeerError(f"a collective failed in {group}")
@@ -166,12 +169,9 @@ class Mesh:
                 start = max(Fraction(at, count) for at, count in spans)
                 twins.append(Twins(group, start, min(Fraction(at + 1, n) for at, n in spans)))
         granule = 64 * math.lcm(*map(len, shards)) * island[1]
-        degrees = self.plan["parallel"]
-        replica = self.place["data"] * degrees["sequence"] + self.place["sequence"]
         return Replicas(
             self._only("shard"),
             twins,
-            (replica, degrees["data"] * degrees["sequence"]),
             island,
             granule if granule <= LARGEST_GRANULE else 64,
             self.backend.lane("in-block"),

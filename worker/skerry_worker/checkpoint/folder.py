@@ -3,7 +3,10 @@
 import json
 import re
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -21,6 +24,8 @@ NAME = re.compile(r"attempt-(\d+)-step-(\d+)(-rescue)?")
 
 Record = tuple[str, Box, Tensor]
 """A tensor's name, a place in it, and [master, first moment, second moment] there."""
+Reader = Callable[[dict[str, Any]], Tensor]
+"""An entry of the index to its record's values, checked."""
 
 
 class DamageError(Exception):
@@ -80,15 +85,22 @@ class Folder:
     def read_index(self) -> dict[str, Any]:
         return self._read_json(INDEX)
 
-    def read_record(self, entry: dict[str, Any]) -> Tensor:
-        try:
-            with safe_open(storage.fetch(self.uri(entry["file"])), "pt") as file:
-                values = file.get_tensor(entry["key"])
-        except (FileNotFoundError, SafetensorError) as error:
-            raise DamageError(f"{entry['file']} is missing or cut short") from error
-        if _checksum(values) != entry["crc32"]:
-            raise DamageError(f"{entry['file']} fails its checksum")
-        return values
+    @contextmanager
+    def reader(self) -> Iterator[Reader]:
+        with ExitStack() as borrowed:
+            local = cache(lambda name: borrowed.enter_context(storage.borrow(self.uri(name))))
+
+            def read(entry: dict[str, Any]) -> Tensor:
+                try:
+                    with safe_open(local(entry["file"]), "pt") as file:
+                        values = file.get_tensor(entry["key"])
+                except (FileNotFoundError, SafetensorError) as error:
+                    raise DamageError(f"{entry['file']} is missing or cut short") from error
+                if _checksum(values) != entry["crc32"]:
+                    raise DamageError(f"{entry['file']} fails its checksum")
+                return values
+
+            yield read
 
     def is_committed(self) -> bool:
         return storage.exists(self.uri(COMMITTED))
@@ -107,7 +119,8 @@ class Folder:
 
     def _read_json(self, file: str) -> dict[str, Any]:
         try:
-            stored = json.loads(storage.fetch(self.uri(file)).read_bytes())
+            with storage.borrow(self.uri(file)) as path:
+                stored = json.loads(path.read_bytes())
             version, checksum, body = int(stored["version"]), stored["crc32"], stored["body"]
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamageError(f"{file} is missing or unreadable") from error

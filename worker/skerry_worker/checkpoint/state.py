@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skerry_worker.checkpoint.boxes import Box, boxes_of
-from skerry_worker.checkpoint.folder import DamageError, Folder, Record, box_of
+from skerry_worker.checkpoint.folder import DamageError, Folder, Reader, Record, box_of
 from skerry_worker.distopt.buckets import State
 from skerry_worker.distopt.optimizer import DistributedAdamW
 from skerry_worker.models.pieces import Piece
@@ -25,11 +25,11 @@ class Shards:
     def snapshot(self, rescue: bool) -> list[Record]:
         """Copies, on the CPU. Where several replicas hold a bucket's state, they take turns."""
         by_parameter = {piece.parameter: piece for piece in self.pieces}
-        mine, holders = self.optimizer.replicas.holder(self.optimizer.settings.shard)
+        duplicates = self.optimizer.replicas.duplicates(self.optimizer.settings.shard)
         records = []
         for number, bucket in enumerate(self.optimizer.buckets):
-            turn = (mine - number) % holders
-            if turn < RESCUE_COPIES if rescue else turn == 0 and bucket.sharing.counted:
+            writes = _is_writer(number, duplicates, RESCUE_COPIES if rescue else 1)
+            if writes and (rescue or bucket.sharing.counted):
                 for piece in map(by_parameter.__getitem__, bucket.members):
                     for state in bucket.states_of(piece.parameter):
                         records += [
@@ -40,12 +40,22 @@ class Shards:
 
     def load(self, folder: Folder, index: dict[str, Any]) -> None:
         """Fill this rank's shards. Raises `DamageError` if any element is wrong or absent."""
-        for piece in self.pieces:
-            stored = [(box_of(entry), entry) for entry in index["tensors"].get(piece.name, [])]
-            for state in self.optimizer.states_of(piece.parameter):
-                for box, views in _views(piece, state):
-                    if not _fill(views, box, stored, folder):
-                        raise DamageError(f"part of {piece.name} is missing")
+        with folder.reader() as read:
+            for piece in self.pieces:
+                stored = [(box_of(entry), entry) for entry in index["tensors"].get(piece.name, [])]
+                for state in self.optimizer.states_of(piece.parameter):
+                    for box, views in _views(piece, state):
+                        if not _fill(views, box, stored, read):
+                            raise DamageError(f"part of {piece.name} is missing")
+
+
+def _is_writer(bucket: int, duplicates: list[tuple[int, int]], copies: int) -> bool:
+    """Writers are evenly spaced, since neighbours share a node and are lost together."""
+    for index, count in duplicates:
+        bucket, turn = divmod(bucket - index, count)
+        if turn * copies % count >= copies:
+            return False
+    return True
 
 
 def _views(piece: Piece, state: State) -> Iterator[tuple[Box, list[Tensor]]]:
@@ -55,12 +65,12 @@ def _views(piece: Piece, state: State) -> Iterator[tuple[Box, list[Tensor]]]:
 
 
 def _fill(
-    views: list[Tensor], box: Box, stored: list[tuple[Box, dict[str, Any]]], folder: Folder
+    views: list[Tensor], box: Box, stored: list[tuple[Box, dict[str, Any]]], read: Reader
 ) -> bool:
     filled = torch.zeros(box.shape, dtype=torch.bool)
     for stored_box, entry in stored:
         if (common := box.meet(stored_box)) and not filled[common.within(box)].all():
-            for view, values in zip(views, folder.read_record(entry), strict=True):
+            for view, values in zip(views, read(entry), strict=True):
                 view[common.within(box)] = values[common.within(stored_box)]
             filled[common.within(box)] = True
     return bool(filled.all())

@@ -13,6 +13,10 @@ from skerry_worker.comm.meter import Meter
 from skerry_worker.errors import PeerError, is_out_of_memory
 from skerry_worker.ranges import share
 
+# Torch 2.13 deprecates the names that 2.11 has.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 Message = tuple[int, Tensor]
 """A peer's index in the group, and what goes to it or the buffer for what comes from it."""
 
@@ -100,7 +104,7 @@ class Group:
                 for owner, part in enumerate(parts):
                     dist.reduce(part, group=self.backend, group_dst=owner)
             else:
-                dist.reduce_scatter_tensor(parts[self.index], flat, group=self.backend)
+                _reduce_scatter(parts[self.index], flat, group=self.backend)
 
     def all_gather(self, flat: Tensor) -> None:
         """Fill the other members' parts."""
@@ -113,7 +117,7 @@ class Group:
                 for owner, part in enumerate(parts):
                     dist.broadcast(part, group=self.backend, group_src=owner)
             else:
-                dist.all_gather_into_tensor(flat, parts[self.index], group=self.backend)
+                _all_gather(flat, parts[self.index], group=self.backend)
 
     def all_to_all(self, rows: Tensor) -> Tensor:
         """Send row i to member i. Row i of the result is from member i."""

@@ -140,14 +140,13 @@ class DistributedAdamW:
             self._start_gather(bucket)
         self.finish_parameters()
 
-    def release(self) -> None:
-        """Free all but the parameters. Training is over."""
+    def free_gradients(self) -> None:
+        """Training is over."""
         self.finish_parameters()
         for parameter in self._buckets_of:
             parameter.grad = None
-        self.buckets.clear()
-        self._unsent.clear()
-        self._buckets_of = {parameter: [] for parameter in self._buckets_of}
+        for bucket in self.buckets:
+            bucket.grad = torch.empty(0)
 
     def _new_state(self, bucket: Bucket, run: slice) -> State:
         zeros = partial(torch.zeros, width(run), dtype=torch.float32, device=self.device)

@@ -34,10 +34,8 @@ class Replicas:
     shard: Group
     twins: list[Twins]
     """They tile this rank's shard. There are several where blocks are unequal."""
-    replica: tuple[int, int]
-    """This rank's index among the replicas, and their number."""
     island: tuple[int, int]
-    """The same for its shard group among those of the replicas."""
+    """The index of its shard group among those of the replicas, and their number."""
     granule: int
     """A multiple of this is divided evenly by every replica's groups."""
     in_block: Lane
@@ -58,9 +56,10 @@ class Replicas:
         runs = [(t.group, between(length, t.start, t.stop)) for t in self.twins]
         return [shifted(share(width(run), g.index, g.size), run.start) for g, run in runs]
 
-    def holder(self, sharding: Sharding) -> tuple[int, int]:
-        """Which whole copy of the state this rank holds part of, and how many there are."""
-        return {"none": self.replica, "block": self.island, "all": (0, 1)}[sharding]
+    def duplicates(self, sharding: Sharding) -> list[tuple[int, int]]:
+        """For each way in which others hold the same state: this rank's index, and the number."""
+        in_block = self.shard.index, self.shard.size
+        return {"none": [self.island, in_block], "block": [self.island], "all": []}[sharding]
 
     def start_reduce(
         self, grad: Tensor, sharding: Sharding, wire: torch.dtype, cross_wire: torch.dtype

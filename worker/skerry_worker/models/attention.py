@@ -42,11 +42,11 @@ class Attend:
         if window and window >= max(lengths):
             window = None
         if cap:
-            return _capped(q, k, v, self._mask(window, q.device), cap, **options)
+            return _capped(q, k, v, self._mask(window, q), cap, **options)
         if not window and len(lengths) == len(self.documents):
             return _fused(q, k, v, None, **options)
         if window or sum(lengths) < LONG_DOCUMENT * len(lengths):
-            return _fused(q, k, v, self._mask(window, q.device), **options)
+            return _fused(q, k, v, self._mask(window, q), **options)
         # Each as [1, heads, the tokens of all samples, head size], cut at the documents' ends.
         cut = (x.transpose(1, 2).flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v))
         outputs = [
@@ -56,14 +56,16 @@ class Attend:
         joined = torch.cat([output[0].transpose(0, 1) for output in outputs])
         return joined.unflatten(0, (len(q), -1)).transpose(1, 2)
 
-    def _mask(self, window: int | None, device: torch.device) -> Tensor:
-        """[samples, 1, query, key], true where a token may look. All layers share it."""
+    def _mask(self, window: int | None, q: Tensor) -> Tensor:
+        """[samples, 1, query, key], added to the scores. Of a boolean one, each layer's backward
+        pass would keep a copy of its own."""
         if window not in self._masks:
             reach = torch.stack([torch.cat([*map(torch.arange, s)]) for s in self.documents])
             reach = reach.clamp(max=window - 1) if window else reach
-            token = torch.arange(reach.shape[1], device=device)
-            earliest = token - reach.to(device, non_blocking=True)
-            self._masks[window] = (token >= earliest[:, None, :, None]) & (token <= token[:, None])
+            token = torch.arange(reach.shape[1], device=q.device)
+            earliest = token - reach.to(q.device, non_blocking=True)
+            hidden = (token < earliest[:, None, :, None]) | (token > token[:, None])
+            self._masks[window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
 
@@ -82,7 +84,7 @@ def _capped(
 ) -> Tensor:
     """Gemma 2 bounds its scores, which the fused kernels cannot."""
     scores = torch.tanh(q @ _for_each_query(k, q).mT * (scale / cap)) * cap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+    weights = (scores + mask).softmax(-1, dtype=torch.float32)
     return torch.dropout(weights.to(q.dtype), dropout, train=True) @ _for_each_query(v, q)
 
 

@@ -1,7 +1,6 @@
 """A job's model before it has weights: its config, and a skeleton on the meta device."""
 
 import copy
-import difflib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -20,8 +20,9 @@ from skerry_worker.data.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from skerry_worker.inputs import model_folder
 from skerry_worker.models.families import FAMILIES, Family
+from skerry_worker.models.overrides import did_you_mean, overridden, unused_keys
 
-# Both change what a config's other settings mean, or what its files hold.
+# These change what a config's other settings mean, or what its files hold.
 UNSUPPORTED = {
     "quantization_config": "its weights are quantized",
     "use_bidirectional_attention": "its attention is not causal",
@@ -35,6 +36,7 @@ class Blueprint:
     spec: dict[str, Any]
     """The job spec's `model` section."""
     storage: str
+    warnings: list[str]
 
     @classmethod
     def read(cls, spec: dict[str, Any], storage: str) -> "Blueprint":
@@ -42,18 +44,24 @@ class Blueprint:
         field = "model.config" if overrides else "model.name"
         stored = _stored_settings(spec["name"], storage) if spec["name"] else {}
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
-        _check_keys(overrides, config_class, stored)
+        unused = unused_keys(overrides, config_class, stored)
         if not spec["name"]:
             stored = _settings_from_tokenizer(spec, storage)
-        overrides = {config_class.attribute_map.get(k, k): value for k, value in overrides.items()}
+        used = {key: value for key, value in overrides.items() if key not in unused}
         try:
-            config = config_class.from_dict(copy.deepcopy({**stored, **overrides}))
+            config = config_class.from_dict(copy.deepcopy(overridden(stored, used, config_class)))
         except Exception as error:  # configs validate with exceptions of many kinds
             raise InputError(field, " ".join(str(error).split())) from error
         for setting, reason in UNSUPPORTED.items():
             if getattr(config, setting, None):
                 raise InputError(field, f"this model cannot be trained: {reason}.")
-        return cls(config, spec, storage)
+        if config_class in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+            message = "this encoder would see its own targets. Set model.config.is_decoder: true."
+            raise InputError(field, message)
+        warnings = [
+            f"model.config.{k} means nothing to a {config.model_type} model." for k in unused
+        ]
+        return cls(config, spec, storage, warnings)
 
     @property
     def field(self) -> str:
@@ -76,10 +84,10 @@ class Blueprint:
             message = f"transformers cannot build this model: {type(error).__name__}: {error}"
             raise InputError(self.field, message) from error
 
-    def instantiate(self, **options: Any) -> PreTrainedModel:
+    def instantiate(self, dtype: torch.dtype = torch.float32, **options: Any) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
         return AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False, **options
+            config, dtype=dtype, trust_remote_code=False, **options
         )
 
 
@@ -98,21 +106,8 @@ def _config_class(model_type: Any, field: str) -> Any:
         if CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
             return CONFIG_MAPPING[model_type]
         raise InputError(field, f"{model_type} is not a causal language model.")
-    hint = _near(str(model_type), list(CONFIG_MAPPING.keys()))
+    hint = did_you_mean(str(model_type), list(CONFIG_MAPPING.keys()))
     raise InputError(field, f"transformers knows no model_type {model_type!r}.{hint}")
-
-
-def _check_keys(overrides: dict[str, Any], config_class: Any, stored: dict[str, Any]) -> None:
-    """A config takes any key and ignores those it does not know, which hides a typing slip."""
-    older = ["rope_theta", "rope_scaling", "partial_rotary_factor", "rotary_pct", "torch_dtype"]
-    older += ["rotary_emb_base", "rope_local_base_freq", "sliding_window_pattern", "head_dim"]
-    declared = getattr(config_class, "__dataclass_fields__", {})
-    known = {"model_type", "tie_word_embeddings", "num_key_value_heads", *older}
-    known |= {*declared, *config_class.attribute_map, *stored}
-    if unknown := sorted(overrides.keys() - known - set(config_class().to_dict())):
-        hint = _near(unknown[0], sorted(known))
-        message = f"a {config_class.model_type} config has no {', '.join(unknown)}.{hint}"
-        raise InputError(f"model.config.{unknown[0]}", message)
 
 
 def _settings_from_tokenizer(spec: dict[str, Any], storage: str) -> dict[str, Any]:
@@ -124,8 +119,3 @@ def _settings_from_tokenizer(spec: dict[str, Any], storage: str) -> dict[str, An
     usable = {name: id for name, id in ids.items() if isinstance(size, int) and (id or 0) < size}
     # No pad id: its embedding would be frozen at zero, and it is often the end-of-text token.
     return {"vocab_size": size, "pad_token_id": None, **dict.fromkeys(ids), **usable}
-
-
-def _near(word: str, choices: list[str]) -> str:
-    near = difflib.get_close_matches(word, choices, n=1)
-    return f" Did you mean {near[0]}?" if near else ""

@@ -29,8 +29,8 @@ def write_shards(
             tensor.exchange([(0, piece.parameter.detach().contiguous())], [], "export").wait()
         return
 
-    # A file may be as large as the gradients were, which are freed by now.
-    room = min(LARGEST_FILE, 4 * sum(piece.parameter.numel() for piece in pieces))
+    # A file fits twice into the memory that the gradients have left.
+    room = min(LARGEST_FILE, 2 * sum(piece.parameter.numel() for piece in pieces))
     files: list[dict[str, int]] = []
     for first, *_ in by_name:
         size = first.whole_shape.numel() * first.parameter.element_size()

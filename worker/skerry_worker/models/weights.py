@@ -35,7 +35,13 @@ class StoredWeights:
                 self.files = dict.fromkeys(file.keys(), SINGLE_FILE)
 
     def read(self, piece: Piece) -> Tensor:
-        key = self._key(piece.name)
+        first, *others = (self._read(key, piece) for key in self._keys(piece.name))
+        if not all(map(first.equal, others)):
+            message = "the model's files hold an output layer of its own. Write false."
+            raise InputError("model.config.tie_word_embeddings", message)
+        return first
+
+    def _read(self, key: str, piece: Piece) -> Tensor:
         with self._open(self.files[key]) as file:  # anew each time, so that its pages are let go
             stored = file.get_slice(key)
             if stored.get_shape() != list(piece.whole_shape):
@@ -46,15 +52,16 @@ class StoredWeights:
                 raise InputError("model.config", message)
             return stored[piece.index].float()
 
-    def _key(self, name: str) -> str:
-        parameter = self.skeleton.get_parameter(name)
+    def _keys(self, name: str) -> list[str]:
+        """A tied matrix may be stored under either of its names, or under both."""
+        parameter, keys = self.skeleton.get_parameter(name), []
         for alias, other in self.skeleton.named_parameters(remove_duplicate=False):
-            if other is parameter:  # a tied matrix may be stored under either name
+            if other is parameter:
                 bare = alias.removeprefix(f"{self.skeleton.base_model_prefix}.")
-                for key in (alias, bare, self.family.stored_as.get(alias)):
-                    if key in self.files:
-                        return str(key)
-        raise InputError("model.name", f"the model's files have no {name}.")
+                keys += {alias, bare, self.family.stored_as.get(alias)} & self.files.keys()
+        if not keys:
+            raise InputError("model.name", f"the model's files have no {name}.")
+        return keys
 
     def _open(self, name: str) -> Any:
         try:

@@ -49,7 +49,10 @@ class WholeModel:
         self.blueprint, self.seed = blueprint, seed
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._loss}
-        _freeze_unused(model)
+        for name in _unused(load_whole(blueprint, seed)):  # on a copy: a forward pass can alter it
+            model.get_parameter(name).requires_grad_(False)
+        for name, wanted in blueprint.skeleton(dtype=dtype).named_buffers():
+            model.get_buffer(name).data = model.get_buffer(name).to(wanted.dtype)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         for parameter in model.parameters():
             if parameter.requires_grad:  # the optimizer gives these their memory
@@ -110,15 +113,14 @@ def _unpack(batch: Microbatch) -> Iterator[tuple[Tensor, Tensor]]:
         )
 
 
-def _freeze_unused(model: Any) -> None:
+def _unused(model: Any) -> list[str]:
     """AdamW leaves alone what has no gradient, such as a vision tower in a job on text."""
-    logits = model(input_ids=torch.zeros(1, 4, dtype=torch.long), use_cache=False).logits
+    logits = model.eval()(input_ids=torch.zeros(1, 4, dtype=torch.long), use_cache=False).logits
     seen, frontier = set(), [logits.grad_fn]
     while frontier:
         if (node := frontier.pop()) is not None and node not in seen:
             seen.add(node)
             frontier += [parent for parent, _ in node.next_functions]
     used = {node.variable for node in seen if hasattr(node, "variable")}
-    for name, parameter in model.named_parameters():
-        if parameter not in used and "expert" not in name:  # other tokens reach other experts
-            parameter.requires_grad_(False)
+    # Other tokens reach other experts.
+    return [name for name, p in model.named_parameters() if p not in used and "expert" not in name]

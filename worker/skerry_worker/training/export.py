@@ -20,8 +20,7 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
         return storage.publish(storage.join(uri, name))
 
     mesh = trainer.mesh
-    trainer.steps_done = None
-    trainer.optimizer.release()
+    trainer.optimizer.free_gradients()  # the rest is rescued if this fails
     if mesh.place["data"] == mesh.place["sequence"] == 0:
         trainer.model.write_weights(publish)
     if mesh.rank == 0:

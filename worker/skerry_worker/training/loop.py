@@ -34,6 +34,8 @@ class Loop:
         shards = Shards(trainer.model.pieces, trainer.optimizer)
         self.keeper = Keeper(job, mesh, shards, self.reporter.send, vitals.aborted)
         self._skips = 0
+        for message in self.blueprint.warnings:
+            self.reporter.warn(message)
         self._resume()
         may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
         self.fitter = Fitter(trainer, self.reporter, may_halve)
@@ -43,12 +45,11 @@ class Loop:
             paused = self._train()
             self._conclude(paused)
         except Exception as error:
-            if not (isinstance(error, PeerError) or self.vitals.aborted.is_set()):
-                raise
+            is_a_symptom = self.vitals.aborted.is_set() and not isinstance(error, PeerError)
             self._rescue()
-            if isinstance(error, PeerError):
-                raise
-            raise PeerError("its groups were aborted") from error
+            if is_a_symptom:
+                raise PeerError("its groups were aborted") from error
+            raise
         finally:
             with suppress(TimeoutError):
                 self.reporter.flush(timeout=2)
@@ -111,7 +112,7 @@ class Loop:
         if self.trainer.steps_done:
             try:
                 self.keeper.rescue(self._progress())
-            except Exception as error:  # the lost peer is still the cause to report
+            except Exception as error:  # the first error is still the one to report
                 print(f"This rank's state could not be rescued: {error!r}", flush=True)
 
     def _evaluate_if_due(self, step: int) -> None:
@@ -136,6 +137,7 @@ class Loop:
         if self._skips:
             self.reporter.warn(f"Step {step}'s gradient is not finite. Its update is skipped.")
         if self._skips == min(MOST_SKIPS_IN_A_ROW, self.steps):
+            self.trainer.steps_done = None  # a resume should not begin from here
             raise InputError(
                 "optimizer.lr",
                 f"the gradient was not finite in steps {step - self._skips + 1} to {step}. "

@@ -47,6 +47,8 @@ class Trainer:
         """The step after which the optimizer's state stands. None while it stands after none."""
         self.clip = job["spec"]["optimizer"]["clip_grad_norm"]
         sync = TensorSync(mesh.tensor, Settings(**job["spec"]["mp"]))
+        syncs = sync.settings.sync_param or sync.settings.sync_moment
+        self._update_communicates = syncs and mesh.tensor.size > 1
         self.batches = Batches(job, mesh, sync)
         self.model = build_model(job, blueprint, mesh)
         self.optimizer = build_optimizer(job, self.model, mesh, sync)
@@ -82,6 +84,8 @@ class Trainer:
         if totals.is_finite and totals.targets:
             clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
             self.optimizer.update(lr, grad_scale=clipping / totals.targets)
+        if self._update_communicates:  # an aborted collective on a GPU leaves wrong values
+            self.mesh.check()
         self.steps_done = step
         self.optimizer.end_step()
 
