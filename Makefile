@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-all test-gpu check-nccl
+.PHONY: install demo lint test test-all test-gpu check-nccl bench bench-gpu
 
 install: .venv/installed
 
@@ -29,6 +29,14 @@ test-all: lint
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+bench: install
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e '.[bench]'
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.start_up
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpus
 
 # Needs no GPU, but several GB for a CUDA build of torch.
 CUDA_TORCH ?= torch==2.14.1

@@ -12,20 +12,13 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from benchmarks.workload import LLAMA_12M, Workload
+from benchmarks.workload import LLAMA_4M, Workload
 from skerry import Client
 from skerry.spec.rules import DEGREES
 from tests.rigs.blocks import two_blocks
 from tests.service.process import ServerProcess
 
 WORKERS = 4
-LLAMA_4M = LLAMA_12M | {
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 704,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-}
 LAYOUTS = [
     dict(zip(DEGREES, degrees, strict=True))
     for degrees in product([1, 2, 4], repeat=4)

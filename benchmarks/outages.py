@@ -25,12 +25,12 @@ def small_workload(folder, steps=10**7):
 
 
 @contextmanager
-def service_on_blocks():
+def service_on_blocks(**settings):
     """Yields the rig, a client and the workload."""
     with (
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])),
         tempfile.TemporaryDirectory() as folder,
-        two_blocks() as rig,
+        two_blocks(**settings) as rig,
         rig.inside(),
     ):
         workload = small_workload(Path(folder)).write(LLAMA_500K)

@@ -30,12 +30,12 @@ def work(config):
     from transformers import AutoModelForCausalLM
 
     from benchmarks.outages import small_workload
-    from benchmarks.peers import adamw, ddp, train_step
+    from benchmarks.peers import ddp
 
     torch.set_num_threads(1)
     workload = small_workload(Path(config["folder"]), config["steps"])
-    model = ddp(AutoModelForCausalLM.from_pretrained(workload.model).train())
-    optimizer, done = adamw(model), 0
+    train_step = ddp(AutoModelForCausalLM.from_pretrained(workload.model).train())
+    model, optimizer, done = train_step.model, train_step.optimizer, 0
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             done, weights, moments = torch.load(Path(folder, "state.pt"))
@@ -44,7 +44,7 @@ def work(config):
     pids = [None] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
     for step, batch in enumerate(workload.batches()[done:], done + 1):
-        loss = train_step(model, optimizer, batch)
+        loss = train_step(batch)
         if dist.get_rank() == 0:
             with Path(config["record"]).open("a") as record:
                 line = {"step": step, "loss": loss, "time": time.time(), "pids": pids}

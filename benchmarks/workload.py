@@ -17,10 +17,15 @@ LLAMA_12M = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": False,
 }
+LLAMA_4M = LLAMA_12M | {
+    "vocab_size": 2048,
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
 OPTIMIZER = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 CLIP = 1.0
-WARM_UP_STEPS = 2
-"""Left out of every timing."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,17 @@ class Workload:
     def rows(self) -> Path:
         return self.folder / "rows.jsonl"
 
-    def write(self, config=LLAMA_12M, dtype=torch.float32) -> "Workload":
+    def write(self, config=LLAMA_12M, dtype=torch.float32, pretrained=None) -> "Workload":
         logging.disable_progress_bar()
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=dtype)
+        if pretrained:
+            model = AutoModelForCausalLM.from_pretrained(pretrained)
+        else:
+            model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=dtype)
         model.save_pretrained(self.model)
         # Skewed ids give the model something to learn, so that agreeing losses mean something.
-        ids = torch.rand(min(self.steps, 64) * self.batch, self.seq_len) ** 4 * config["vocab_size"]
+        ids = torch.rand(min(self.steps, 64) * self.batch, self.seq_len) ** 4
+        ids *= model.config.vocab_size
         rows = (json.dumps({"input_ids": row}) + "\n" for row in ids.long().tolist())
         self.rows.write_text("".join(rows))
         return self

@@ -74,8 +74,12 @@ class StepEvent(Event):
     """Target tokens in the global batch."""
     step_s: float
     tokens_per_s: float
+    data_s: float = 0.0
+    """This and the next three are means over the ranks, and add up to `step_s`."""
+    compute_s: float = 0.0
     comm_wait_s: float
-    """The longest that any rank's compute stood waiting for communication."""
+    """The time for which the compute stood waiting for communication or for other ranks."""
+    update_s: float = 0.0
     in_block_bytes: int
     cross_block_bytes: int
     """Payload in both directions, over all ranks."""

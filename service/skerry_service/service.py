@@ -90,9 +90,11 @@ class Service:
             self.storage.delete_upload(sha256)
 
     def artifacts(self, job_id: str) -> list[Artifact]:
-        """None until the job has succeeded: before that an export may be half written."""
+        """Only traces until the job has succeeded: before that an export may be half written."""
         job = self.store.get(job_id)
-        return self.storage.artifacts(job.id) if job.state == JobState.SUCCEEDED else []
+        is_whole = job.state == JobState.SUCCEEDED
+        found = self.storage.artifacts(job.id)
+        return [each for each in found if is_whole or each.path.startswith("profile/step-")]
 
     def artifact(self, job_id: str, path: str) -> Artifact:
         # Only a listed path is ever opened, so none can lead out of the export.

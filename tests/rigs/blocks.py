@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -69,6 +70,10 @@ class Rig:
         on_host = ["ip", "netns", "exec", host] if host else []
         return ["nsenter", "-t", str(self.pid), "-n", "-m", "--wd=.", *on_host, *map(str, words)]
 
+    def entrance(self, host):
+        """A function, fit to be pickled, that moves the thread that calls it to a host."""
+        return partial(_enter_at, f"/proc/{self.pid}/root/run/netns/{host}")
+
     def run(self, *words, host=None):
         command = self.command(*words, host=host)
         return subprocess.check_output(command, text=True, timeout=60)
@@ -113,9 +118,10 @@ class Rig:
             self.run("ip", "link", "set", interface, "up")
 
 
-def two_blocks(*, rate="200mbit", cpus=1, gpus=0, private=None, ray=True):
+def two_blocks(*, rate="200mbit", cpus=1, gpus=0, private=None, ray=True, dashboard=False):
     """Hosts a0, a1, b0 and b1, with a labelled Ray cluster. See the scripts for the settings."""
     settings = {"RATE": rate, "CPUS": cpus, "GPUS": gpus, "PRIVATE": private or ""}
+    settings["DASHBOARD"] = str(dashboard).lower()
     return _hold([RIGS / "two-blocks", *[RIGS / "ray-on-blocks"] * ray], settings)
 
 
@@ -165,6 +171,11 @@ def _hold(scripts, settings):
         yield Rig(*json.loads(line))
     finally:
         process.communicate(timeout=120)
+
+
+def _enter_at(path):
+    with Path(path).open() as namespace:
+        _enter(namespace)
 
 
 def _enter(namespace):

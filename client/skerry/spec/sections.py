@@ -79,6 +79,11 @@ class TrainSpec(Section):
     """Run each decoder layer through `torch.compile`."""
     deterministic: Switch = False
     """Use only kernels that repeat bit for bit. CPUs do so anyway."""
+    profile: Annotated[
+        Whole | Annotated[list[Whole], Field(max_length=100)] | None,
+        expects("a step's number, a list of up to 100, or null"),
+    ] = None
+    """A step, or a list of steps, of which to keep a Perfetto trace among the artifacts."""
     eval_every: OptionalCount = None
     """Steps between evaluations, besides those before the first step and after the last."""
     seed: Annotated[int, Field(ge=0, lt=2**63), expects("a whole number from 0")] = 0

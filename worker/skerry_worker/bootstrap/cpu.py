@@ -23,7 +23,7 @@ class CpuBackend:
         self.meter = Meter()
         self.group_class: type[Group] = GlooGroup
         torch.set_num_threads(1)  # a slot is a core
-        _keep_freed_memory()
+        keep_freed_memory()
 
     def lane(self, name: str) -> Lane:
         return ThreadLane(name)
@@ -56,7 +56,7 @@ class CpuBackend:
         return peak if sys.platform == "darwin" else peak * 1024
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands activations back to the kernel, and every step faults them in anew."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

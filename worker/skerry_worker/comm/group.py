@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from skerry_worker.comm.meter import Meter
 from skerry_worker.errors import PeerError, is_out_of_memory
@@ -161,10 +162,10 @@ class Group:
 
     @contextmanager
     def blocking(self, operation: str) -> Iterator[None]:
-        timed = nullcontext() if self.in_background else self.meter.waiting()
+        timed = nullcontext() if self.in_background else self.meter.during("waiting")
         self.waiting_in = operation
         try:
-            with self._failing(operation), timed:
+            with self._failing(operation), timed, record_function(f"{self.kind} {operation}"):
                 yield
         finally:
             self.waiting_in = None

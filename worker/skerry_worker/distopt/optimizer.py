@@ -214,5 +214,5 @@ class DistributedAdamW:
     def _wait(self, bucket: Bucket) -> None:
         if ticket := bucket.ticket:
             bucket.ticket = None
-            with self.replicas.shard.meter.waiting():
+            with self.replicas.shard.meter.during("waiting"):
                 ticket.wait()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from skerry_worker.comm.group import Group, Message, Pending
 from skerry_worker.microbatch import Microbatch
@@ -59,7 +60,8 @@ class _Pass:
         for number, tick in enumerate(ticks):
             sends = []
             if action := tick[self.group.index]:
-                result = self._backward(action) if action.backward else self._forward(action)
+                with record_function(str(action)):
+                    result = self._backward(action) if action.backward else self._forward(action)
                 self.pipeline.advanced()
                 if (consumer := self.shape.consumer(action)) and result is not None:
                     sends = [(consumer.stage % self.group.size, result.detach().contiguous())]

@@ -12,6 +12,9 @@ class Action(NamedTuple):
     stage: int
     microbatch: int
 
+    def __str__(self) -> str:
+        return f"{'backward' if self.backward else 'forward'} {self.microbatch}, stage {self.stage}"
+
 
 Tick = list[Action | None]
 """What each rank does at one moment. What it made is sent at the tick's end."""

@@ -4,37 +4,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from skerry_worker.peaks import peak_flops
+
 SETTLE_S = 0.3
 """Work before and after the timed part, so that it overlaps with every other slot's work."""
 MEASURE_S = 0.5
 
-# Dense bf16 TFLOP/s from the data sheets. The first name that a GPU's name contains counts.
-PEAK_TFLOPS = {
-    "B200": 2250,
-    "H200": 989,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H800": 989,
-    "A100": 312,
-    "A800": 312,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-    "A10G": 70,
-    "A10": 125,
-    "RTX A6000": 155,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
-}
 SUSTAINED = 0.65
 """About the share of its peak that a GPU holds in large products."""
 
 
 def listed_flops(gpu_name: str) -> float | None:
-    words = f" {gpu_name.replace('-', ' ').replace('GH200', 'H200').replace('GB200', 'B200')} "
-    peak = next((peak for name, peak in PEAK_TFLOPS.items() if f" {name} " in words), None)
-    return peak and peak * 1e12 * SUSTAINED
+    peak = peak_flops(gpu_name)
+    return peak and peak * SUSTAINED
 
 
 def matmul_flops(request: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> float:

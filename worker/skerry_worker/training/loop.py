@@ -13,6 +13,7 @@ from skerry_worker.errors import InputError, PeerError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.training.export import export
 from skerry_worker.training.fitting import Fitter
+from skerry_worker.training.profiles import Profiles
 from skerry_worker.training.rates import learning_rate
 from skerry_worker.training.report import Emit, Reporter
 from skerry_worker.training.trainer import Totals, Trainer, Wishes
@@ -33,6 +34,7 @@ class Loop:
         self.reporter = Reporter(job, mesh, ideal_step_s(job, self.blueprint, mesh.device), emit)
         shards = Shards(trainer.model.pieces, trainer.optimizer)
         self.keeper = Keeper(job, mesh, shards, self.reporter.send, vitals.aborted)
+        self.profiles = Profiles(job, mesh, self.reporter.warn)
         self._skips = 0
         for message in self.blueprint.warnings:
             self.reporter.warn(message)
@@ -66,6 +68,16 @@ class Loop:
         self._note_skip(step, totals)
         return totals
 
+    def _profile(self, step: int) -> Totals:
+        self.vitals.phase = "saving"  # a profiler can take long to start, which is no hang
+        with self.profiles.recording():
+            self.reporter.restart_clock()
+            totals = self.step(step)
+            self.vitals.phase = "saving"
+        self.profiles.publish(step)
+        self.reporter.restart_clock()
+        return totals
+
     def _resume(self) -> None:
         saved = self.keeper.restore()
         self.trainer.begin((saved["step"], saved["updates"]) if saved else None)
@@ -83,7 +95,9 @@ class Loop:
             self._evaluate_if_due(self.vitals.step)
         self.reporter.restart_clock()
         for step in range(self.vitals.step + 1, self.steps + 1):
-            wishes = self.step(step).wishes
+            wishes = (
+                self._profile(step) if step in self.profiles.steps else self.step(step)
+            ).wishes
             pausing = wishes.pause and step < self.steps
             if wishes.save or pausing:
                 self.vitals.phase = "saving"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from skerry_worker.bootstrap.mesh import Mesh
 from skerry_worker.comm.meter import Usage
@@ -41,32 +42,27 @@ class Reporter:
         self._started = time.perf_counter()
 
     def remember(self, step: int, totals: Totals, lr: float) -> None:
-        """Before the update. Traffic is estimated from this rank's in the step before."""
-        ranks, usage = self.mesh.world.size, self._usage
+        """Before the update. Usage is estimated from this rank's in the step before."""
         event = {"type": "step", "step": step, "attempt": self.attempt, "lr": lr}
         event |= {"loss": _finite(totals.loss), "grad_norm": _finite(totals.grad_norm)}
-        figures = [ranks * usage.in_block_bytes, ranks * usage.cross_block_bytes, usage.wait_s]
-        figures.append(self.mesh.backend.peak_memory())
         seconds = time.perf_counter() - self._started
-        self.recent.append(self._measured(event | {"tokens": totals.targets}, seconds, figures))
+        rows = self._figures(seconds).expand(self.mesh.world.size, -1)
+        self.recent.append(self._measured(event | {"tokens": totals.targets}, seconds, rows))
 
     def step(self) -> None:
         """After the update: send the remembered step, with what all ranks measured."""
         event, started, self._started = self.recent[-1], self._started, time.perf_counter()
         seconds = self._started - started
-        self._usage = usage = self.mesh.backend.meter.take()
-        figures = [usage.in_block_bytes, usage.cross_block_bytes, usage.wait_s]
-        figures += [self.mesh.backend.peak_memory(), seconds - usage.wait_s]
-        mine = torch.tensor(figures, dtype=torch.float64)
+        self._usage = self.mesh.backend.meter.take()
+        mine = self._figures(seconds)
         rows = mine.repeat(self.mesh.world.size, 1) if self.mesh.rank == 0 else None
         gathering: Any = dist.gather(mine, None if rows is None else list(rows), 0, async_op=True)
 
         def send() -> None:
             gathering.wait()
             if rows is not None:
-                combined = rows[:, :2].sum(0).tolist() + rows[:, 2:4].amax(0).tolist()
-                self._emit(self._measured(event, seconds, combined))
-                for message in self._stragglers.observe(rows[:, 4].tolist()):
+                self._emit(self._measured(event, seconds, rows))
+                for message in self._stragglers.observe(rows[:, -1].tolist()):
                     self._emit({"type": "warning", "message": message})
 
         self._thread.submit(send)
@@ -85,13 +81,26 @@ class Reporter:
     def flush(self, timeout: float = 60) -> None:
         self._thread.submit(lambda: None).result(timeout)
 
-    def _measured(self, event: Event, seconds: float, figures: list[float]) -> Event:
-        in_block, cross_block, wait_s, peak_memory = figures
+    def _figures(self, seconds: float) -> Tensor:
+        """This rank's row. The last figure is the time for which it was busy."""
+        usage, spent = self._usage, self._usage.seconds
+        figures = [self.mesh.backend.peak_memory(), usage.in_block_bytes, usage.cross_block_bytes]
+        times = [spent["data"], spent["waiting"], spent["update"], seconds - spent["waiting"]]
+        return torch.tensor([*figures, *times], dtype=torch.float64)
+
+    def _measured(self, event: Event, seconds: float, rows: Tensor) -> Event:
+        peak_memory, (in_block, cross_block) = rows[:, 0].max(), rows[:, 1:3].sum(0)
+        parts = rows[:, 3:6].mean(0).clamp(min=0)
+        # Ranks begin a step at slightly different times, so their parts can exceed rank 0's whole.
+        data_s, wait_s, update_s = (parts * seconds / max(seconds, parts.sum())).tolist()
         return {
             **event,
             "step_s": seconds,
             "tokens_per_s": event["tokens"] / seconds,
+            "data_s": data_s,
+            "compute_s": max(0.0, seconds - data_s - wait_s - update_s),
             "comm_wait_s": wait_s,
+            "update_s": update_s,
             "in_block_bytes": int(in_block),
             "cross_block_bytes": int(cross_block),
             "peak_memory_bytes": int(peak_memory),

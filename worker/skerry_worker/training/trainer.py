@@ -42,7 +42,7 @@ class Trainer:
     def __init__(
         self, job: dict[str, Any], blueprint: Blueprint, mesh: Mesh, advanced: Callable[[], None]
     ) -> None:
-        self.mesh = mesh
+        self.mesh, self.meter = mesh, mesh.backend.meter
         self.steps_done: int | None = None
         """The step after which the optimizer's state stands. None while it stands after none."""
         self.clip = job["spec"]["optimizer"]["clip_grad_norm"]
@@ -74,20 +74,22 @@ class Trainer:
 
     def compute_gradients(self, step: int, wishes: Callable[[int], Wishes]) -> Totals:
         """Changes no lasting state, so it can be cut short and done again."""
-        microbatches = self.batches.train(step)
+        with self.meter.during("data"):
+            microbatches = self.batches.train(step)
         losses = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
         squared_norm = self.optimizer.finish_gradients()
         return self._totals(self._count(microbatches, losses), squared_norm, wishes(step))
 
     def update(self, step: int, totals: Totals, lr: float) -> None:
         self.steps_done = None
-        if totals.is_finite and totals.targets:
-            clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
-            self.optimizer.update(lr, grad_scale=clipping / totals.targets)
-        if self._update_communicates:  # an aborted collective on a GPU leaves wrong values
-            self.mesh.check()
-        self.steps_done = step
-        self.optimizer.end_step()
+        with self.meter.during("update"):
+            if totals.is_finite and totals.targets:
+                clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
+                self.optimizer.update(lr, grad_scale=clipping / totals.targets)
+            if self._update_communicates:  # an aborted collective on a GPU leaves wrong values
+                self.mesh.check()
+            self.steps_done = step
+            self.optimizer.end_step()
 
     def evaluate(self) -> Totals:
         self.optimizer.finish_parameters()
@@ -111,7 +113,7 @@ class Trainer:
     def _totals(self, counts: Tensor, squared_norm: Tensor, wishes: Wishes) -> Totals:
         sums = torch.cat([counts, squared_norm.cpu().double()[None], torch.tensor(wishes)])
         self.mesh.check()
-        with self.mesh.backend.meter.waiting():
+        with self.meter.during("waiting"):
             self.mesh.world.all_reduce(sums)
         loss, targets, squares, save, pause = sums.tolist()
         count, granted = max(1, targets), Wishes(save > 0, pause > 0)

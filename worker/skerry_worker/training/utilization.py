@@ -6,22 +6,7 @@ import torch
 
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.shape import measure
-
-# Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
-PEAKS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H800": 989,
-    "A100": 312,
-    "A800": 312,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-}
+from skerry_worker.peaks import peak_flops
 
 
 def flops_per_token(shape: dict[str, Any], seq_len: int) -> float:
@@ -36,9 +21,9 @@ def flops_per_token(shape: dict[str, Any], seq_len: int) -> float:
 def ideal_step_s(job: dict[str, Any], blueprint: Blueprint, device: torch.device) -> float | None:
     """A step's time at the peak. None on CPUs, and on GPUs whose peak is not known."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    if (peak := next((flops for key, flops in PEAKS.items() if key in name), None)) is None:
+    if (peak := peak_flops(name)) is None:
         return None
     seq_len = job["spec"]["data"]["seq_len"]
     tokens = job["spec"]["train"]["global_batch_size"] * seq_len
-    total_peak = peak * 1e12 * len(job["plan"]["ranks"])
+    total_peak = peak * len(job["plan"]["ranks"])
     return tokens * flops_per_token(measure(blueprint), seq_len) / total_peak

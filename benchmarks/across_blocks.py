@@ -1,0 +1,99 @@
+"""Contests in the two-block rig, at 200 Mbit/s. They need root."""
+
+from dataclasses import replace
+from functools import partial
+from pydoc_data.topics import topics
+
+import torch
+
+from benchmarks import peers
+from benchmarks.entrants import peer, served
+from benchmarks.race import compare, race
+from benchmarks.workload import LLAMA_4M
+from tests.rigs.blocks import HOSTS
+
+SPREAD = {"placement": "spread"}
+DATA_PARALLEL = {
+    "DDP": peers.ddp,
+    "HSDP": peers.hsdp,
+    "FSDP2": peers.fsdp2,
+    "DeepSpeed ZeRO-1": peers.deepspeed,
+}
+PIPELINE = "Hand-made pipeline"
+EXACT, HALVED, AUTO = "Skerry, data parallel", "Skerry, data parallel, bf16", "Skerry, auto"
+
+
+def four_ranks(rig, client, workload, rounds):
+    """Four ranks in two blocks"""
+    halved = {f"{n}, bf16": partial(b, wire=torch.bfloat16) for n, b in DATA_PARALLEL.items()}
+    builders = DATA_PARALLEL | halved | {PIPELINE: peers.pipeline}
+    entrants = _entrants(rig, client, workload, list(HOSTS), builders)
+    entrants[HALVED] = partial(entrants[EXACT], distopt={"cross_block_dtype": "bf16"})
+    records = race(entrants, rounds, rig.uplink_bytes, rivals=[DATA_PARALLEL, halved])
+    compare(records, [EXACT, HALVED, AUTO], DATA_PARALLEL)
+    compare(records, [HALVED], halved)
+    compare(records, [AUTO], [PIPELINE])
+    return records
+
+
+def two_ranks(rig, client, workload, rounds):
+    """Two ranks, with a core and a block each"""
+    usual = {name: DATA_PARALLEL[name] for name in ("DDP", "FSDP2", "DeepSpeed ZeRO-1")}
+    entrants = _entrants(rig, client, workload, ["a0", "b0"], usual | {PIPELINE: peers.pipeline})
+    records = race(entrants, rounds, rig.uplink_bytes, rivals=[usual])
+    compare(records, [EXACT, AUTO], usual)
+    compare(records, [AUTO], [PIPELINE])
+    return records
+
+
+def switches(rig, client, workload, rounds):
+    """Each overlap off and on, with two ranks in two blocks"""
+    small = replace(workload, folder=workload.folder / "small", seq_len=128).write(LLAMA_4M)
+    cases = {
+        "overlap_grad_sync": ("200mbit", "distopt", {"data": 2}, {}),
+        # Only with this sharding do parameters cross the slow link.
+        "overlap_param_sync": ("200mbit", "distopt", {"data": 2}, {"shard": "all"}),
+        "async_allreduce": ("1gbit", "mp", {"tensor": 2}, {}),
+    }
+    records = {}
+    for switch, (rate, section, parallel, others) in cases.items():
+        rig.set_rate(rate)
+        train = partial(served, client, small, parallel=parallel, network=SPREAD)
+        off, on = f"{switch} off", f"{switch} on"
+        entrants = {
+            name: partial(train, **{section: others | {switch: name == on}}) for name in (off, on)
+        }
+        records |= race(entrants, rounds)
+        compare(records, [on], [off])
+    rig.set_rate("200mbit")
+    return records
+
+
+def rounding(rig, client, workload, rounds):
+    """The loss after 200 steps on real text, with bf16 across blocks"""
+    (text := workload.folder / "topics.txt").write_text("\n".join(topics.values()))
+    config = LLAMA_4M | {"model_type": "llama", "vocab_size": 257, "hidden_size": 64}
+    spec = {
+        "model": {"config": config | {"intermediate_size": 192, "num_hidden_layers": 2}},
+        "data": {"train": str(text), "eval": 0.05, "seq_len": 64},
+        "train": {"steps": 200, "global_batch_size": 16},
+        "optimizer": {"lr": 3e-3, "warmup_steps": 20},
+        "parallel": {"data": 4},
+    }
+    losses = {}
+    for wire in ("fp32", "bf16"):
+        job = client.submit(spec | {"distopt": {"cross_block_dtype": wire}}, upload=False)
+        first, losses[wire] = (event.loss for event in job.events() if event.type == "eval")
+        print(f"  {wire}: held-out loss from {first:.4f} to {losses[wire]:.4f}")
+    print(f"  They differ by {abs(losses['bf16'] / losses['fp32'] - 1):.3%}.")
+    return {}
+
+
+def _entrants(rig, client, workload, hosts, builders):
+    places = [rig.entrance(host) for host in hosts]
+    skerry = partial(served, client, workload, resources={"workers": len(hosts)}, network=SPREAD)
+    return {
+        EXACT: partial(skerry, parallel={"data": len(hosts)}),
+        **{name: partial(peer, build, workload, places) for name, build in builders.items()},
+        AUTO: partial(skerry, parallel="auto"),
+    }
