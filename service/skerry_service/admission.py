@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from skerry.cluster import Node
 from skerry.faults import Fault, SpecError
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict
-from skerry_service.planning import Shortage, idle, plan
+from skerry_service.planning import ModelShape, Shortage, Speeds, idle, plan
 from skerry_service.scheduling.preparation import PREPARING
+from skerry_service.scheduling.sizing import needs_speeds
 from skerry_service.sources import Sources
 
 
@@ -58,9 +60,9 @@ class Admission:
         shape, speeds = self._cluster.probe(spec), self._cluster.speeds(spec.resources.device)
         nodes = self._cluster.info().nodes
         with suppress(Shortage):
-            return plan(spec, shape, nodes, speeds)
+            return _foreseen(spec, shape, nodes, speeds)
         try:
-            later = plan(spec, shape, idle(nodes), speeds)
+            later = _foreseen(spec, shape, idle(nodes), speeds)
         except Shortage as shortage:
             raise Conflict(shortage.message) from None
         later.warnings.append(
@@ -71,3 +73,14 @@ class Admission:
     def _check(self, spec: JobSpec, has_data: bool) -> tuple[list[Fault], set[str]]:
         """A job whose data is in the token cache never reads its files again."""
         return self._sources.check(spec.model_dump(exclude={"data"} if has_data else None))
+
+
+def _foreseen(spec: JobSpec, shape: ModelShape, nodes: list[Node], speeds: Speeds) -> Plan:
+    """The choices that the job itself would get, with times from the measured speeds."""
+    if not needs_speeds(spec):
+        own = plan(spec, shape, nodes)
+        spec = spec.model_copy(deep=True)
+        spec.train.device_microbatch_size = own.device_microbatch_size
+        spec.distopt.bucket_cap_mb = own.bucket_cap_mb
+        return own.model_copy(update={"step_s": plan(spec, shape, nodes, speeds).step_s})
+    return plan(spec, shape, nodes, speeds)

@@ -68,13 +68,14 @@ def serve(
     storage: str | None = None,
     data_roots: Iterable[Path] = (),
 ) -> None:
-    """Run until SIGINT or SIGTERM."""
+    """Run until SIGINT, SIGTERM or SIGHUP."""
     if ray_address and slots is not None:
         raise StartError("--slots sizes Skerry's own Ray. With --ray-address, leave it out.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # Signals are noted rather than raised, so that none interrupts a start or a clean-up.
     signalled = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
         signal.signal(number, lambda *_: signalled.set())
     options = _Options(home, host, port, slots, data_roots, ray_address, database, storage)
     with _running(options) as server:
@@ -86,6 +87,9 @@ def serve(
         while not signalled.wait(_LEASE_CHECK_S):
             if not server.renew_lease():
                 raise StartError("Another server has taken the database's lease. This one stops.")
+        jobs = "go on" if ray_address else "save and pause first"
+        with suppress(OSError):  # its terminal may be gone
+            print(f"Stopping. Running jobs {jobs}.", flush=True)
 
 
 @contextmanager
@@ -111,7 +115,7 @@ def _running(options: _Options) -> Iterator[Server]:
         storage = Storage(options.storage or str(home / "storage"))
         listener = stack.enter_context(_bind(options.host, options.port))
 
-        cluster = _cluster(options, home, storage)
+        cluster = _cluster(options, home, storage, database.identity)
         stack.callback(cluster.close)
         feed = Feed()
         store = Store(database.engine, feed.publish)
@@ -148,12 +152,12 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _cluster(options: _Options, home: Path, storage: Storage) -> Cluster:
+def _cluster(options: _Options, home: Path, storage: Storage, identity: str) -> Cluster:
     try:
         if options.ray_address:
-            return Cluster.join(options.ray_address, storage.uri, home)
+            return Cluster.join(options.ray_address, storage.uri, home, identity=identity)
         slots = options.slots or max(4, os.cpu_count() or 1)
-        return Cluster.start(home, slots, storage.uri, tied=options.tied)
+        return Cluster.start(home, slots, storage.uri, identity=identity, tied=options.tied)
     except ClusterError as error:
         raise StartError(str(error)) from None
 

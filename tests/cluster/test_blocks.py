@@ -151,7 +151,9 @@ def test_an_interface_that_does_not_reach_the_other_block_fails_the_job(cluster,
 def test_a_second_service_is_apart_and_must_share_its_storage(rig, cluster, nodes, private):
     job = launch(cluster, [nodes["a0"]], {"others": "hang"})
     (pid,) = pids_of(cluster, job)
-    other = Cluster.join(rig.address, str(private / "disk"), private / "other", tasks=TASKS)
+    other = Cluster.join(
+        rig.address, str(private / "disk"), private / "other", identity="other", tasks=TASKS
+    )
     try:
         assert (other.supervised(), other.info().free_cpus) == ([], 3)
         other.release(job)
@@ -196,7 +198,7 @@ def test_the_real_runtime_trains_across_the_blocks(rig, cluster, private, storag
             "resources": {"device": "cpu", "workers": 4},
         }
     )
-    real = Cluster.join(rig.address, storage, private / "real")
+    real = Cluster.join(rig.address, storage, private / "real", identity="real")
     try:
         chosen = plan(spec, real.probe(spec), real.info().nodes)
         dataset = real.prepare(spec)

@@ -16,9 +16,9 @@ def silent(activity):
 WAITING = beating(collective=TWIN)
 
 
-def first_alarm(*ranks, timeout="auto", steps=(0.1,), seconds=4000):
+def first_alarm(*ranks, timeout="auto", steps=(0.1,), seconds=4000, spins=False):
     """After the given steps, each rank behaves so for ever. Returns the second, and the hang."""
-    watchdog = Watchdog(timeout)
+    watchdog = Watchdog(timeout, spins)
     beat = {"type": "heartbeat", "phase": "training", "progress": 0, "collective": None}
     for rank in range(len(ranks)):
         watchdog.hear(0, rank, beat)
@@ -32,6 +32,12 @@ def first_alarm(*ranks, timeout="auto", steps=(0.1,), seconds=4000):
         if hang := watchdog.verdict():
             return now, hang
     return None, None
+
+
+def test_a_host_that_spins_on_a_stuck_gpu_earns_no_patience():
+    spinning = ("busy", {"collective": None}, False)
+    assert first_alarm(WAITING, spinning)[0] == 600
+    assert first_alarm(WAITING, spinning, spins=True)[0] == 20
 
 
 @pytest.mark.parametrize("steps", [(), (0.1,), (900,)])

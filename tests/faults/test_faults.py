@@ -1,8 +1,10 @@
 """Four ranks in two blocks, unless a test says otherwise. Ranks 2 and 3 are twins of 0 and 1."""
 
+import signal
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.faults.lab import Fault
 from tests.service.process import alive, eventually
@@ -32,6 +34,11 @@ def cancel(run, process):
 def kill_supervisor(run, process):
     (supervisor,) = run.lab.rig.processes("ray::Supervisor")
     supervisor.kill()
+
+
+def freeze_supervisor(run, process):
+    (supervisor,) = run.lab.rig.processes("ray::Supervisor")
+    supervisor.suspend()
 
 
 def test_workers_killed_anywhere_in_a_step_cost_no_finished_step(lab, undisturbed):
@@ -97,6 +104,38 @@ def test_ranks_rescue_their_state_when_the_supervisor_is_killed(lab, undisturbed
     (recovery,) = run.events("recovery")
     assert "supervisor" in recovery.cause and recovery.from_step >= 4
     assert run.steps_redone() == 0
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_supervisor_is_replaced(lab, undisturbed):
+    run = lab.run(Fault(freeze_supervisor, rank=0, moment="forward", step=5))
+    assert run.result() == undisturbed.result()
+    assert "supervisor" in run.events("recovery")[0].cause
+
+
+def test_a_job_keeps_its_curve_through_a_killed_server(lab, undisturbed):
+    def kill_server(run, process):
+        lab.server.stop(signal.SIGKILL)
+        lab.server.command += ["--port", lab.server.url.rpartition(":")[2]]
+        lab.server.start()
+
+    run = lab.run(Fault(kill_server, rank=0, moment="backward", step=5))
+    assert run.result() == undisturbed.result()
+    assert (run.job.attempt, run.steps_redone()) == (1, 0)
+
+
+def test_a_recovering_job_waits_for_an_interface_to_come_back(lab, undisturbed):
+    def flap(run, process):
+        lab.rig.run("ip", "link", "set", "ib0", "down", host="a1")
+        try:
+            kill_supervisor(run, process)
+            kill(run, process)
+            run.until(lambda job: "ib0" in (job.reason or ""))
+        finally:
+            lab.rig.run("ip", "link", "set", "ib0", "up", host="a1")
+
+    run = lab.run(Fault(flap, rank=0, moment="forward", step=5))
+    assert run.result() == undisturbed.result()
 
 
 def test_a_cancel_while_recovering_frees_everything(lab):

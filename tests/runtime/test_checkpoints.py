@@ -20,6 +20,7 @@ from skerry_worker import tasks
 from skerry_worker.checkpoint import keeper
 from skerry_worker.checkpoint.boxes import boxes_of
 from skerry_worker.checkpoint.folder import Folder
+from skerry_worker.checkpoint.keeper import COST_RATIO, guessed_cost_s
 from skerry_worker.distopt.optimizer import DistributedAdamW
 from skerry_worker.models.pieces import Piece
 from skerry_worker.training.stragglers import Stragglers
@@ -292,6 +293,14 @@ def test_a_checkpoint_from_a_newer_skerry_is_refused_and_left_alone(
     with pytest.raises(RankError, match="has format 2, from a newer Skerry"):
         lab.resume(run)
     assert len(folders(run)) == 2
+
+
+def test_the_first_automatic_save_of_a_large_model_comes_within_ten_minutes():
+    def first_save_s(parameters, replicas):
+        return COST_RATIO * guessed_cost_s(parameters, {"data": replicas, "sequence": 1})
+
+    assert first_save_s(8e9, 8) == 600
+    assert first_save_s(135e6, 8) == pytest.approx(first_save_s(135e6, 1) / 8)
 
 
 def test_a_checkpoint_of_format_1_opens(lab, tmp_path):

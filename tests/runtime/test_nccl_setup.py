@@ -104,7 +104,7 @@ def test_gloo_goes_by_the_nodes_address_and_never_by_its_host_name():
 
 
 def test_a_group_that_never_connects_fails_by_name(lab):
-    with pytest.raises(RankError, match=r"tensor group of ranks 0, 1 did not connect within 2 s"):
+    with pytest.raises(RankError, match=r"InputError: .*tensor group of ranks 0, 1 .* within 2 s"):
         lab.train(_never_connecting, parallel={"tensor": 2})
 
 
@@ -115,7 +115,7 @@ def _never_connecting(request, emit):
     connect = mesh.Mesh._within_timeout
 
     def within_timeout(self, group, *args):
-        mesh.WARM_UP_TIMEOUT_S = 25 if group.kind == "world" else 2
+        mesh.WARM_UP_TIMEOUT_S["cpu"] = 25 if group.kind == "world" else 2
         connect(self, group, *args)
 
     CpuBackend.confirm, mesh.Mesh._within_timeout = confirm, within_timeout

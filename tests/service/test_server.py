@@ -1,5 +1,6 @@
 """Starting, killing and stopping the server."""
 
+import shutil
 import signal
 import socket
 import subprocess
@@ -63,6 +64,8 @@ def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs
     before = jobs.training(job_id)
     queued = jobs.submit(workers=2)
     server.stop(signal.SIGKILL)
+    other_database = f"sqlite:///{server.home}/other.db"
+    assert "another database left its Ray" in refusal(server.home, "--database", other_database)
     server.start()
     after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
     assert (after["state"], after["attempt"], after["workers"]) == ("running", 1, before["workers"])
@@ -122,7 +125,10 @@ def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
     with ServerProcess(tmp_path / "home", *options) as server, Jobs(server, tmp_path) as jobs:
         job_id = jobs.submit(ENDLESS)
         before = jobs.training(job_id)
-        assert server.stop() == 0
+        assert server.stop(signal.SIGHUP) == 0
+        shutil.rmtree(
+            server.home / "ray"
+        )  # as on another machine: the database alone knows the job
         server.start()
         after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
         assert (after["state"], after["workers"]) == ("running", before["workers"])

@@ -6,10 +6,10 @@ import queue
 from typing import Any
 
 from skerry_worker.bootstrap.environment import configure
-from skerry_worker.bootstrap.mesh import Mesh
+from skerry_worker.bootstrap.mesh import ConnectError, Mesh
 from skerry_worker.bootstrap.rendezvous import host_store, join_store
 from skerry_worker.data import prepare as data
-from skerry_worker.errors import PeerError
+from skerry_worker.errors import InputError, PeerError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import FAMILIES
 from skerry_worker.models.shape import measure
@@ -57,7 +57,12 @@ def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
         node = plan["ranks"][rank]["node"]
         store = host_store(node, lambda at: emit({"type": "rendezvous", "address": at}))
     vitals.mesh = mesh = Mesh(plan, rank, store)
-    mesh.connect()
+    try:
+        mesh.connect()
+    except ConnectError as error:
+        if request["attempt"] > 1:  # it has worked before, so it may again
+            raise
+        raise InputError("network", str(error)) from None
     if vitals.aborted.is_set():
         raise PeerError("another rank failed while this one started")
     return Loop(request, mesh, vitals, emit)

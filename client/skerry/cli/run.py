@@ -55,6 +55,7 @@ def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
     spec, _ = apply_changes(kept.job.spec, changes)
     _check_writable(kept.output)
     with kept, local_service("resume", fewest_workers(spec), kept.home) as client:
+        check_room(spec, client)
         job = client.job(kept.job.id)
         if not job.state.at_rest:  # its command was killed
             job.pause(PAUSE_S)

@@ -78,8 +78,10 @@ class AsyncJob(JobInfo):
         await self.refresh()
         if self.state != JobState.SUCCEEDED:
             raise JobError(f"There is no model to download: {self._standing()}")
+        if not (artifacts := await self.artifacts()):
+            raise JobError(f"The model of job {self.id} is gone from the service's storage.")
         path = f"{_job_path(self.id)}/artifacts"
-        await download(self._connection, path, await self.artifacts(), Path(folder).expanduser())
+        await download(self._connection, path, artifacts, Path(folder).expanduser())
         return Path(folder).expanduser()
 
     async def cancel(self) -> Self:

@@ -1,6 +1,7 @@
 """Requests to the service: the token, retries, pages, and refusals as exceptions."""
 
 import json
+import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -22,6 +23,7 @@ Model = TypeVar("Model", bound=Response)
 # Reading is slow to time out because a submit may wait for a model's config to download.
 TIMEOUT = httpx.Timeout(300, connect=10)
 BRIEF_PATIENCE_S = 1.0
+SILENT_PATIENCE_S = 5.0
 PASSING_STATUSES = (429, 502, 503, 504)
 
 
@@ -32,9 +34,10 @@ class Patience:
         self._io = io
         self._seconds = seconds
         self._since: float | None = None
+        self._told = False
 
     def reset(self) -> None:
-        self._since = None
+        self._since, self._told = None, False
 
     async def pause(self, error: SkerryError) -> None:
         """Wait before the next try, or raise `error` if there should be none."""
@@ -43,6 +46,9 @@ class Patience:
         lasting = isinstance(error, ApiError) and error.status not in PASSING_STATUSES
         if lasting or waited >= self._seconds:
             raise error
+        if waited >= SILENT_PATIENCE_S and not self._told:
+            self._told = True
+            logging.getLogger("skerry").warning("%s Trying again for %g s.", error, self._seconds)
         await self._io.sleep(min(waited + 0.1, 2, self._seconds - waited))
 
 
@@ -84,7 +90,7 @@ class Connection:
     async def send(
         self, method: str, path: str, patience_s: float = BRIEF_PATIENCE_S, **options: Any
     ) -> bytes:
-        """No request acts twice: a submit has its key, and an upload its hash."""
+        """A retry never acts twice: a submit has its key, and a second resume is refused."""
 
         async def attempt() -> bytes:
             async with self.open(method, path, **options) as reply:

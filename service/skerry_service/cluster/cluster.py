@@ -1,7 +1,6 @@
 """The service's handle on Ray. Calls block, have timeouts, and may come from any thread."""
 
 import logging
-import secrets
 import threading
 import time
 from contextlib import suppress
@@ -21,6 +20,7 @@ TASKS = "skerry_worker.tasks"
 
 CALL_S = 30.0
 HEAD_S = 0.5
+RECONNECT_S = 2.0
 EXAMINE_S = 300.0
 PROBE_S = 300.0
 PREPARE_S = 24 * 3600.0
@@ -32,45 +32,69 @@ log = logging.getLogger(__name__)
 
 class Cluster:
     def __init__(
-        self, address: str, storage: str, home: Path, tasks: str, head: Head | None = None
+        self,
+        address: str,
+        storage: str,
+        home: Path,
+        identity: str,
+        tasks: str,
+        head: Head | None = None,
     ) -> None:
+        """`identity` is the Ray namespace, which keeps services on one cluster apart."""
         self._head = head
         self._folder = _folder(home)
         self._address = address
-        self._arguments = (_identity(self._folder), storage.rstrip("/"), tasks)
+        self._arguments = (identity, storage.rstrip("/"), tasks)
         self._shapes: dict[str, tuple[ModelShape, float]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._refusal, self._refused_until = "", 0.0
         (self._folder / "driver.log").unlink(missing_ok=True)
         self._channel = self._connect()
 
     @classmethod
     def start(
-        cls, home: Path, slots: int, storage: str, *, tied: bool = False, tasks: str = TASKS
+        cls,
+        home: Path,
+        slots: int,
+        storage: str,
+        *,
+        identity: str = "skerry",
+        tied: bool = False,
+        tasks: str = TASKS,
     ) -> Self:
         """Runs Skerry's own Ray. Unless `tied`, it outlives a killed server, for the next one."""
+        owner = _folder(home) / "identity"
         if head := Head.find(_folder(home)):
+            if owner.exists() and owner.read_text() != identity:
+                raise ClusterError(
+                    f"A server with another database left its Ray running in {home}, perhaps with "
+                    f"jobs. Give the same --database as then, or end that Ray: kill {head.pid}"
+                )
             with suppress(ClusterError):
-                cluster = cls(head.address, storage, home, tasks, head)
+                cluster = cls(head.address, storage, home, identity, tasks, head)
                 if cluster.supervised():
                     if head.slots != slots:
                         log.warning("Jobs are running, so Ray keeps its %d slots.", head.slots)
                     return cluster._reviving(slots, tied)
                 cluster.close()  # it has the old server's slots, environment and code
             head.stop()
+        owner.write_text(identity)
         head = Head.start(_folder(home), slots, tied=tied)
         try:
-            return cls(head.address, storage, home, tasks, head)._reviving(slots, tied)
+            return cls(head.address, storage, home, identity, tasks, head)._reviving(slots, tied)
         except BaseException:
             head.stop()
             raise
 
     @classmethod
-    def join(cls, address: str, storage: str, home: Path, *, tasks: str = TASKS) -> Self:
+    def join(
+        cls, address: str, storage: str, home: Path, *, identity: str = "skerry", tasks: str = TASKS
+    ) -> Self:
         if address != "auto" and ("://" in address or not address.rpartition(":")[2].isdigit()):
             raise ClusterError(f"{address!r} is not a Ray address. Give the head's HOST:PORT.")
         try:
-            return cls(address, storage, home, tasks)
+            return cls(address, storage, home, identity, tasks)
         except ClusterError as error:
             raise ClusterError(
                 f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check the address and "
@@ -174,8 +198,18 @@ class Cluster:
             if self._head and not self._head.is_alive():
                 raise ClusterError("Ray's head has died, and is being started again.")
             if not self._channel.open:
-                self._channel = self._connect()
+                self._reconnect()
         return self._channel.call(timeout, method, *arguments)
+
+    def _reconnect(self) -> None:
+        """Callers that have waited behind a failed try share its result."""
+        if time.monotonic() < self._refused_until:
+            raise ClusterError(self._refusal)
+        try:
+            self._channel = self._connect()
+        except ClusterError as error:
+            self._refusal, self._refused_until = str(error), time.monotonic() + RECONNECT_S
+            raise
 
     def _reviving(self, slots: int, tied: bool) -> Self:
         """From now on, starts another head whenever this one dies."""
@@ -213,11 +247,3 @@ def _folder(home: Path) -> Path:
     folder = home.absolute() / "ray"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds Ray's token
     return folder
-
-
-def _identity(folder: Path) -> str:
-    """The service's Ray namespace, which keeps it apart from others on the same cluster."""
-    file = folder / "namespace"
-    if not file.exists() or not file.read_text():
-        file.write_text(f"skerry-{secrets.token_hex(6)}")
-    return file.read_text().strip()

@@ -21,6 +21,7 @@ from skerry_service.cluster.reports import DevicesTaken, Report, SupervisorLost
 
 RESERVE_S = 2.0
 LATE_S = 2.0
+FROZEN_S = 20.0
 STOP_S = 4.0
 FREE_S = 3.0
 
@@ -78,10 +79,7 @@ class Jobs:
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         try:
-            call = self._supervisor(job_id).poll.remote(after, timeout)
-            if not ray.wait([call], timeout=timeout + LATE_S)[0]:
-                self._titles.get(job_id)  # raises if Ray's head is why
-            report = ray.get(call, timeout=timeout + 30)
+            report = self._answer(job_id, after, timeout)
         except (ValueError, ActorDiedError, ActorUnschedulableError) as error:
             if not self._rescued(job_id, timeout):
                 return Report([], [])
@@ -117,6 +115,16 @@ class Jobs:
 
     def supervised(self) -> list[str]:
         return self._titles.keys()
+
+    def _answer(self, job_id: str, after: int, timeout: float) -> dict[str, Any]:
+        supervisor = self._supervisor(job_id)
+        call = supervisor.poll.remote(after, timeout)
+        for patience_s in (timeout + LATE_S, FROZEN_S):
+            if ray.wait([call], timeout=patience_s)[0]:
+                return ray.get(call, timeout=LATE_S)
+            self._titles.get(job_id)  # raises if Ray's head is why
+        ray.kill(supervisor)  # its ranks' lease has run out by now, so it has nothing to lose
+        return ray.get(call, timeout=FROZEN_S)
 
     def _supervisor(self, job_id: str) -> Any:
         """Raises ValueError if there is none."""

@@ -10,7 +10,7 @@ from skerry.job import JobState
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.planning import Speeds
-from skerry_service.scheduling.sizing import Planner
+from skerry_service.scheduling.sizing import Planner, needs_speeds
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
 
@@ -48,8 +48,7 @@ class Preparation:
         try:
             spec = JobSpec.parse(job.spec)
             shape = self._cluster.probe(spec, job.id)
-            degrees = (spec.parallel.tensor, spec.parallel.pipeline, spec.parallel.sequence)
-            speeds = self._cluster.speeds(spec.resources.device) if "auto" in degrees else Speeds()
+            speeds = self._cluster.speeds(spec.resources.device) if needs_speeds(spec) else Speeds()
             if job.dataset is None and self._wanted(job):
                 self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
             self._planners[job.id] = job.spec, Planner(spec, shape, speeds)

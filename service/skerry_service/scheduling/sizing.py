@@ -12,6 +12,18 @@ from skerry.spec import JobSpec
 from skerry_service.planning import ModelShape, Shortage, Speeds, plan
 
 
+def needs_speeds(spec: JobSpec) -> bool:
+    """Whether the layout is open: some degrees, or which of data and pipeline crosses blocks.
+
+    Any other job is planned without a measurement, so it starts sooner and repeats exactly.
+    """
+    parallel = spec.parallel
+    if "auto" in (parallel.tensor, parallel.pipeline, parallel.sequence):
+        return True
+    has_copies = parallel.data != 1 and (parallel.data != "auto" or spec.resources.workers)
+    return parallel.pipeline != 1 and bool(has_copies)
+
+
 @dataclass(frozen=True)
 class Planner:
     """All that a job's plan depends on, but for the nodes."""

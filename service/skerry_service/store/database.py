@@ -1,5 +1,6 @@
 """Opening a database: connect, take the lease, migrate."""
 
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +12,12 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Engine, create_engine, event, insert, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from skerry_service.errors import StartError
 from skerry_service.store.lease import Renew, database_lease
+from skerry_service.store.tables import Identity
 
 _EXAMPLES = "Write sqlite:////path/to/skerry.db or postgresql://user@host/name."
 
@@ -24,6 +26,7 @@ _EXAMPLES = "Write sqlite:////path/to/skerry.db or postgresql://user@host/name."
 class Database:
     engine: Engine
     renew_lease: Renew
+    identity: str
 
 
 @contextmanager
@@ -37,7 +40,7 @@ def open_database(url: str | URL) -> Iterator[Database]:
         except (DBAPIError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
             raise StartError(f"--database: cannot open {engine.url}: {cause}") from None
-        yield Database(engine, renew)
+        yield Database(engine, renew, _identity(engine))
 
 
 def _connect(url: str | URL) -> Engine:
@@ -62,6 +65,14 @@ def _connect(url: str | URL) -> Engine:
 def _configure_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
     for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")
+
+
+def _identity(engine: Engine) -> str:
+    with engine.begin() as connection:
+        if not (name := connection.scalar(select(Identity.name))):
+            name = f"skerry-{secrets.token_hex(6)}"
+            connection.execute(insert(Identity).values(name=name))
+    return name
 
 
 def _migrate(engine: Engine) -> None:

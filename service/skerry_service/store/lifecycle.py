@@ -100,7 +100,10 @@ def settle(journal: Journal) -> None:
 def resume(journal: Journal, spec: JobSpec, reason: str, warnings: Sequence[str]) -> None:
     job = journal.job
     check_resumable(job)
-    job.first_spec, job.spec = job.first_spec or job.spec, spec.model_dump(mode="json")
+    document = spec.model_dump(mode="json")
+    if spec.resources.device == "auto" and job.plan and job.plan["device"] == "cuda":
+        document["resources"]["device"] = "cuda"  # or it would take CPUs while the GPUs are away
+    job.first_spec, job.spec = job.first_spec or job.spec, document
     job.name, job.steps = spec.name or job.id, steps_under(spec, job)
     job.plan = job.cause = None
     job.restarts, job.workers = 0, []

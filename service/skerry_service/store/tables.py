@@ -136,6 +136,14 @@ class Job(Base):
         return JobInfo.model_validate(self, from_attributes=True)
 
 
+class Identity(Base):
+    """One row: the name under which Ray knows this database's jobs, whichever server runs them."""
+
+    __tablename__ = "identity"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+
+
 class JobEvent(Base):
     __tablename__ = "events"
     __table_args__ = (Index("ix_events_step", "job", "step", "seq"),)

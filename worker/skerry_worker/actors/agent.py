@@ -24,6 +24,7 @@ class Agent:
         self._tasks = tasks
         self._forks = ForkServer(tasks)
         self._versions = host.versions()
+        self._outdated: list[ForkServer] = []
         self._responders: dict[str, wire.Responder] = {}
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._used = time.monotonic()
@@ -60,6 +61,7 @@ class Agent:
 
     async def facts(self, marker: str | None) -> dict[str, Any]:
         self._used = time.monotonic()
+        self._follow_upgrade()
         try:
             async with asyncio.timeout(STORAGE_S):
                 fault = marker and await self._in_thread(host.storage_fault, marker)
@@ -81,13 +83,22 @@ class Agent:
     async def reach(self, source: str | None, target: wire.Endpoint, speed: bool) -> dict[str, Any]:
         return await self._in_thread(wire.measure, source, target, speed)
 
+    def _follow_upgrade(self) -> None:
+        """New jobs get the packages that are installed now. Running ones keep their server."""
+        if (versions := host.versions()) != self._versions:
+            self._outdated.append(self._forks)
+            self._forks, self._versions = ForkServer(self._tasks), versions
+        for forks in [forks for forks in self._outdated if not forks.busy]:
+            self._outdated.remove(forks)
+            forks.close()
+
     async def _in_thread(self, function: Any, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     async def _retire(self, idle_s: float) -> None:
         while time.monotonic() - self._used < idle_s:
             await asyncio.sleep(idle_s / 10)
-            if self._tasks_running or self._forks.busy:
+            if self._tasks_running or any(f.busy for f in (self._forks, *self._outdated)):
                 self._used = time.monotonic()
         self._forks.close()
         if ray.is_initialized():  # or Ray would take the exit for a crash, and restart it

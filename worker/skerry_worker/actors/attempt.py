@@ -9,7 +9,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from skerry_worker.actors.crew import Crew
-from skerry_worker.actors.failure import Failure, blame
+from skerry_worker.actors.failure import WOULD_REPEAT, Failure, blame
 from skerry_worker.actors.hangs import Watchdog
 from skerry_worker.actors.journal import Event
 from skerry_worker.actors.rank import Progress
@@ -23,6 +23,8 @@ TICK_S = 0.25
 CAUSE_S = 2.0
 """At the start, how long a rank that lost its peers waits for another to say why."""
 STOP_S = 2.0
+QUICK_RESCUE_S = 5.0
+"""A rescue that takes longer is announced, with its cause."""
 
 
 class Attempt:
@@ -39,7 +41,9 @@ class Attempt:
         """Known once the ranks are ready to train."""
         self._crew, self._function, self._request = crew, function, request
         self._emit, self._logs = emit, logs
-        self._watchdog = Watchdog(request["spec"]["recovery"]["hang_timeout_s"])
+        spec, on_gpus = request["spec"], request["plan"]["device"] == "cuda"
+        spins = on_gpus and not spec["train"]["compile"]
+        self._watchdog = Watchdog(spec["recovery"]["hang_timeout_s"], spins)
         self._progress: Progress = (0, None)
         self._tasks: list[asyncio.Task[None]] = []
         self._alive: set[int] = set()
@@ -59,15 +63,28 @@ class Attempt:
                 await self._until(self._has_cause, CAUSE_S)
             else:
                 self._tell(self._alive, "abort", self._watchdog.usual_s)
+                await self._until(self._is_empty, QUICK_RESCUE_S)
+                if not self._is_empty() and 0 not in self._results:
+                    self._announce_rescue()
                 await self._until(self._is_empty)
         finally:
             await self._clear()
         if 0 in self._results:  # rank 0 ends last, so no later failure takes anything away
             return self._results[0] or {}
-        return blame(filter(None, [self._crew.loss(), *self._failures]))
+        return self._cause()
 
     def pause(self) -> None:
         self._tell(self._alive, "pause")
+
+    def _cause(self) -> Failure:
+        return blame(filter(None, [self._crew.loss(), *self._failures]))
+
+    def _announce_rescue(self) -> None:
+        message = f"{str(self._cause()).rstrip('.')}. The other ranks are saving their state."
+        if self._cause().kind in WOULD_REPEAT:
+            self._emit({"type": "warning", "message": message})
+        else:
+            self._emit({"type": "state", "state": "recovering", "reason": message})
 
     async def _start(self) -> None:
         self._failures += await self._crew.muster()

@@ -49,7 +49,9 @@ class _Rank:
 class Watchdog:
     """Time counts only up to the last report, so a late report is no sign of a hang."""
 
-    def __init__(self, timeout_s: float | Literal["auto"]) -> None:
+    def __init__(self, timeout_s: float | Literal["auto"], spins: bool = False) -> None:
+        """A host `spins` while it waits for its GPU, so its use of the CPU is no sign of work."""
+        self._spins = spins
         self._given = None if timeout_s == "auto" else max(float(timeout_s), TWO_BEATS_S)
         self._ranks: dict[int, _Rank] = {}
         self._steps: deque[float] = deque(maxlen=STEPS_KEPT)
@@ -109,7 +111,7 @@ class Watchdog:
         seconds = min(state.seen for state in states) - self._advanced
         absent = {rank: state for rank, state in self._ranks.items() if not state.waits_in}
         working = any(state.seen - state.busy < SHORTEST_S / 2 for state in absent.values())
-        patient = working or not phases <= self._warm
+        patient = (working and not self._spins) or not phases <= self._warm
         if seconds < (self._given or max(self.usual_s, PATIENT_S if patient else 0)):
             return None
         if not absent:

@@ -14,8 +14,9 @@ from skerry_worker.process.logs import LogWriter
 
 FLUSH_S = 1.0
 STORAGE_S = 10.0
-LINKS_S = 2.0
-"""Between looks at a broken link that a recovering job waits for."""
+PASSING_FAULTS = ("links", "interfaces", "storage")
+MENDING_S = 2.0
+"""Between looks at such a fault, while a recovering job waits for it to pass."""
 
 
 class Supervisor:
@@ -122,19 +123,19 @@ class Supervisor:
         return outcome, attempt.from_step is not None
 
     async def _preflight(self) -> Failure | None:
-        """A broken link fails a new job. A recovering one knows that it worked, and waits."""
+        """A fault fails a new job. A recovering one knows that all this worked, and waits."""
         told = None
         while faults := await self._crew.preflight():
             details = " ".join(fault["detail"] for fault in faults)
-            if not self._cause or any(fault["name"] != "links" for fault in faults):
+            if not self._cause or any(fault["name"] not in PASSING_FAULTS for fault in faults):
                 return Failure("preflight", f"Preflight failed. {details}")
             await self._crew.roll_call()
             if loss := self._crew.loss():
                 return loss
             if details != told:
                 told = details
-                self._journal.add(self._state("recovering", f"It waits for a link. {details}"))
-            await asyncio.sleep(LINKS_S)
+                self._journal.add(self._state("recovering", f"It waits for a repair. {details}"))
+            await asyncio.sleep(MENDING_S)
         return None
 
     def _hear(self, event: Event) -> None:

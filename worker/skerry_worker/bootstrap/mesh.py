@@ -22,9 +22,14 @@ from skerry_worker.comm.meter import Meter
 from skerry_worker.distopt.replicas import Replicas, Twins
 from skerry_worker.errors import PeerError
 
-WARM_UP_TIMEOUT_S = 25
+# NCCL loads its kernels with its first communicator, which can take a minute.
+WARM_UP_TIMEOUT_S = {"cpu": 25, "cuda": 120}
 # Padding each bucket to a larger multiple would cost more than uneven shards do.
 LARGEST_GRANULE = 2**16
+
+
+class ConnectError(PeerError):
+    """All of a group's ranks are there, and cannot reach each other."""
 
 
 class Mesh:
@@ -60,9 +65,7 @@ class Mesh:
             dist.destroy_process_group()
         self.generation += 1
         store = dist.PrefixStore(f"mesh-{self.generation}", self.store)
-        if store.add("arrived", 1) == self.world.size:
-            store.set("everyone", "")
-        store.wait(["everyone"])  # so that a slow start does not count against the network
+        _meet(store, "world", self.world.size)
 
         def join_world() -> None:
             os.environ["GLOO_SOCKET_IFNAME"] = self._interface
@@ -75,6 +78,7 @@ class Mesh:
         self._within_timeout(self.world, "Socket", join_world)
         for number, planned in enumerate(self.plan["groups"]):
             if group := self._groups.get(number):
+                _meet(store, f"group-{number}", group.size)
                 self._within_timeout(group, planned["network"], partial(self._open, group, planned))
             else:
                 self.backend.open(planned)
@@ -139,12 +143,12 @@ class Mesh:
                 done.set_exception(error)
 
         threading.Thread(target=run, name="warm-up", daemon=True).start()
-        seconds = WARM_UP_TIMEOUT_S + self.world.size // 16
+        seconds = WARM_UP_TIMEOUT_S[self.device.type] + self.world.size // 16
         try:
             done.result(seconds)
         except TimeoutError:
             nodes = dict.fromkeys(self.plan["ranks"][rank]["node"] for rank in group.ranks)
-            raise PeerError(
+            raise ConnectError(
                 f"{group} did not connect within {seconds} s on network {network}, between "
                 f"{', '.join(nodes)}. Check the nodes' block labels, and run `skerry doctor`.",
             ) from None
@@ -177,3 +181,10 @@ class Mesh:
             self.backend.lane("in-block"),
             self.backend.lane("cross-block"),
         )
+
+
+def _meet(store: dist.Store, name: str, ranks: int) -> None:
+    """So that a slow start, or another rank's earlier groups, do not count against the network."""
+    if store.add(f"{name}-arrived", 1) == ranks:
+        store.set(f"{name}-whole", "")
+    store.wait([f"{name}-whole"])

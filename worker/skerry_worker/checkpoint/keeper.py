@@ -18,7 +18,8 @@ from skerry_worker.errors import PeerError
 
 # With `every: auto`, the time between saves is at least so many times a save's cost, and so long.
 COST_RATIO, SHORTEST_INTERVAL_S = 60, 10.0
-FIRST_GUESS_BYTES_PER_S = 300e6
+# Until a save has been timed, its cost is a guess, which may delay it only so long.
+FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S = 300e6, 600.0
 
 Emit = Callable[[dict[str, Any]], None]
 
@@ -36,8 +37,8 @@ class Keeper:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[str | None] | None = None
         self._aborted = aborted
-        size = 12 * sum(piece.parameter.numel() for piece in shards.pieces)
-        self._plan_next(size / FIRST_GUESS_BYTES_PER_S)
+        parameters = sum(piece.parameter.numel() for piece in shards.pieces)
+        self._plan_next(guessed_cost_s(parameters, job["plan"]["parallel"]))
 
     def restore(self) -> dict[str, Any] | None:
         """Load the last state that is whole, and return the progress that was saved with it."""
@@ -144,6 +145,12 @@ class Keeper:
 
     def _warn(self, message: str) -> None:
         self.emit({"type": "warning", "message": message})
+
+
+def guessed_cost_s(parameters: int, degrees: dict[str, int]) -> float:
+    """Of a save, for a rank with so many parameters. Replicas share the writing."""
+    size = 12 * parameters / (degrees["data"] * degrees["sequence"])
+    return min(size / FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S / COST_RATIO)
 
 
 def _index(folder: Folder) -> str | None:

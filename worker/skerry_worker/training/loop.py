@@ -121,10 +121,11 @@ class Loop:
         self.mesh.barrier()  # rank 0 takes the store with it
 
     def _rescue(self) -> None:
-        self.vitals.phase = "rescuing"
         self.vitals.abort()  # so that ranks which wait for this one learn of it
         if self.trainer.steps_done:
             try:
+                self.mesh.backend.synchronize()
+                self.vitals.phase = "rescuing"  # only now: a rank that hangs above gets no patience
                 self.keeper.rescue(self._progress())
             except Exception as error:  # the first error is still the one to report
                 print(f"This rank's state could not be rescued: {error!r}", flush=True)

@@ -49,6 +49,11 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "identity",
+        sa.Column("name", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("name", name="pk_identity"),
+    )
+    op.create_table(
         "events",
         sa.Column("job", sa.Integer, nullable=False),
         sa.Column("seq", sa.BigInteger, nullable=False),
