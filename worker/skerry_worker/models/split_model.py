@@ -13,6 +13,7 @@ from skerry_worker.comm.group import Group
 from skerry_worker.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import Family
+from skerry_worker.models.fused import fuse
 from skerry_worker.models.pieces import Copies, Publish
 from skerry_worker.models.shards import write_shards
 from skerry_worker.models.split import Splitter
@@ -84,6 +85,7 @@ class SplitModel:
         for number in span:
             layer = getattr(base, self.family.layers)[number]
             self._splitter.split_layer(layer)
+            fuse(layer)
             self._modules.append(layer)
             self.layers.append(layer)
         view = view_of(base, self.family, span, index == 0) if span or index == 0 else None
@@ -132,8 +134,8 @@ class SplitModel:
         return norm, loss
 
     def _keep_whole(self, name: str) -> nn.Module:
-        module = getattr(self.module.base_model, name)
-        self._splitter.keep_whole(module)
+        self._splitter.keep_whole(stock := getattr(self.module.base_model, name))
+        setattr(self.module.base_model, name, module := fuse(stock))
         self._modules.append(module)
         return module
 
