@@ -41,6 +41,8 @@ def train(request, emit, orders):
 
     def in_forward(_module, _inputs, output):
         if output.requires_grad:
+            while (folder / f"{request['rank']}-save-{loop.vitals.step}").exists():
+                time.sleep(0.01)  # a save runs beside the steps, so its fault could land anywhere
             halt("forward", loop.vitals.step + 1)
             output.register_hook(lambda _: halt("backward", loop.vitals.step + 1))
 

@@ -42,7 +42,7 @@ class RMSNorm(nn.Module):
 
 
 class _Gate(Function):
-    """Forward: silu(gate) * up. Backward: computes the silu again, which is cheaper than to keep it."""
+    """Forward: silu(gate) * up. Backward: computes the silu again, so that it is not kept."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A job on one rank: resume, train, and then export, pause, or rescue what it holds."""
 
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -82,6 +83,7 @@ class Loop:
         saved = self.keeper.restore()
         self.trainer.begin((saved["step"], saved["updates"]) if saved else None)
         self.vitals.step = self.trainer.steps_done or 0
+        print(self._greeting(), file=sys.stderr, flush=True)
         self.mesh.barrier()
         self.reporter.send({"type": "ready", "from_step": self.vitals.step})
         self.reporter.recent.extend(saved["recent"] if saved else [])
@@ -89,15 +91,21 @@ class Loop:
             if event["step"] > self.job["reported"]["step"]:
                 self.reporter.send(event)
 
+    def _greeting(self) -> str:
+        mesh, held = self.mesh, sum(piece.parameter.numel() for piece in self.trainer.model.pieces)
+        return (
+            f"Rank {mesh.rank} of {mesh.world.size} holds {held:,} parameters on {mesh.device} of "
+            f"{mesh.place['node']}, block {mesh.place['block']}. Next: step {self.vitals.step + 1}."
+        )
+
     def _train(self) -> bool:
         """Returns whether it stopped for a pause."""
         if self.vitals.step > self.job["reported"]["eval"]:
             self._evaluate_if_due(self.vitals.step)
         self.reporter.restart_clock()
         for step in range(self.vitals.step + 1, self.steps + 1):
-            wishes = (
-                self._profile(step) if step in self.profiles.steps else self.step(step)
-            ).wishes
+            run = self._profile if step in self.profiles.steps else self.step
+            wishes = run(step).wishes
             pausing = wishes.pause and step < self.steps
             if wishes.save or pausing:
                 self.vitals.phase = "saving"
