@@ -4,6 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
+from skerry.access import ADMIN
 from skerry.plan import Plan
 from skerry.response import Response
 
@@ -37,6 +38,8 @@ class Worker(Response):
 class JobInfo(Response):
     id: str
     name: str
+    owner: str = ADMIN
+    """The name of the token that submitted it."""
     state: JobState
     reason: str | None = None
     """Why the job waits or failed."""

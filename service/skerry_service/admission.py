@@ -11,6 +11,7 @@ from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict
 from skerry_service.planning import ModelShape, Shortage, Speeds, idle, plan
+from skerry_service.redaction import secrets_in
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.sizing import needs_speeds
 from skerry_service.sources import Sources
@@ -23,6 +24,7 @@ class Admission:
 
     def parse(self, document: Any, faults: Sequence[Fault] = ()) -> JobSpec:
         """`faults` are those already found in the document's text."""
+        _refuse_secrets(document)
         try:
             spec = JobSpec.parse(document)
         except SpecError as error:
@@ -35,6 +37,7 @@ class Admission:
 
     def admit(self, spec: JobSpec, *, has_data: bool = False) -> str:
         """Raise `SpecError` if the job can never run as written. Otherwise, why it first waits."""
+        _refuse_secrets(spec.model_dump(mode="json"))
         faults, _ = self._check(spec, has_data)
         reason = "It is about to be placed." if has_data else PREPARING
         if not any(fault.field.startswith("model.") for fault in faults):
@@ -54,6 +57,11 @@ class Admission:
             raise SpecError(faults)
         return uploads
 
+    def confine(self, spec: JobSpec, has_data: bool) -> None:
+        """For just before a job's files are read: links and the operator's options can change."""
+        if faults := self._sources.trespasses(_to_read(spec, has_data)):
+            raise SpecError(faults)
+
     def preview(self, spec: JobSpec) -> Plan:
         """The plan on free devices or, if the job would have to wait, on the idle cluster."""
         self.admit(spec)
@@ -71,8 +79,18 @@ class Admission:
         return later
 
     def _check(self, spec: JobSpec, has_data: bool) -> tuple[list[Fault], set[str]]:
-        """A job whose data is in the token cache never reads its files again."""
-        return self._sources.check(spec.model_dump(exclude={"data"} if has_data else None))
+        return self._sources.check(_to_read(spec, has_data))
+
+
+def _to_read(spec: JobSpec, has_data: bool) -> dict[str, Any]:
+    """A job whose data is in the token cache never reads its files again."""
+    return spec.model_dump(exclude={"data"} if has_data else None)
+
+
+def _refuse_secrets(document: Any) -> None:
+    """Alone, since another fault's message might quote the secret."""
+    if faults := list(dict.fromkeys(secrets_in(document))):
+        raise SpecError(faults)
 
 
 def _foreseen(spec: JobSpec, shape: ModelShape, nodes: list[Node], speeds: Speeds) -> Plan:

@@ -13,3 +13,11 @@ class NotFound(SkerryError):
 
 class Conflict(SkerryError):
     """The request is sound, but not in the present state of things."""
+
+
+class Forbidden(SkerryError):
+    """The token is sound, but this is not its to do."""
+
+
+class QueueFull(SkerryError):
+    """The owner has as many queued jobs as the operator allows."""

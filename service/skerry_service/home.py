@@ -1,9 +1,9 @@
 """SKERRY_HOME and the token in it."""
 
-import secrets
 from pathlib import Path
 
 from skerry_service.errors import StartError
+from skerry_service.store.tokens import new_secret
 
 
 def make_home(home: Path) -> Path:
@@ -24,6 +24,6 @@ def read_token(home: Path) -> str:
         path.chmod(0o600)
     token = path.read_text().strip()
     if not token:
-        token = secrets.token_urlsafe(32)
+        token = new_secret()
         path.write_text(f"{token}\n")
     return token

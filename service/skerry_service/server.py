@@ -1,5 +1,6 @@
 """Putting the service together, and taking it apart in the opposite order."""
 
+import glob
 import logging
 import os
 import signal
@@ -7,14 +8,15 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
 from sqlalchemy import URL
 
+from skerry.access import Limits
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
 from skerry_service.cluster import Cluster, ClusterError
@@ -23,7 +25,7 @@ from skerry_service.feed import Feed
 from skerry_service.home import make_home, read_token
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.service import Service
-from skerry_service.sources import Sources
+from skerry_service.sources import SCHEMES, Sources
 from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.store.lease import file_lease
@@ -50,6 +52,8 @@ class _Options:
     port: int
     slots: int | None
     data_roots: Iterable[Path]
+    uris: Sequence[str]
+    limits: Limits = field(default_factory=Limits)
     ray_address: str | None = None
     database: str | None = None
     storage: str | None = None
@@ -67,6 +71,8 @@ def serve(
     database: str | None = None,
     storage: str | None = None,
     data_roots: Iterable[Path] = (),
+    uris: Sequence[str] = (),
+    limits: Limits | None = None,
 ) -> None:
     """Run until SIGINT, SIGTERM or SIGHUP."""
     if ray_address and slots is not None:
@@ -77,7 +83,18 @@ def serve(
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
         signal.signal(number, lambda *_: signalled.set())
-    options = _Options(home, host, port, slots, data_roots, ray_address, database, storage)
+    options = _Options(
+        home,
+        host,
+        port,
+        slots,
+        data_roots,
+        uris,
+        limits or Limits(),
+        ray_address,
+        database,
+        storage,
+    )
     with _running(options) as server:
         print(f"Skerry is serving at {server.url}", flush=True)
         print(f"Its token is in {home / 'token'}", flush=True)
@@ -99,13 +116,14 @@ def embedded(
     """A server in this process, on a free port, with its own Ray. By default it leaves no file."""
     with ExitStack() as stack:
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
-        options = _Options(home, "127.0.0.1", 0, slots, data_roots, tied=True)
+        options = _Options(home, "127.0.0.1", 0, slots, data_roots, SCHEMES, tied=True)
         yield stack.enter_context(_running(options))
 
 
 @contextmanager
 def _running(options: _Options) -> Iterator[Server]:
     home, roots = make_home(options.home), [_data_root(root) for root in options.data_roots]
+    uris = [_uri_prefix(uri) for uri in options.uris]
     with ExitStack() as stack:
         # What can be refused quickly comes before Ray, which takes seconds to start.
         url = options.database or URL.create("sqlite", database=str(home / "skerry.db"))
@@ -119,13 +137,16 @@ def _running(options: _Options) -> Iterator[Server]:
         stack.callback(cluster.close)
         feed = Feed()
         store = Store(database.engine, feed.publish)
-        scheduler = Scheduler(store, cluster)
+        store.tokens.set_home_token(token)
+        # An embedded server has one user, from whom it has nothing to hide.
+        private = [] if options.tied else [(home / name).resolve() for name in ("token", "ray")]
+        admission = Admission(cluster, Sources(storage, roots, uris, private))
+        scheduler = Scheduler(store, cluster, admission.confine)
         scheduler.start()
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
-        admission = Admission(cluster, Sources(storage, roots))
-        service = Service(store, feed, storage, cluster, admission, scheduler)
-        stack.enter_context(_http(service, token, listener))
+        service = Service(store, feed, storage, cluster, admission, scheduler, options.limits)
+        stack.enter_context(_http(service, listener))
 
         host = f"[{options.host}]" if ":" in options.host else options.host
         port = listener.getsockname()[1]
@@ -137,6 +158,16 @@ def _data_root(root: Path) -> Path:
     if not real.is_dir():
         raise StartError(f"--data-root: {root} is not a folder.")
     return real
+
+
+def _uri_prefix(uri: str) -> str:
+    """With a last slash, so that s3://data does not allow s3://data-2."""
+    scheme, _, path = uri.partition("://")
+    if f"{scheme}://" not in SCHEMES or glob.has_magic(path):
+        raise StartError(
+            f"--allow-uri: {uri} is not {' or '.join(SCHEMES)}, or a folder such as s3://bucket/data."
+        )
+    return f"{scheme}://{path.strip('/')}/" if path.strip("/") else f"{scheme}://"
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -163,10 +194,10 @@ def _cluster(options: _Options, home: Path, storage: Storage, identity: str) -> 
 
 
 @contextmanager
-def _http(service: Service, token: str, listener: socket.socket) -> Iterator[None]:
+def _http(service: Service, listener: socket.socket) -> Iterator[None]:
     """Uvicorn on a thread, where it leaves signals to whoever owns the process."""
     config = uvicorn.Config(
-        create_app(service, token),
+        create_app(service),
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -4,19 +4,28 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from skerry.access import Limits, TokenInfo
 from skerry.faults import SpecError
 from skerry.job import Artifact, JobState
 from skerry.spec import JobSpec
 from skerry.spec.changes import apply_changes
 from skerry_service.admission import Admission
 from skerry_service.cluster import Cluster
-from skerry_service.errors import Conflict, NotFound
+from skerry_service.errors import Conflict, Forbidden, NotFound, QueueFull
 from skerry_service.feed import Feed
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
 from skerry_service.store.lifecycle import check_resumable, steps_under
 from skerry_service.store.transitions import FINISHED
+
+
+def check_owner(caller: TokenInfo, owner: str | None, what: str) -> None:
+    if not caller.admin and caller.name != owner:
+        raise Forbidden(
+            f"{what} belongs to {owner or 'someone else'}, and this token is {caller.name}'s. "
+            "Only its owner or an admin may change it."
+        )
 
 
 @dataclass(frozen=True)
@@ -27,17 +36,23 @@ class Service:
     cluster: Cluster
     admission: Admission
     scheduler: Scheduler
+    limits: Limits
     _uploads: threading.Lock = field(default_factory=threading.Lock)
-    """Keeps an upload from being deleted between its check and the making of its job."""
+    """Keeps an upload from being deleted between its check and the making of its job.
+
+    So it also orders the jobs that join the queue.
+    """
     _resting: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a job from being resumed while its files are deleted."""
 
-    def submit(self, spec: JobSpec, key: str | None) -> Job:
-        if earlier := self.store.with_key(key, spec):
+    def submit(self, spec: JobSpec, key: str | None, owner: str) -> Job:
+        if earlier := self.store.with_key(key, spec, owner):
             return earlier
+        self._check_room(owner)  # before the probe too, which takes seconds
         reason = self.admission.admit(spec)
         with self._uploads:
-            job = self.store.create(spec, reason, key, self.admission.uploads(spec))
+            self._check_room(owner)
+            job = self.store.create(spec, reason, key, self.admission.uploads(spec), owner)
         self.scheduler.wake()
         return job
 
@@ -70,6 +85,7 @@ class Service:
         has_data = job.dataset is not None
         reason = self.admission.admit(spec, has_data=has_data)
         with self._resting, self._uploads:
+            self._check_room(job.owner)
             self.admission.uploads(spec, has_data=has_data)
             job = self.store.resume(job.id, spec, reason, warnings)
         self.scheduler.wake()
@@ -83,11 +99,15 @@ class Service:
             self.storage.delete_job(job.id)
             self.store.delete(job.id)
 
-    def delete_upload(self, sha256: str) -> None:
+    def delete_upload(self, sha256: str, caller: TokenInfo) -> None:
         with self._uploads:
+            if self.storage.upload_size(sha256) is None:
+                raise NotFound(f"There is no upload {sha256}.")
+            check_owner(caller, self.store.uploaders.owner(sha256), "This upload")
             if job_id := self.store.needing(sha256):
                 raise Conflict(f"Job {job_id} needs this upload. Wait for its end, or cancel it.")
             self.storage.delete_upload(sha256)
+            self.store.uploaders.forget(sha256)
 
     def artifacts(self, job_id: str) -> list[Artifact]:
         """Only traces until the job has succeeded: before that an export may be half written."""
@@ -102,3 +122,10 @@ class Service:
             if artifact.path == path:
                 return artifact
         raise NotFound(f"Job {job_id} has no artifact {path!r}. GET its /artifacts for the list.")
+
+    def _check_room(self, owner: str) -> None:
+        if self.store.count_queued(owner) >= self.limits.queued_jobs:
+            raise QueueFull(
+                f"{owner} has reached the limit of {self.limits.queued_jobs:,} queued jobs. Wait "
+                "for one to start, cancel one, or ask the operator to raise --max-queued."
+            )

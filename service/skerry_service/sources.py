@@ -1,4 +1,4 @@
-"""What a spec may reach: uploads, the operator's data roots, and models on the Hub."""
+"""What a spec may reach: uploads, the operator's data roots and URIs, and models on the Hub."""
 
 import glob
 import json
@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from skerry.faults import Fault
 from skerry_service.storage import Storage
 
 SHA256 = "[0-9a-f]{64}"
 MAX_FOLDER_MAP_BYTES = 16 * 2**20
+SCHEMES = ("s3://", "hf://")
+"""Those that workers read data from."""
 
 _UPLOAD = re.compile(f"upload://({SHA256})/(.*)", re.DOTALL)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -22,10 +25,21 @@ class _Unreachable(Exception):
     """Says why, to the user."""
 
 
+class _OutOfBounds(_Unreachable):
+    """The operator does not allow it, whether it is there or not."""
+
+
 class Sources:
-    def __init__(self, storage: Storage, data_roots: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        data_roots: Sequence[Path],
+        uris: Sequence[str] = (),
+        private: Sequence[Path] = (),
+    ) -> None:
+        """`uris` are prefixes that end in a slash. `private` holds the server's own secrets."""
         self._storage = storage
-        self._roots = data_roots
+        self._roots, self._uris, self._private = data_roots, uris, private
 
     def check(self, document: Any) -> tuple[list[Fault], set[str]]:
         """The faults of what a spec names, and the uploads that it needs.
@@ -41,17 +55,52 @@ class Sources:
                     uploads |= self._check_upload(name, is_model)
                 elif name.startswith("/"):
                     self._check_path(name, is_model)
+                elif name.startswith(SCHEMES) and not is_model:
+                    self._check_uri(name)
                 elif not (is_model and _HUB_ID.fullmatch(name)):
-                    hub = "a Hugging Face id, " if is_model else ""
+                    other = "a Hugging Face id" if is_model else "an s3:// or hf:// URI"
                     raise _Unreachable(
-                        f"{name} is not {hub}an upload:// or an absolute path under a --data-root. "
-                        "`skerry submit` and the SDK upload local files."
+                        f"{name} is not {other}, an upload:// or an absolute path under a "
+                        "--data-root. `skerry submit` and the SDK upload local files."
                     )
             except _Unreachable as error:
                 faults.append(Fault(field=field, message=str(error)))
             except OSError as error:
                 faults.append(Fault(field=field, message=f"cannot read {name}: {error.strerror}."))
         return faults, uploads
+
+    def trespasses(self, document: Any) -> list[Fault]:
+        """Only what is out of bounds. If something is absent, whatever reads it will say so."""
+        faults = []
+        for field, name in _named(document):
+            try:
+                if name.startswith("/"):
+                    self._check_path(name, field.startswith("model."))
+                elif name.startswith(SCHEMES):
+                    self._check_uri(name)
+            except _OutOfBounds as error:
+                faults.append(Fault(field=field, message=str(error)))
+            except (_Unreachable, FileNotFoundError):
+                pass
+            except OSError as error:  # what cannot be looked into may hold any link
+                faults.append(Fault(field=field, message=f"cannot read {name}: {error.strerror}."))
+        return faults
+
+    def _check_uri(self, name: str) -> None:
+        # fsspec chains file systems at ::, and an HTTP client resolves dots.
+        path = name.partition("://")[2].removesuffix("/")
+        if "::" in name or not _is_relative(unquote(path)):
+            raise _OutOfBounds(f"{name} has ::, //, . or .. in it. Write the plain address.")
+        if not f"{name}/".startswith(tuple(self._uris)):
+            raise _OutOfBounds(
+                f"{name} is not under a URI that the server allows "
+                f"({', '.join(self._uris) or 'it has none'}). "
+                "Upload the data, or ask the operator to add an --allow-uri."
+            )
+        fixed = re.split(r"[*?[]", f"s3://{path}/")[0]
+        uploads = f"{self._storage.uri}/files/"
+        if name.startswith("s3://") and (uploads.startswith(fixed) or fixed.startswith(uploads)):
+            raise _OutOfBounds(f"{name} could reach the server's uploads. Name another folder.")
 
     def _check_upload(self, name: str, is_model: bool) -> set[str]:
         match = _UPLOAD.fullmatch(name)
@@ -104,9 +153,9 @@ class Sources:
             raise _Unreachable(f"{name} is not a valid glob. {error}.") from None
         if not found or not base.exists():
             raise _Unreachable(f"the server finds nothing at {name}.")
+        self._confine_links(found, name)
         if is_model and not path.is_dir():
             raise _Unreachable(f"{name} is not a folder.")
-        self._confine_links(found, name)
 
     def _confine_links(self, pending: list[Path], name: str) -> None:
         seen: set[Path] = set()
@@ -119,11 +168,13 @@ class Sources:
 
     def _confine(self, path: Path, name: str) -> Path:
         real = Path(os.path.realpath(path))
+        if any(real.is_relative_to(secret) for secret in self._private):
+            raise _OutOfBounds(f"{name} reaches the server's own credentials in SKERRY_HOME.")
         if any(real.is_relative_to(root) for root in self._roots):
             return real
         roots = ", ".join(map(str, self._roots)) or "it has none"
         link = f", through the link {path}" if path.is_symlink() else ""
-        raise _Unreachable(
+        raise _OutOfBounds(
             f"{name} leads outside the server's --data-root folders ({roots}){link}. "
             "Upload it, or ask the operator to add a --data-root."
         )

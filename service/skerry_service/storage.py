@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from skerry.faults import SpecError
 from skerry.job import Artifact
-from skerry_service.errors import NotFound, StartError
+from skerry_service.errors import StartError
 
 LAYOUT = 1
 CHUNK_BYTES = 2**20
@@ -47,8 +47,6 @@ class Storage:
         return Incoming(self._fs, draft, self._upload(sha256), sha256)
 
     def delete_upload(self, sha256: str) -> None:
-        if self.upload_size(sha256) is None:
-            raise NotFound(f"There is no upload {sha256}.")
         self._fs.rm_file(self._upload(sha256))
 
     def artifacts(self, job_id: str) -> list[Artifact]:

@@ -128,3 +128,18 @@ def test_no_service_and_a_bad_address_exit_2(skerry, monkeypatch, dead_url):
     assert "skerry serve" in skerry("ls", status=2).err
     monkeypatch.setenv("SKERRY_URL", dead_url.removeprefix("http://"))
     assert "http://HOST:PORT" in skerry("ls", status=2).err
+
+
+def test_a_token_is_made_used_listed_and_revoked(skerry, service, corpus, monkeypatch):
+    token = skerry("token", "create", "cli-user").out.strip()
+    assert token not in (listed := skerry("token", "ls").out) and "cli-user" in listed
+    assert skerry("token", "create", "Two Words", status=2).err.startswith("name: expected")
+    with monkeypatch.context() as as_user:
+        as_user.setenv("SKERRY_TOKEN", token)
+        job_id = skerry("submit", saved(never_starts(corpus))).out.strip()
+        assert "Only an admin" in skerry("token", "revoke", "cli-user", status=2).err
+    assert "cli-user" in skerry("show", job_id).out
+    skerry("cancel", job_id)
+    assert skerry("token", "revoke", "cli-user").out == "cli-user revoked\n"
+    monkeypatch.setenv("SKERRY_TOKEN", token)
+    assert "refused the token" in skerry("ls", status=2).err

@@ -206,3 +206,8 @@ def test_a_model_is_a_path_only_if_it_is_a_folder_or_written_as_one(read, tmp_pa
     Path("specs/org/model").mkdir(parents=True)
     model = read(BASE.replace("org/model", "org/model, tokenizer: bytes")).model
     assert (model.name, model.tokenizer) == (f"{here}/specs/org/model", "bytes")
+
+
+def test_a_sources_path_and_columns_stay_text():
+    data, _ = parse("data: {train: [{path: 2024, weight: 2}], columns: {text: no}}", "job.yaml")
+    assert data["data"] == {"train": [{"path": "2024", "weight": 2}], "columns": {"text": "no"}}

@@ -79,6 +79,10 @@ def act(action, emit):
         print("out")
         os.write(2, b"10%\r100%\nbad \xff\n")
         sys.stdout.write("unfinished")
+    elif action == "tell a secret":
+        print(secret := os.environ["HF_TOKEN"])
+        emit({"type": "warning", "message": f"sent {secret}"})
+        raise ValueError(f"refused {secret}")
     elif action == "flood":
         threads = [
             threading.Thread(target=lambda: [emit({"n": n, "pad": "x" * 999}) for n in range(2000)])

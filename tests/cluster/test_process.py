@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from skerry_worker.process import redaction
 from skerry_worker.process.activity import ActivityMeter
 from skerry_worker.process.child import Child
 from skerry_worker.process.forks import ForkServer
@@ -167,3 +168,12 @@ def test_a_fresh_interpreter_is_used_only_once_cuda_is_initialised(tmp_path, ini
     server.close()
     assert result["warm"] is not initialised
     assert result["environ"]["COLOUR"] == "red"
+
+
+def test_no_secret_leaves_a_child(server, monkeypatch, request):
+    monkeypatch.setenv("HF_TOKEN", "of-no-known-form")
+    redaction._secrets.cache_clear()
+    request.addfinalizer(redaction._secrets.cache_clear)
+    said = str(list(child_of(server, "tell a secret", HF_TOKEN="of-no-known-form").follow(60)))
+    assert "of-no-known-form" not in said
+    assert all(part in said for part in ("'[redacted]'", "sent [redacted]", "refused [redacted]"))

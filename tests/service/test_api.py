@@ -74,8 +74,9 @@ def test_a_bad_spec_is_told_every_fault_at_once_and_makes_no_job(jobs, tmp_path_
         (b'{"model": {"config": ' + b"[" * 50 + b"]" * 50 + b"}}", "nested"),
         (b"9" * 10_000, "digits"),
         (b"[]", "map"),
+        (b"[" + b"0," * 50_000 + b"0]", "more than 50,000 values"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_body_that_is_no_spec_is_refused(jobs, body, message):
     assert message in problem(jobs.api.post("/jobs", content=body), 422)["detail"]

@@ -9,14 +9,17 @@ import pytest
 
 from skerry.cluster import ClusterInfo
 from skerry.job import JobState
+from skerry_service.admission import Admission
 from skerry_service.cluster import ClusterError, DevicesTaken, Report, SupervisorLost
 from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.scheduler import Scheduler
+from skerry_service.sources import Sources
+from skerry_service.storage import Storage
 from tests.planning.cases import SMALL, cluster, job
 from tests.service.jobs import states
 from tests.service.process import eventually
-from tests.service.records import DATASET, PLAN, RUNNING, started
+from tests.service.records import DATASET, PLAN, RUNNING, SUCCEEDED, started
 
 
 class PretendCluster:
@@ -95,8 +98,8 @@ def ray(monkeypatch):
 
 
 @contextmanager
-def scheduling(store, ray):
-    scheduler = Scheduler(store, ray)
+def scheduling(store, ray, confine=lambda spec, has_data: None):
+    scheduler = Scheduler(store, ray, confine)
     scheduler.start()
     try:
         yield scheduler
@@ -275,3 +278,41 @@ def test_a_job_that_waits_to_recover_can_be_stopped(store, ray, state):
         store.head_for(job_id, state, save=state == "paused")
         reach(store, job_id, state)
     assert not ray.held
+
+
+@pytest.mark.parametrize("moment", ["queued", "tokenizing", "waiting", "running"])
+def test_a_link_that_is_turned_outwards_after_the_submit_fails_the_job(
+    store, ray, tmp_path, moment
+):
+    root = tmp_path / "root"
+    for folder in ("model", "data"):
+        (root / folder).mkdir(parents=True)
+    link = root / ("data/a.txt" if moment in ("queued", "tokenizing") else "model/config.json")
+    admission = Admission(ray, Sources(Storage(str(tmp_path / "storage")), [root]))
+    spec = job(workers=1)
+    spec.model.name, spec.data.train = str(root / "model"), str(root / "data")
+    job_id = store.create(spec, PREPARING).id
+
+    def turn(*_):
+        link.symlink_to(tmp_path / "private")
+        return DATASET
+
+    ray.slots = 0 if moment == "waiting" else 2
+    if moment == "queued":
+        turn()
+        ray.probe = ray.prepare = None  # nothing may be read
+    elif moment == "tokenizing":
+        ray.prepare = turn
+    with scheduling(store, ray, admission.confine):
+        if moment == "waiting":
+            eventually(lambda: ray.asked)
+            turn()
+            ray.slots = 2
+        elif moment == "running":
+            reach(store, job_id, "running")
+            turn()
+            ray.events[job_id].append(SUCCEEDED)
+        reach(store, job_id, "failed")
+    assert f"through the link {link}" in store.get(job_id).reason
+    assert len(ray.launches) == (moment == "running")
+    assert bool(store.get(job_id).dataset) == (moment in ("waiting", "running"))

@@ -76,8 +76,8 @@ def test_nothing_outside_the_data_roots_is_reached(check, path):
         ("TMP/root/absent.txt", "finds nothing"),
         ("TMP/root/*.jsonl", "finds nothing"),
         ("TMP/root/*/../good/a.txt", "after a wildcard"),
-        ("corpus.txt", "not an upload:// or an absolute path"),
-        ("file://TMP/private/secret.txt", "not an upload:// or an absolute path"),
+        ("corpus.txt", "an upload:// or an absolute path"),
+        ("file://TMP/private/secret.txt", "an upload:// or an absolute path"),
         ("upload://abc/a.txt", "malformed"),
         (f"upload://{ABSENT}/../a.txt", "malformed"),
         (f"upload://{ABSENT}/a.txt", "has not been uploaded"),
@@ -117,3 +117,30 @@ def test_storage_from_a_newer_version_is_refused(tmp_path):
     (tmp_path / "layout.json").write_text('{"version": 99}')
     with pytest.raises(StartError, match="layout 99, from a newer Skerry"):
         Storage(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"),
+    [
+        ("s3://shelf/open", ""),
+        ("s3://shelf/open/**/*.jsonl", ""),
+        ("hf://datasets/org/set@refs%2Fconvert%2Fparquet/", ""),
+        ("s3://shelf/open-2/a.txt", "add an --allow-uri"),
+        ("s3://shelf/open*/a.txt", "add an --allow-uri"),
+        ("s3://shelf/open/../closed/a.txt", "plain address"),
+        ("s3://shelf/open/%2e%2e/closed/a.txt", "plain address"),
+        ("s3://shelf/open/a.txt::file:///a.txt", "plain address"),
+        ("s3://own/corpus/a.txt", ""),
+        ("s3://own/*/files", "the server's uploads"),
+        ("s3://own/skerry", "the server's uploads"),
+        (f"s3://own/skerry/files/{ABSENT}", "the server's uploads"),
+        ("gs://shelf/open/a.txt", "not an s3:// or hf:// URI"),
+    ],
+)
+def test_a_uri_must_be_under_one_that_the_operator_allows(tmp_path, uri, message):
+    storage = Storage(str(tmp_path))
+    storage.uri = "s3://own/skerry"
+    sources = Sources(storage, [], ["s3://shelf/open/", "s3://own/", "hf://"])
+    told = "".join(map(str, sources.check({"data": {"train": uri}})[0]))
+    assert message in told and bool(told) == bool(message)
+    assert "it has none" in str(Sources(storage, []).check({"data": {"eval": "hf://a/b"}})[0])

@@ -6,6 +6,7 @@ import pytest
 
 from skerry.job import JobState
 from skerry_service.errors import Conflict, NotFound
+from skerry_service.store import Store, open_database
 from tests.planning.cases import job
 from tests.service.records import DATASET, PLAN, SPEC, SUCCEEDED, started, step
 
@@ -155,3 +156,38 @@ def test_a_resumed_job_keeps_its_data_and_its_idempotency_key(store):
     assert (resumed.state, resumed.steps, resumed.finished_at) == ("queued", 11, None)
     assert resumed.dataset == DATASET | {"samples": 100, "steps": 11}
     assert store.create(SPEC, "Waiting.", "key").id == job_id
+
+
+def test_tokens_outlast_the_server_as_hashes_until_they_are_revoked(database_url):
+    with open_database(database_url) as database:
+        tokens = Store(database.engine).tokens
+        kept, revoked = tokens.create("ada", admin=True), tokens.create("bo", admin=False)
+        tokens.revoke("bo")
+        after_restart = Store(database.engine).tokens
+        assert after_restart.all() == tokens.all() == [after_restart.holder(kept.token)]
+        assert after_restart.holder(kept.token).admin and not after_restart.holder(revoked.token)
+        with database.engine.connect() as connection:
+            stored = str(connection.exec_driver_sql("SELECT * FROM tokens").all())
+    assert "ada" in stored and kept.token[4:] not in stored
+
+
+def test_keys_and_queues_are_each_owners_own_and_an_upload_its_first_senders(store):
+    ids = [store.create(SPEC, "Waiting.", "key", owner=name).id for name in ("ada", "bo", "ada")]
+    assert ids[0] == ids[2] != ids[1]
+    assert [store.count_queued(name) for name in ("ada", "bo", "cy")] == [1, 1, 0]
+    for name in ("ada", "bo"):
+        store.uploaders.note("a", name)
+    assert store.uploaders.owner("a") == "ada"
+
+
+def test_no_reason_or_warning_keeps_a_credential(store):
+    job_id, said = started(store), "cannot reach sftp://ada:opensesame@shelf/a"
+    events = [
+        {"type": "warning", "message": said},
+        {"type": "recovery", "cause": said, "from_step": 0},
+        {"type": "state", "state": "failed", "reason": said},
+    ]
+    store.relay(job_id, 1, enumerate(events, 2))
+    store.settle(job_id)
+    kept = str(store.events(job_id, 0, 100)) + store.get(job_id).info().model_dump_json()
+    assert "opensesame" not in kept and kept.count("sftp://[redacted]@shelf/a") == 5

@@ -14,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 
 from skerry_worker.errors import InputError
 from skerry_worker.storage import node_cache
+from skerry_worker.untrusted import check_tokenizer_settings
 from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload, stays_inside
 
 VOCABULARIES = (
@@ -57,6 +58,7 @@ def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
         provide = partial(_from_hub, name, field)
     wanted = [*TOKENIZER_FILES, "generation_config.json", WEIGHTS_INDEX]
     folder = provide(wanted)
+    check_tokenizer_settings(folder, name, field)
     if not weights:
         return folder
     files = _weight_files(folder, name, field)

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from skerry.cli import cluster, jobs, run, serve, verify
+from skerry.cli import cluster, jobs, run, serve, token, verify
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
@@ -38,6 +38,7 @@ for command in (
     cluster.doctor,
 ):
     app.command()(command)
+app.add_typer(token.app, name="token")
 
 
 def _print_version(asked: bool) -> None:

@@ -61,10 +61,19 @@ def ls(
         print_json(jobs)
         return
     rows = [
-        (job.id, job.name, state_text(job.state), _step(job), f"{_age(job.created_at)} ago")
+        (
+            job.id,
+            job.name,
+            job.owner,
+            state_text(job.state),
+            _step(job),
+            f"{_age(job.created_at)} ago",
+        )
         for job in jobs
     ]
-    terminal().print(table(("Job", "Name", "State", "Step", "Submitted"), rows), soft_wrap=False)
+    terminal().print(
+        table(("Job", "Name", "Owner", "State", "Step", "Submitted"), rows), soft_wrap=False
+    )
 
 
 def show(job_id: JobId, as_json: Json = False) -> None:
@@ -76,6 +85,7 @@ def show(job_id: JobId, as_json: Json = False) -> None:
     facts = {
         "Job": job.id,
         "Name": job.name,
+        "Owner": job.owner,
         "State": state_text(job.state),
         "Reason": job.reason,
         "Step": _step(job),

@@ -3,10 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from typer import BadParameter, Option
 
+from skerry.access import Limits
 from skerry.cli.extras import require
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT, home
+
+DEFAULTS = Limits()
+
+
+def _bytes(text: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise BadParameter(f"{text} is no size. Write one such as 500MB or 2GiB.") from None
 
 
 def serve(
@@ -32,6 +43,21 @@ def serve(
         list[Path] | None,
         Option(metavar="DIR", help="A folder that specs may read in place. Repeatable."),
     ] = None,
+    allow_uri: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URI", help="s3://, hf:// or a folder there that specs may read. Repeatable."
+        ),
+    ] = None,
+    max_upload: Annotated[
+        int, Option(parser=_bytes, metavar="SIZE", help="Of one file.", show_default="1TiB")
+    ] = DEFAULTS.upload_bytes,
+    max_rate: Annotated[
+        int, Option(min=1, metavar="N", help="Requests a second, for each token.")
+    ] = DEFAULTS.requests_per_s,
+    max_queued: Annotated[
+        int, Option(min=1, metavar="N", help="Queued jobs, for each owner.")
+    ] = DEFAULTS.queued_jobs,
 ) -> None:
     """Run the service."""
     # With its own Ray, this machine is also the one that trains.
@@ -47,4 +73,6 @@ def serve(
         database=database,
         storage=storage,
         data_roots=data_root or [],
+        uris=allow_uri or [],
+        limits=Limits(upload_bytes=max_upload, requests_per_s=max_rate, queued_jobs=max_queued),
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
+from skerry.access import NewToken, TokenInfo
 from skerry.cluster import ClusterInfo, Diagnosis
 from skerry.events import Event, StepEvent
 from skerry.faults import SpecError
@@ -27,10 +28,14 @@ RECONNECT_S = 600.0
 POLL_S = 0.25
 
 
+def _path(kind: str, name: str) -> str:
+    if not name.strip("."):  # as a path, it would name another route
+        raise NotFoundError(404, f"There is no {kind} {name!r}.")
+    return f"/{kind}s/{quote(name, safe='')}"
+
+
 def _job_path(job_id: str) -> str:
-    if not job_id.strip("."):  # as a path, it would name another route
-        raise NotFoundError(404, f"There is no job {job_id!r}.")
-    return f"/jobs/{quote(job_id, safe='')}"
+    return _path("job", job_id)
 
 
 class AsyncJob(JobInfo):
@@ -149,6 +154,16 @@ class AsyncClient:
 
     async def doctor(self) -> Diagnosis:
         return await self._connection.fetch(Diagnosis, "POST", "/doctor")
+
+    async def create_token(self, name: str, *, admin: bool = False) -> NewToken:
+        wanted = {"name": name, "admin": admin}
+        return await self._connection.fetch(NewToken, "POST", "/tokens", json=wanted)
+
+    async def tokens(self) -> list[TokenInfo]:
+        return await self._connection.collect(Page[TokenInfo], "/tokens")
+
+    async def revoke_token(self, name: str) -> TokenInfo:
+        return await self._connection.fetch(TokenInfo, "DELETE", _path("token", name))
 
     def _attach(self, job: AsyncJob) -> AsyncJob:
         job._connection = self._connection

@@ -5,6 +5,7 @@ from collections.abc import Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from skerry.access import NewToken, TokenInfo
 from skerry.cluster import ClusterInfo, Diagnosis
 from skerry.events import Event, StepEvent
 from skerry.job import Artifact, JobInfo, LogLine
@@ -140,3 +141,15 @@ class Client:
     def doctor(self) -> Diagnosis:
         """Check the cluster's versions, storage, interfaces and links."""
         return finish(self._client.doctor())
+
+    def create_token(self, name: str, *, admin: bool = False) -> NewToken:
+        """For admins. The result's `token` cannot be had again."""
+        return finish(self._client.create_token(name, admin=admin))
+
+    def tokens(self) -> list[TokenInfo]:
+        """For admins."""
+        return finish(self._client.tokens())
+
+    def revoke_token(self, name: str) -> TokenInfo:
+        """For admins. The token's jobs go on."""
+        return finish(self._client.revoke_token(name))

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from skerry.faults import Fault, SkerryError, SpecError
 from skerry.job import Page
 from skerry.response import Response
-from skerry.sdk.errors import ApiError, AuthError, NotFoundError, UnreachableError
+from skerry.sdk.errors import ApiError, AuthError, NotFoundError, RateError, UnreachableError
 from skerry.sdk.io import Io, Reply
 from skerry.sdk.settings import Settings
 
@@ -24,6 +24,7 @@ Model = TypeVar("Model", bound=Response)
 TIMEOUT = httpx.Timeout(300, connect=10)
 BRIEF_PATIENCE_S = 1.0
 SILENT_PATIENCE_S = 5.0
+RATE_PATIENCE_S = 60.0
 PASSING_STATUSES = (429, 502, 503, 504)
 
 
@@ -44,12 +45,14 @@ class Patience:
         self._since = self._since or time.monotonic()
         waited = time.monotonic() - self._since
         lasting = isinstance(error, ApiError) and error.status not in PASSING_STATUSES
-        if lasting or waited >= self._seconds:
+        # A service that says "slow down" is there, and will serve this soon.
+        seconds = max(self._seconds, RATE_PATIENCE_S * isinstance(error, RateError))
+        if lasting or waited >= seconds:
             raise error
         if waited >= SILENT_PATIENCE_S and not self._told:
             self._told = True
-            logging.getLogger("skerry").warning("%s Trying again for %g s.", error, self._seconds)
-        await self._io.sleep(min(waited + 0.1, 2, self._seconds - waited))
+            logging.getLogger("skerry").warning("%s Trying again for %g s.", error, seconds)
+        await self._io.sleep(min(waited + 0.1, 2, seconds - waited))
 
 
 class Connection:
@@ -69,7 +72,7 @@ class Connection:
         try:
             async with self.io.request(method, path, **options) as reply:
                 if reply.status >= 300:
-                    raise self._refusal(reply.status, await reply.read())
+                    raise self._refusal(reply, await reply.read())
                 yield reply
         except httpx.RequestError as error:
             raise UnreachableError(
@@ -118,11 +121,15 @@ class Connection:
                 return items[:limit]
             params["cursor"] = page.next
 
-    def _refusal(self, status: int, body: bytes) -> SkerryError:
+    def _refusal(self, reply: Reply, body: bytes) -> SkerryError:
+        status = reply.status
         if status == 401:
             url, source = self.settings.url, self.settings.token_source
             found = "refused the token from" if self.settings.token else "needs a token; none is in"
-            advice = "Set SKERRY_TOKEN to the contents of the file `token` in its SKERRY_HOME."
+            advice = (
+                "Set SKERRY_TOKEN to a token from its operator, "
+                "or to the contents of the file `token` in its SKERRY_HOME."
+            )
             return AuthError(status, f"The service at {url} {found} {source}. {advice}")
         try:
             problem = json.loads(body)
@@ -132,6 +139,10 @@ class Connection:
             return self._stranger(status)
         if status == 422 and faults:
             return SpecError(faults)
+        if status == 429 and "Retry-After" in reply.headers:
+            return RateError(status, detail)
+        if status == 403:
+            return AuthError(status, detail)
         return _error_class(status)(status, detail)
 
     def _stranger(self, status: int) -> ApiError:

@@ -20,7 +20,11 @@ class ApiError(SkerryError):
 
 
 class AuthError(ApiError):
-    """The token is missing or wrong."""
+    """The token is missing or wrong, or this is not its to do."""
+
+
+class RateError(ApiError):
+    """The token has asked too often."""
 
 
 class NotFoundError(ApiError):

@@ -15,6 +15,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Reply:
     status: int
+    headers: httpx.Headers
     chunks: AsyncGenerator[bytes, None]
 
     async def read(self) -> bytes:
@@ -34,7 +35,7 @@ class AsyncIo:
                 yield chunk
 
         async with self._http.stream(method, path, content=file and read(file), **options) as got:
-            yield Reply(got.status_code, (chunk async for chunk in got.aiter_bytes()))
+            yield Reply(got.status_code, got.headers, (chunk async for chunk in got.aiter_bytes()))
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.to_thread(work, *arguments)
@@ -61,7 +62,7 @@ class BlockingIo:
                 yield chunk
 
         with self._http.stream(method, path, content=file, **options) as got:
-            yield Reply(got.status_code, read(got))
+            yield Reply(got.status_code, got.headers, read(got))
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)

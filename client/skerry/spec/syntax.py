@@ -22,6 +22,8 @@ TEXT_FIELDS = {
     ("model", "name"),
     ("model", "tokenizer"),
     ("data", "train"),
+    ("data", "train", "path"),
+    ("data", "eval", "path"),
     ("network", "socket_ifname"),
 }
 
@@ -50,7 +52,8 @@ def bare_value(word: str, path: KeyPath) -> Any:
     """What a word without quotes means in the field at `path`."""
     if word.lower() in ("", "~", "null"):
         return None
-    if path in TEXT_FIELDS or len(word) > 100:
+    is_column = path[:1] == ("data",) and "columns" in path  # such as 1, or no
+    if path in TEXT_FIELDS or is_column or len(word) > 100:
         return word
     if _INTEGER.fullmatch(word):
         return int(word)

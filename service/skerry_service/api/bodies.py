@@ -4,17 +4,17 @@ import json
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
+from itertools import count
 from typing import Any
 
 from fastapi import HTTPException, Request
 
 from skerry.faults import Fault, SpecError
+from skerry.spec.syntax import MAX_DEPTH, MAX_VALUES
 
-MAX_DEPTH = 32
 
-
-async def chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
-    too_large = HTTPException(413, f"The body is over this route's limit of {limit:,} bytes.")
+async def chunks(request: Request, limit: int, advice: str) -> AsyncIterator[bytes]:
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. {advice}")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     size = 0
@@ -31,7 +31,7 @@ def parse_json(body: bytes) -> tuple[Any, list[Fault]]:
         document = json.loads(body, object_pairs_hook=_Map)
         json.dumps(document, ensure_ascii=False).encode()  # an escape can be half a character
     except json.JSONDecodeError as error:
-        message = f"not JSON: {error.msg}, at column {error.colno}. Send the spec as JSON."
+        message = f"not JSON: {error.msg}, at column {error.colno}. Send JSON."
         raise SpecError.at(f"body:{error.lineno}", message) from None
     except UnicodeError:
         raise SpecError.at("body", "not valid Unicode. Send UTF-8.") from None
@@ -39,7 +39,7 @@ def parse_json(body: bytes) -> tuple[Any, list[Fault]]:
         raise SpecError.at("body", "a number has too many digits.") from None
     except RecursionError:
         raise SpecError.at("body", f"nested more than {MAX_DEPTH} deep.") from None
-    return document, list(_faults(document, ()))
+    return document, list(_faults(document, (), count(1)))
 
 
 class _Map(dict[str, Any]):
@@ -48,16 +48,19 @@ class _Map(dict[str, Any]):
         self.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]
 
 
-def _faults(value: Any, path: tuple[str, ...]) -> Iterator[Fault]:
+def _faults(value: Any, path: tuple[str, ...], values: Iterator[int]) -> Iterator[Fault]:
+    if next(values) > MAX_VALUES:
+        advice = "Name many files by a folder or a glob."
+        raise SpecError.at("body", f"it holds more than {MAX_VALUES:,} values. {advice}")
     if len(path) > MAX_DEPTH:
         raise SpecError.at(".".join(path[:3]), f"nested more than {MAX_DEPTH} deep.")
     if isinstance(value, _Map):
         for key in value.repeated:
             yield Fault(field=".".join((*path, key)), message="this key is given twice. Keep one.")
         for key, item in value.items():
-            yield from _faults(item, (*path, key))
+            yield from _faults(item, (*path, key), values)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _faults(item, (*path, str(index)))
+            yield from _faults(item, (*path, str(index)), values)
     elif isinstance(value, float) and not math.isfinite(value):
         yield Fault(field=".".join(path), message=f"{value} is not a number that JSON has.")

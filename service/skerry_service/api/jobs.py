@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from skerry.job import JobInfo, JobState, Page
 from skerry.plan import Plan
+from skerry_service.api.callers import OWNER_ONLY, Caller
 from skerry_service.api.parameters import (
     CHANGES_BODY,
     SPEC_BODY,
@@ -29,12 +30,13 @@ router = APIRouter(tags=["jobs"])
 @router.post("/jobs", status_code=201, openapi_extra=SPEC_BODY)
 def submit_job(
     spec: Spec,
+    caller: Caller,
     service: TheService,
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> JobInfo:
     """Queue a job. The same `Idempotency-Key` with the same spec gives the same job."""
-    job = service.submit(spec, idempotency_key)
+    job = service.submit(spec, idempotency_key, caller.name)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job.info()
 
@@ -60,25 +62,25 @@ def get_job(job_id: str, service: TheService) -> JobInfo:
     return service.store.get(job_id).info()
 
 
-@router.post("/jobs/{job_id}/cancel")
+@router.post("/jobs/{job_id}/cancel", dependencies=OWNER_ONLY)
 async def cancel_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job's devices are free, or after 20 s with the job as it then stands."""
     return await _stopped(service, service.cancel, job_id)
 
 
-@router.post("/jobs/{job_id}/pause")
+@router.post("/jobs/{job_id}/pause", dependencies=OWNER_ONLY)
 async def pause_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job has saved and freed its devices, or after 20 s as it then stands."""
     return await _stopped(service, service.pause, job_id)
 
 
-@router.post("/jobs/{job_id}/resume", openapi_extra=CHANGES_BODY)
+@router.post("/jobs/{job_id}/resume", dependencies=OWNER_ONLY, openapi_extra=CHANGES_BODY)
 def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
     """Queue a paused, failed or cancelled job again. A body is merged into its spec."""
     return service.resume(job_id, changes).info()
 
 
-@router.delete("/jobs/{job_id}", status_code=204)
+@router.delete("/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY)
 def delete_job(job_id: str, service: TheService) -> None:
     """Remove a finished job with its events, logs, checkpoints and model."""
     service.delete(job_id)

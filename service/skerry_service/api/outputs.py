@@ -1,5 +1,6 @@
 """What a job puts out: events, metrics, logs and the model."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
@@ -8,8 +9,9 @@ from sse_starlette import EventSourceResponse
 
 from skerry.events import StepEvent
 from skerry.job import Artifact, LogLine, Page
+from skerry_service.api.callers import Caller
 from skerry_service.api.parameters import Cursor, Limit, TheService
-from skerry_service.api.stream import event_frames
+from skerry_service.api.stream import event_frames, while_true
 from skerry_service.cluster.logs import read_logs
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["outputs"])
@@ -21,12 +23,16 @@ router = APIRouter(prefix="/jobs/{job_id}", tags=["outputs"])
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 def stream_events(
-    job_id: str, service: TheService, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
+    job_id: str,
+    caller: Caller,
+    service: TheService,
+    last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
 ) -> EventSourceResponse:
     """Server-sent events: those after `Last-Event-ID`, then live ones, then `end`."""
     job = service.store.get(job_id)
     frames = event_frames(service.store, service.feed, job.id, last_event_id)
-    return EventSourceResponse(frames, sep="\n", ping=10, send_timeout=300)
+    allowed = while_true(frames, partial(service.store.tokens.stands, caller))
+    return EventSourceResponse(allowed, sep="\n", ping=10, send_timeout=300)
 
 
 @router.get("/metrics")

@@ -6,17 +6,17 @@ from fastapi import Depends, Query, Request
 
 from skerry.faults import SpecError
 from skerry.spec import JobSpec
+from skerry.spec.syntax import MAX_BYTES
 from skerry_service.api.bodies import chunks, parse_json
 from skerry_service.service import Service
 
-MAX_SPEC_BYTES = 2**20
 
-SPEC_BODY: dict[str, Any] = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}},
-    }
-}
+def body_of(schema: dict[str, Any]) -> dict[str, Any]:
+    """Routes read bodies themselves: FastAPI would, without a bound, before it knew the caller."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+SPEC_BODY = body_of({"$ref": "#/components/schemas/JobSpec"})
 CHANGES_BODY: dict[str, Any] = {
     "requestBody": {
         "content": {
@@ -35,7 +35,8 @@ TheService = Annotated[Service, Depends(_service)]
 
 
 async def _body(request: Request) -> bytes:
-    return b"".join([chunk async for chunk in chunks(request, MAX_SPEC_BYTES)])
+    advice = "Data belongs in an upload, and many files in a folder or a glob."
+    return b"".join([chunk async for chunk in chunks(request, MAX_BYTES, advice)])
 
 
 Body = Annotated[bytes, Depends(_body)]
@@ -45,10 +46,15 @@ def _spec(body: Body, service: TheService) -> JobSpec:
     return service.admission.parse(*parse_json(body))
 
 
-def _changes(body: Body) -> Any:
-    changes, faults = parse_json(body.strip() or b"null")
+def strict_json(body: bytes) -> Any:
+    document, faults = parse_json(body)
     if faults:
         raise SpecError(faults)
+    return document
+
+
+def _changes(body: Body) -> Any:
+    changes = strict_json(body.strip() or b"null")
     return {} if changes is None else changes
 
 

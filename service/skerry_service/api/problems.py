@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect
 
 from skerry.faults import Fault, SpecError
 from skerry_service.cluster import ClusterError
-from skerry_service.errors import Conflict, NotFound
+from skerry_service.errors import Conflict, Forbidden, NotFound, QueueFull
+from skerry_service.redaction import redact
 
 MEDIA_TYPE = "application/problem+json"
 RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -33,8 +34,8 @@ class Problem(BaseModel):
 
 
 def install(app: FastAPI) -> None:
-    expected = (SpecError, RequestValidationError, NotFound, Conflict, ClusterError)
-    for kind in (*expected, HTTPException, ClientDisconnect, Exception):
+    expected = (SpecError, Forbidden, NotFound, Conflict, QueueFull, ClusterError)
+    for kind in (*expected, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
 
 
@@ -45,12 +46,16 @@ async def _explain(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             faults = [Fault(field=str(e["loc"][-1]), message=e["msg"]) for e in error.errors()]
             return _problem(422, str(SpecError(faults)), faults)
+        case Forbidden():
+            return _problem(403, str(error))
         case NotFound():
             return _problem(404, str(error))
         case Conflict():
             return _problem(409, str(error))
+        case QueueFull():
+            return _problem(429, str(error))
         case ClusterError():
-            return _problem(503, str(error))
+            return _problem(503, redact(str(error)))
         case ClientDisconnect():
             return _problem(400, "The connection closed before the body's end. Send it again.")
         case HTTPException(status_code=404 | 405):

@@ -1,6 +1,7 @@
 """A job's events as server-sent events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
 from datetime import UTC, datetime
 
 from fastapi.concurrency import run_in_threadpool
@@ -14,7 +15,9 @@ _BATCH = 1000
 _RECHECK_S = 60
 
 
-async def event_frames(store: Store, feed: Feed, job_id: str, after: int) -> AsyncIterator[bytes]:
+async def event_frames(
+    store: Store, feed: Feed, job_id: str, after: int
+) -> AsyncGenerator[bytes, None]:
     """Ends with `end` only if the job is at rest, so that a shutdown reads as a dropped stream."""
     with feed.watch(job_id) as watch:
         while not feed.closed:
@@ -36,6 +39,16 @@ async def event_frames(store: Store, feed: Feed, job_id: str, after: int) -> Asy
             ):
                 yield _frames(events)
                 after = events[-1].seq
+
+
+async def while_true(
+    frames: AsyncGenerator[bytes, None], condition: Callable[[], bool]
+) -> AsyncIterator[bytes]:
+    async with aclosing(frames):
+        async for frame in frames:
+            if not condition():
+                return
+            yield frame
 
 
 def _go_straight_on(events: list[StoredEvent], after: int) -> bool:

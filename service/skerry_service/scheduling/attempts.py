@@ -3,10 +3,13 @@
 import logging
 import threading
 import time
+from typing import Any
 
+from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError, SupervisorLost
+from skerry_service.scheduling.preparation import Confine
 from skerry_service.store import Job, Store
 
 POLL_S = 0.25
@@ -51,7 +54,9 @@ def adopt(store: Store, cluster: Cluster, job: Job) -> Job:
     return store.start(job.id, Plan.model_validate(job.launching))
 
 
-def follow(store: Store, cluster: Cluster, job_id: str, stopping: threading.Event) -> None:
+def follow(
+    store: Store, cluster: Cluster, job_id: str, stopping: threading.Event, confine: Confine
+) -> None:
     """Relay the supervisor's events, and a request to save, for as long as it has work.
 
     A poll acknowledges only what is committed, so a server killed at any point loses no event.
@@ -75,7 +80,8 @@ def follow(store: Store, cluster: Cluster, job_id: str, stopping: threading.Even
             job = store.get(job.id)
         else:
             heard = time.monotonic()
-            job = store.relay(job.id, supervisor, report.events, report.workers)
+            events = [(number, _vetted(event, job, confine)) for number, event in report.events]
+            job = store.relay(job.id, supervisor, events, report.workers)
             if report.events and report.events[-1][1]["type"] == "step":
                 stopping.wait(GATHER_S)
 
@@ -91,6 +97,16 @@ def end(store: Store, cluster: Cluster, job_id: str) -> bool:
             released = False
         store.settle(job_id)
     return released
+
+
+def _vetted(event: dict[str, Any], job: Job, confine: Confine) -> dict[str, Any]:
+    """An export copies files from the model's folder, whose links may have changed by now."""
+    if event.get("state") == "succeeded":
+        try:
+            confine(JobSpec.parse(job.spec), True)
+        except SpecError as error:
+            return event | {"state": "failed", "reason": str(error)}
+    return event
 
 
 def _cause_of_loss(cluster: Cluster, job: Job) -> str:

@@ -1,7 +1,7 @@
 """What a waiting job needs before it can be placed: its model's sizes, and its data as tokens."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,21 @@ PREPARING = "Its data is being prepared."
 MAX_PREPARING = 8
 _RETRY_S = 2.0
 
+Confine = Callable[[JobSpec, bool], None]
+"""Raises `SpecError` if the spec now reaches too far. With true, its data is read already."""
+
 
 class Preparation:
     def __init__(
-        self, store: Store, cluster: Cluster, tasks: Tasks, stopping: threading.Event
+        self,
+        store: Store,
+        cluster: Cluster,
+        tasks: Tasks,
+        stopping: threading.Event,
+        confine: Confine,
     ) -> None:
         self._store, self._cluster, self._tasks, self._stopping = store, cluster, tasks, stopping
+        self._confine = confine
         self._planners: dict[str, tuple[dict[str, Any], Planner]] = {}
         """With the spec that each is for, since a resume can change it."""
 
@@ -47,10 +56,15 @@ class Preparation:
         job = self._store.get(job_id)
         try:
             spec = JobSpec.parse(job.spec)
+            self._confine(spec, job.dataset is not None)
             shape = self._cluster.probe(spec, job.id)
             speeds = self._cluster.speeds(spec.resources.device) if needs_speeds(spec) else Speeds()
             if job.dataset is None and self._wanted(job):
-                self._store.set_dataset(job.id, self._cluster.prepare(spec, job.id))
+                try:
+                    dataset = self._cluster.prepare(spec, job.id)
+                finally:  # a link may have changed meanwhile, and an error can quote a file
+                    self._confine(spec, False)
+                self._store.set_dataset(job.id, dataset)
             self._planners[job.id] = job.spec, Planner(spec, shape, speeds)
         except ClusterError as error:
             if self._wanted(job):

@@ -13,12 +13,13 @@ from functools import partial
 from typing import Literal
 
 from skerry.cluster import DEFAULT_BLOCK, Node
+from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry.plan import Plan
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.scheduling import attempts
 from skerry_service.scheduling.claims import Running, Waiting
-from skerry_service.scheduling.preparation import Preparation
+from skerry_service.scheduling.preparation import Confine, Preparation
 from skerry_service.scheduling.queue import Preempt, Start, Wait, decide
 from skerry_service.scheduling.sizing import Planner
 from skerry_service.scheduling.tasks import Tasks
@@ -37,12 +38,12 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(self, store: Store, cluster: Cluster) -> None:
-        self._store, self._cluster = store, cluster
+    def __init__(self, store: Store, cluster: Cluster, confine: Confine) -> None:
+        self._store, self._cluster, self._confine = store, cluster, confine
         self._awake, self._closing, self._stopping = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         self._tasks = Tasks(on_done=self.wake)
-        self._preparation = Preparation(store, cluster, self._tasks, self._closing)
+        self._preparation = Preparation(store, cluster, self._tasks, self._closing, confine)
         self._demand = Counter(cpu=0)  # so the first pass withdraws what a killed server asked for
         self._strays = True
         """Whether Ray may hold a supervisor of a job that is not placed."""
@@ -119,7 +120,9 @@ class Scheduler:
                 job = attempts.adopt(self._store, self._cluster, job)
         busy = job.supervisor or job.launching or job.id in self._tasks.jobs("prepare")
         if job.supervised:
-            follow = partial(attempts.follow, self._store, self._cluster, job.id, self._stopping)
+            follow = partial(
+                attempts.follow, self._store, self._cluster, job.id, self._stopping, self._confine
+            )
             self._tasks.ensure("follow", job.id, follow)
         elif job.ending and busy:
             self._tasks.ensure("end", job.id, partial(self._end, job.id))
@@ -168,7 +171,12 @@ class Scheduler:
 
     def _launch(self, job: Job, planner: Planner, start: Start) -> None:
         try:
+            self._confine(planner.spec, True)
             attempts.launch(self._store, self._cluster, job, planner.spec, start.plan)
+        except SpecError as error:
+            self._store.head_for(job.id, JobState.FAILED, str(error))
+            self.wake()
+            return
         except ClusterError as error:
             self._explain(job, f"It could not be placed, and will be tried again: {error}")
             return

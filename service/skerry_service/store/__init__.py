@@ -1,4 +1,4 @@
-"""Jobs and their events, in SQLite or PostgreSQL."""
+"""Jobs, their events, and tokens, in SQLite or PostgreSQL."""
 
 from skerry_service.store.database import open_database
 from skerry_service.store.jobs import Store

@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import Engine, delete, func, insert, select
 from sqlalchemy.orm import Session, sessionmaker
 
+from skerry.access import ADMIN
 from skerry.job import JobState, Worker
 from skerry.plan import Plan
 from skerry.spec import JobSpec
@@ -17,7 +18,9 @@ from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
 from skerry_service.store.tables import Job, JobEvent, JobUpload
+from skerry_service.store.tokens import Tokens
 from skerry_service.store.transitions import FINISHED, UNFINISHED
+from skerry_service.store.uploaders import Uploaders
 
 Listener = Callable[[str, list[StoredEvent]], None]
 """Told a job's new events, in order, once they are committed. It must not block."""
@@ -33,17 +36,19 @@ class Store:
         self._listener = listener
         # The lease makes this process the only writer, so a lock here orders all writes.
         self._writing = threading.Lock()
+        self.tokens = Tokens(self._sessions, self._writing)
+        self.uploaders = Uploaders(self._sessions, self._writing)
 
     def get(self, job_id: str) -> Job:
         with self._sessions() as session:
             return _find(session, job_id)
 
-    def with_key(self, key: str | None, spec: JobSpec) -> Job | None:
-        """The job that was submitted with this idempotency key, which must be for this spec."""
+    def with_key(self, key: str | None, spec: JobSpec, owner: str = ADMIN) -> Job | None:
+        """The owner's job with this idempotency key, which must be for this spec."""
         if key is None:
             return None
         with self._sessions() as session:
-            job = session.scalar(select(Job).where(Job.idempotency_key == key))
+            job = session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))
         if job and JobSpec.parse(job.first_spec or job.spec).model_dump() != spec.model_dump():
             raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
         return job
@@ -61,6 +66,11 @@ class Store:
         query = select(Job).where(Job.state.in_(UNFINISHED)).order_by(Job.number)
         with self._sessions() as session:
             return session.scalars(query).all()
+
+    def count_queued(self, owner: str) -> int:
+        query = select(func.count()).where(Job.state == JobState.QUEUED, Job.owner == owner)
+        with self._sessions() as session:
+            return session.scalar(query) or 0
 
     def needing(self, sha256: str) -> str | None:
         """The id of an unfinished job that needs this upload."""
@@ -93,12 +103,18 @@ class Store:
             return sorted((StoredEvent(*row) for row in rows), key=lambda event: event.step or 0)
 
     def create(
-        self, spec: JobSpec, reason: str, key: str | None = None, uploads: Iterable[str] = ()
+        self,
+        spec: JobSpec,
+        reason: str,
+        key: str | None = None,
+        uploads: Iterable[str] = (),
+        owner: str = ADMIN,
     ) -> Job:
         """Queue a job, unless its idempotency key already has one."""
         job_id = f"job-{secrets.token_hex(5)}"
         job = Job(
             id=job_id,
+            owner=owner,
             idempotency_key=key,
             name=spec.name or job_id,
             spec=spec.model_dump(mode="json"),
@@ -107,7 +123,7 @@ class Store:
             created_at=datetime.now(UTC),
         )
         with self._writing:
-            if earlier := self.with_key(key, spec):
+            if earlier := self.with_key(key, spec, owner):
                 return earlier
             with self._sessions.begin() as session:
                 session.add(job)

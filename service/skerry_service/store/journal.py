@@ -15,6 +15,7 @@ from skerry.events import (
 )
 from skerry.job import JobState
 from skerry_service.errors import Conflict
+from skerry_service.redaction import redact
 from skerry_service.store.tables import Job
 from skerry_service.store.transitions import FINISHED, allowed
 
@@ -50,13 +51,15 @@ class Journal:
                 job.evaluated = event.step
             case RecoveryEvent():
                 job.step, job.cause = min(job.step, event.from_step), None
+                event.cause = redact(event.cause)
             case DataEvent():
                 job.steps = event.steps
             case PlanEvent():
                 job.plan = event.plan.model_dump(mode="json")
-            case WarningEvent() if event.message in job.warnings:
-                return
             case WarningEvent():
+                event.message = redact(event.message)
+                if event.message in job.warnings:
+                    return
                 job.warnings = [*job.warnings, event.message][:MAX_WARNINGS]
         event.seq = job.last_seq = job.last_seq + 1
         self.events.append(StoredEvent(event.seq, event.type, step, event.model_dump_json()))
@@ -81,5 +84,5 @@ class Journal:
 
 
 def storable(text: str | None) -> str | None:
-    """A reason can quote a user's bytes, and PostgreSQL takes neither NUL nor broken UTF-8."""
-    return text and text.encode(errors="replace").decode().replace("\0", "?")
+    """A reason can quote anything, and PostgreSQL takes neither NUL nor broken UTF-8."""
+    return text and redact(text).encode(errors="replace").decode().replace("\0", "?")

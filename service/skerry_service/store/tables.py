@@ -14,6 +14,7 @@ from sqlalchemy import (
     MetaData,
     Text,
     TypeDecorator,
+    UniqueConstraint,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -55,12 +56,17 @@ class Base(DeclarativeBase):
 
 class Job(Base):
     __tablename__ = "jobs"
-    __table_args__ = (Index("ix_jobs_state", "state", "number"), {"sqlite_autoincrement": True})
+    __table_args__ = (
+        Index("ix_jobs_state", "state", "number"),
+        UniqueConstraint("idempotency_key", "owner"),
+        {"sqlite_autoincrement": True},
+    )
 
     number: Mapped[int] = mapped_column(primary_key=True)
     """The order of submission."""
     id: Mapped[str] = mapped_column(unique=True)
-    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    owner: Mapped[str]
+    idempotency_key: Mapped[str | None]
     name: Mapped[str]
     spec: Mapped[dict[str, Any]]
     first_spec: Mapped[dict[str, Any] | None]
@@ -164,3 +170,19 @@ class JobUpload(Base):
 
     job: Mapped[int] = mapped_column(ForeignKey(Job.number, ondelete="CASCADE"), primary_key=True)
     sha256: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class Upload(Base):
+    __tablename__ = "uploads"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str]
+
+
+class Token(Base):
+    __tablename__ = "tokens"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    admin: Mapped[bool]
+    created_at: Mapped[datetime]

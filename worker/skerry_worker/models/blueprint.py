@@ -21,6 +21,7 @@ from skerry_worker.errors import InputError
 from skerry_worker.inputs import model_folder
 from skerry_worker.models.families import FAMILIES, Family
 from skerry_worker.models.overrides import did_you_mean, overridden, unused_keys
+from skerry_worker.untrusted import refuse_loaders, without_loaders
 
 # These change what a config's other settings mean, or what its files hold.
 UNSUPPORTED = {
@@ -41,6 +42,7 @@ class Blueprint:
     @classmethod
     def read(cls, spec: dict[str, Any], storage: str) -> "Blueprint":
         overrides = spec["config"] or {}
+        refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
         stored = _stored_settings(spec["name"], storage) if spec["name"] else {}
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
@@ -95,7 +97,7 @@ def _stored_settings(name: str, storage: str) -> dict[str, Any]:
     folder = model_folder(name, storage, field="model.name", weights=False)
     try:
         if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
-            return dict(PreTrainedConfig.get_config_dict(folder)[0])
+            return without_loaders(PreTrainedConfig.get_config_dict(folder)[0])
     except (OSError, ValueError):
         pass
     raise InputError("model.name", f"{name} has no readable config.json.")

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from skerry_worker.process.redaction import redact
+
 LONGEST_LINE = 16_384
 KILL_S = 30.0
 """After this a killed child counts as ended. One that is stuck in a driver may never end."""
@@ -141,6 +143,8 @@ class Child:
 
     def _read_message(self, line: bytes) -> None:
         kind, body = json.loads(line)
+        if kind != "result" and "message" in body:
+            body["message"] = redact(body["message"])
         if kind == "event":
             if body.get("type") == "heartbeat":
                 self.phase = body["phase"]
@@ -151,7 +155,7 @@ class Child:
     def _read_line(self, line: bytes) -> None:
         # Of a progress bar, keep what a terminal would show in the end.
         text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
-        self._inbox.put(("line", (time.time(), text)))
+        self._inbox.put(("line", (time.time(), redact(text))))
 
     def _cause_of_death(self) -> str:
         if len(self._numbers) < 2:

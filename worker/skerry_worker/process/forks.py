@@ -17,6 +17,7 @@ class ForkServer:
         self.address = f"\0skerry-{secrets.token_hex(8)}"
         # With the first, torch.cuda.is_available() does not initialise the driver.
         environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
+        environment["USE_HUB_KERNELS"] = "NO"  # some models would fetch code from the Hub
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen(socket.SOMAXCONN)

@@ -1,4 +1,4 @@
-"""Jobs, their events and the uploads that they need."""
+"""Jobs, their events, uploads and tokens."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -12,6 +12,7 @@ def upgrade() -> None:
         "jobs",
         sa.Column("number", sa.Integer, nullable=False),
         sa.Column("id", sa.Text, nullable=False),
+        sa.Column("owner", sa.Text, nullable=False),
         sa.Column("idempotency_key", sa.Text),
         sa.Column("name", sa.Text, nullable=False),
         sa.Column("spec", sa.JSON, nullable=False),
@@ -44,7 +45,7 @@ def upgrade() -> None:
         sa.Column("finished_at", sa.DateTime),
         sa.PrimaryKeyConstraint("number", name="pk_jobs"),
         sa.UniqueConstraint("id", name="uq_jobs_id"),
-        sa.UniqueConstraint("idempotency_key", name="uq_jobs_idempotency_key"),
+        sa.UniqueConstraint("idempotency_key", "owner", name="uq_jobs_idempotency_key"),
         sa.Index("ix_jobs_state", "state", "number"),
         sqlite_autoincrement=True,
     )
@@ -71,4 +72,19 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job", "sha256", name="pk_job_uploads"),
         sa.ForeignKeyConstraint(["job"], ["jobs.number"], "fk_job_uploads_job", ondelete="CASCADE"),
         sa.Index("ix_job_uploads_sha256", "sha256"),
+    )
+    op.create_table(
+        "uploads",
+        sa.Column("sha256", sa.Text, nullable=False),
+        sa.Column("owner", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("sha256", name="pk_uploads"),
+    )
+    op.create_table(
+        "tokens",
+        sa.Column("sha256", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("admin", sa.Boolean, nullable=False),
+        sa.Column("created_at", sa.DateTime, nullable=False),
+        sa.PrimaryKeyConstraint("sha256", name="pk_tokens"),
+        sa.UniqueConstraint("name", name="uq_tokens_name"),
     )

@@ -1,0 +1,63 @@
+"""Tokens, and the operator's limits."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Response
+from pydantic import BaseModel, Field, StrictBool, ValidationError
+
+from skerry.access import Limits, NewToken, TokenInfo
+from skerry.faults import SpecError
+from skerry.job import Page
+from skerry.spec.values import expects
+from skerry_service.api.callers import ADMINS_ONLY
+from skerry_service.api.parameters import Body, TheService, body_of, strict_json
+
+router = APIRouter(tags=["access"])
+
+
+class TokenRequest(BaseModel, extra="forbid"):
+    name: Annotated[
+        str,
+        Field(pattern=r"^[a-z0-9][a-z0-9._@-]{0,63}$"),
+        expects("up to 64 lower-case letters, digits and . _ @ -, the first a letter or digit"),
+    ]
+    admin: StrictBool = False
+
+
+def _request(body: Body) -> TokenRequest:
+    try:
+        return TokenRequest.model_validate(strict_json(body))
+    except ValidationError as error:
+        raise SpecError.from_validation(error) from None
+
+
+@router.post(
+    "/tokens",
+    status_code=201,
+    dependencies=ADMINS_ONLY,
+    openapi_extra=body_of(TokenRequest.model_json_schema()),
+)
+def create_token(
+    wanted: Annotated[TokenRequest, Depends(_request)], service: TheService, response: Response
+) -> NewToken:
+    """For admins. Only this answer holds the token."""
+    response.headers["Cache-Control"] = "no-store"
+    return service.store.tokens.create(wanted.name, admin=wanted.admin)
+
+
+@router.get("/tokens", dependencies=ADMINS_ONLY)
+def list_tokens(service: TheService) -> Page[TokenInfo]:
+    """For admins. All of them, by name."""
+    return Page(items=service.store.tokens.all())
+
+
+@router.delete("/tokens/{name}", dependencies=ADMINS_ONLY)
+def revoke_token(name: str, service: TheService) -> TokenInfo:
+    """For admins. The token's jobs go on."""
+    return service.store.tokens.revoke(name)
+
+
+@router.get("/limits")
+async def get_limits(service: TheService) -> Limits:
+    """The limits that the operator sets."""
+    return service.limits

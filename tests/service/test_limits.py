@@ -1,0 +1,86 @@
+"""A server whose operator has set low limits."""
+
+import hashlib
+
+import pytest
+
+from skerry import ApiError, Client
+from skerry_service.api.rates import Rates
+from skerry_service.server import StartError, _uri_prefix
+from tests.service.jobs import Jobs, faults, problem
+from tests.service.process import ServerProcess
+
+TOO_MANY = 64
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    limits = ("--max-upload", "10kB", "--max-rate", "3", "--max-queued", "2")
+    reach = ("--data-root", tmp_path_factory.getbasetemp(), "--allow-uri", "s3://shelf/open")
+    with ServerProcess(tmp_path_factory.mktemp("home"), *limits, *reach) as server:
+        yield server
+
+
+@pytest.fixture
+def jobs(strict, tmp_path):
+    return Jobs(strict, tmp_path)
+
+
+def new_token(server, name):
+    return server.api.post("/tokens", json={"name": name}).json()["token"]
+
+
+def test_an_upload_may_reach_its_limit_and_not_pass_it(jobs):
+    assert jobs.upload(b"a" * 10_000)
+    file = f"/files/{hashlib.sha256(content := b'a' * 10_001).hexdigest()}"
+    for body in (content, iter([content])):
+        assert "--max-upload" in problem(jobs.api.put(file, content=body), 413)["detail"]
+    assert not list((jobs.server.storage / "incoming").iterdir())
+
+
+def test_a_uri_beside_the_allowed_one_is_refused(jobs):
+    spec = jobs.spec(steps=0, data={"train": "s3://shelf/open-2/a", "eval": "s3://shelf/open/a"})
+    found = faults(jobs.api.post("/jobs", json=spec))
+    assert "(s3://shelf/open/)" in found["data.train"] and "data.eval" not in found
+
+
+def test_only_schemes_that_workers_read_can_be_allowed():
+    assert [_uri_prefix(uri) for uri in ("s3", "hf://", "s3://a/")] == ["s3://", "hf://", "s3://a/"]
+    for uri in ("file://", "https://", "s3://a*"):
+        with pytest.raises(StartError, match="--allow-uri"):
+            _uri_prefix(uri)
+
+
+def test_a_token_that_asks_too_often_is_slowed_and_no_other(strict):
+    headers = {"Authorization": f"Bearer {(token := new_token(strict, 'hasty'))}"}
+    with Client(strict.url, token) as client:
+        answers = (strict.api.get("/limits", headers=headers) for _ in range(300))
+        count, refusal = next((n, answer) for n, answer in enumerate(answers) if answer.is_error)
+        assert count >= 30 and refusal.headers["Retry-After"] == "1"
+        assert "--max-rate" in problem(refusal, 429)["detail"]
+        assert client.jobs("failed") == []  # the SDK waits its turn
+    assert strict.api.get("/limits").json()["requests_per_s"] == 3
+
+
+def test_a_rate_allows_a_burst_and_then_its_pace_however_long_the_rest_was():
+    now = 0.0
+    rates, allowed = Rates(5, lambda: now), []
+    for now in (0.0, 1.0, 1.5, 3600.0):  # noqa: B007
+        allowed.append(sum(rates.allow("ada") for _ in range(1000)))
+    assert allowed == [50, 5, 2, 50]
+
+
+def test_a_full_queue_refuses_its_owners_submits_and_resumes_and_no_others(strict, jobs):
+    spec = jobs.spec(workers=TOO_MANY)
+    with Client(strict.url, new_token(strict, "busy")) as client:
+        first = client.submit(spec, upload=False).cancel()
+        second = client.submit(spec, upload=False, idempotency_key="key")
+        client.submit(spec, upload=False)
+        for attempt in (first.resume, lambda: client.submit(spec, upload=False)):
+            with pytest.raises(ApiError, match="limit of 2 queued jobs") as refusal:
+                attempt()
+            assert refusal.value.status == 429
+        assert client.submit(spec, upload=False, idempotency_key="key").id == second.id
+        assert jobs.submit(workers=TOO_MANY)
+        second.cancel()
+        assert first.resume().state == "queued"
