@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, SerializeAsAny, TypeAdapter
 
 from skerry.job import JobState
 from skerry.plan import Plan
+from skerry.preview import SourceCounts
 from skerry.response import Response
 
 
@@ -45,8 +46,13 @@ class DataEvent(Event):
     type: Literal["data"] = "data"
     documents: int
     tokens: int
+    targets: int = 0
+    cut: int = 0
+    empty: int = 0
     samples: int
     eval_samples: int
+    sources: list[SourceCounts] = []
+    """The same counts for each source, where sources have weights. Otherwise one entry."""
     steps: int
     """The job's length, also where the spec gives it in epochs."""
 

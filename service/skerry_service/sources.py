@@ -186,6 +186,7 @@ def _named(document: Any) -> Iterator[tuple[str, str]]:
         for key in field.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         for name in value if isinstance(value, list) else [value]:
+            name = name.get("path") if isinstance(name, dict) else name
             if isinstance(name, str) and name and "\0" not in name:
                 yield field, name
 

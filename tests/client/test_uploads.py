@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from skerry import SpecError
-from skerry_worker.data.sources import find_sources
 from tests.client.specs import never_starts, tiny
+from tests.data.sources import files_of
 
 
 @pytest.fixture
@@ -20,14 +20,15 @@ def shelf(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "train", ["b.txt", ".", "*.txt", "**/*.txt", "a*", ["b.txt", "a", "b.txt"]]
+    "train",
+    ["b.txt", ".", "*.txt", "**/*.txt", "a*", ["b.txt", {"path": "a*", "weight": 2}, "a", "b.txt"]],
 )
 def test_uploads_give_the_files_that_reading_in_place_would(client, service, shelf, train):
     def contents(upload):
         job = client.submit(never_starts(train), upload=upload).cancel()
         assert ("upload://" in str(job.spec["data"]["train"])) == upload
-        sources = find_sources(job.spec["data"]["train"], str(service.storage), "data.train")
-        return [source.path.read_text() for source in sources]
+        sources = files_of(job.spec["data"]["train"], str(service.storage))
+        return [Path(source.uri).read_text() for source in sources]
 
     assert contents(upload=True) == contents(upload=False)
 

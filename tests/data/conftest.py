@@ -1,10 +1,11 @@
 import hashlib
 import json
+from itertools import groupby, pairwise
 
 import pytest
 
 from skerry.spec import JobSpec
-from skerry_worker.data.prepare import prepare
+from skerry_worker.data import prepare
 from skerry_worker.data.samples import Samples
 
 
@@ -58,7 +59,10 @@ def load(storage):
             "data": {"train": source, "seq_len": 8, "shuffle": False} | data,
             "train": train or {"steps": 1},
         }
-        dataset = prepare(JobSpec.parse(spec).model_dump(mode="json"), storage, vocab_size)
+        spec = JobSpec.parse(spec).model_dump(mode="json")
+        streams, work = json.loads(json.dumps(prepare.survey(spec, storage, vocab_size)))
+        prepare.tokenize(work, spec["model"], storage, None)
+        dataset = prepare.finish(streams, spec, storage)
         return dataset, Samples(json.loads(json.dumps(dataset)), storage)
 
     return load
@@ -73,3 +77,29 @@ def tokens(load):
         return samples.train(0, dataset["samples"])[0].ravel()[: dataset["tokens"]].tolist()
 
     return tokens
+
+
+@pytest.fixture
+def marked(load):
+    """The documents that some sources give, as text with the targets in brackets."""
+
+    def marked(source, tokenizer=None, seq_len=256, **settings):
+        dataset, samples = load(source, seq_len=seq_len, **settings)
+        decode = tokenizer.decode if tokenizer else lambda ids: bytes(min(i, 255) for i in ids)
+        documents = []
+        for ids, positions, labels in samples.train(0, dataset["samples"]).swapaxes(0, 1).tolist():
+            targets = [False] + [label != -100 for label in labels[:-1]]
+            starts = [at for at, position in enumerate(positions) if position == 0]
+            for start, stop in pairwise([*starts, len(ids)]):
+                runs = groupby(range(start, stop), targets.__getitem__)
+                spans = [(target, decode([ids[at] for at in run])) for target, run in runs]
+                if any(targets[start:stop]):
+                    documents.append("".join(_shown(*span) for span in spans))
+        return documents
+
+    return marked
+
+
+def _shown(is_target, text):
+    text = text if isinstance(text, str) else text.replace(b"\xff", b"$").decode()
+    return f"[{text}]" if is_target else text

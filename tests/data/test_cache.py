@@ -1,24 +1,26 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from skerry_worker.data import formats
+from skerry_worker.data import encoding, formats
 from skerry_worker.data.samples import Samples
 from skerry_worker.errors import InputError
 from skerry_worker.storage import remove
+from tests.data.test_formats import parquet
 from tests.data.test_tokenizers import llama_style
 
 
 def stored(storage):
-    return sorted(path.name for path in Path(storage).glob("tokens/*/*"))
+    return sorted(path.name for path in Path(storage).glob("tokens/*/*.*"))
 
 
 def test_the_same_content_is_tokenized_once_under_any_name(load, write, upload, monkeypatch):
     first, _ = load(write("a.txt", "the same words"))
     monkeypatch.delattr("skerry_worker.data.prepare.load_tokenizer")
     again, _ = load(f"upload://{upload(b'the same words')}/b.txt")
-    assert again == first
+    assert again["sources"][0]["key"] == first["sources"][0]["key"]
 
 
 def test_an_edited_file_gives_fresh_tokens(tokens, write):
@@ -46,18 +48,18 @@ def test_other_settings_are_not_served_from_the_cache(load, write):
 def test_a_failed_build_leaves_nothing(load, write, storage):
     with pytest.raises(InputError):
         load(write("a.jsonl", '{"text": "a"}\n{'))
-    assert stored(storage) == []
+    assert not list(Path(storage).glob("tokens/*/*"))
 
 
 def test_a_file_edited_while_it_is_read_is_not_cached(load, write, storage, monkeypatch):
-    def edit_then_read(source):
-        write("a.txt", "new")
-        return formats.READERS[".md"](source)
+    def edit_then_read(reading):
+        write("a.txt", "newer")
+        return formats.read_documents(reading)
 
-    monkeypatch.setitem(formats.READERS, ".txt", edit_then_read)
+    monkeypatch.setattr(encoding, "read_documents", edit_then_read)
     with pytest.raises(InputError, match="changed while it was read"):
         load(write("a.txt", "old"))
-    assert stored(storage) == []
+    assert not list(Path(storage).glob("tokens/*/*"))
 
 
 def test_jobs_that_build_at_once_agree(tokens, write, storage):
@@ -70,7 +72,7 @@ def test_jobs_that_build_at_once_agree(tokens, write, storage):
 
 def test_a_damaged_entry_is_reported_and_rebuilt_once_removed(load, tokens, write, storage):
     dataset, _ = load(source := write("a.txt", "words"))
-    samples = Path(storage, "tokens", dataset["train_key"], "samples.bin")
+    samples = Path(storage, "tokens", dataset["sources"][0]["key"], "samples.bin")
     samples.write_bytes(b"cut")
     with pytest.raises(ValueError, match="is damaged"):
         Samples(dataset, storage)
@@ -81,3 +83,41 @@ def test_a_damaged_entry_is_reported_and_rebuilt_once_removed(load, tokens, writ
 def test_the_cache_works_in_remote_storage(tokens, write):
     assert tokens(write("a.txt", "far"), storage="memory://cache") == [*b"far\n", 256]
     remove("memory://cache")
+
+
+def test_another_sample_length_packs_again_but_does_not_tokenize_again(load, write, monkeypatch):
+    source = write("a.txt", "a" * 30)
+    assert load(source, seq_len=8)[0]["samples"] == 4
+    monkeypatch.delattr("skerry_worker.data.prepare.load_tokenizer")
+    assert load(source, seq_len=16)[0]["samples"] == 2
+
+
+def test_other_columns_or_another_template_give_fresh_tokens(marked, write):
+    source = write("a.jsonl", [{"a": "one", "b": "two"}])
+    assert [marked(source, columns={"text": name}) for name in "ab"] == [["o[ne$]"], ["t[wo$]"]]
+    for mark in "<>":
+        template = "{% for m in messages %}" + mark + "{{ m.content }}{% endfor %}"
+        model = {"config": {"model_type": "llama"}, "chat_template": template}
+        found = marked(source, model=model, columns={"instruction": "a", "output": "b"})
+        assert found == [f"{mark}one[{mark}two$]"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_samples_and_warnings_do_not_depend_on_how_the_work_is_split(
+    load, write, tmp_path, monkeypatch, name
+):
+    rows = [{"prompt": f"{n}é" * (n % 7), "completion": "yes" * (n % 50 != 49)} for n in range(300)]
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
+    source = write(name, parquet(rows, row_group_size=40) if "parquet" in name else lines)
+    whole, samples = load(source, seq_len=24)
+    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 700)
+    split, again = load(source, seq_len=24, storage=str(tmp_path / "other"))
+    assert len(list(tmp_path.glob("other/tokens/parts/*"))) > 2
+    assert split == whole and whole["cut"] and whole["empty"] == 6
+    assert (again.train(0, whole["samples"]) == samples.train(0, whole["samples"])).all()
+
+
+def test_a_fault_in_a_later_part_has_its_line_in_the_whole_file(load, write, monkeypatch):
+    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
+    with pytest.raises(InputError, match=r"a\.jsonl, line 81: this is not JSON"):
+        load(write("a.jsonl", '{"text": "fine"}\r\n\n' * 40 + "{\n"))

@@ -31,7 +31,7 @@ SAVED = {
 def test_any_way_of_saving_gives_the_clean_tokens(
     tokens, write, monkeypatch, name, how, block_bytes
 ):
-    monkeypatch.setattr("skerry_worker.data.decoding.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("skerry_worker.data.compression.BLOCK_BYTES", block_bytes)
     text, expected = CLEAN[name]
     assert tokens(write(name, SAVED[how](text))) == expected
 
@@ -41,18 +41,23 @@ def test_any_way_of_saving_gives_the_clean_tokens(
     [
         (b'{"text": "cut', "not JSON"),
         (b"[" * 100_000, "nesting"),
-        (b'{"txet": "a"}', "got the keys ['txet']"),
+        (b'{"txet": "a"}', "found the columns ['txet']"),
         (b'"text"', "expected an object"),
-        (b'{"text": null}', "must be a string"),
+        (b'{"text": ["a"]}', "must be a string"),
         (b'{"text": "\\ud83d"}', "surrogate"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "\xcf\xf0\xe8\xe2\xe5\xf2"}', "give its source an encoding"),
         (b'{"text": "a\0"}', "binary"),
         (b'{"input_ids": "1 2"}', "must be a list"),
         (b'{"input_ids": [1, true]}', "got True"),
         (b'{"input_ids": [1, -100]}', "got -100"),
         (b'{"input_ids": [1, 257]}', "257 is outside the model's vocabulary of 257"),
-        (b'{"input_ids": [1, 2], "labels": [-100, 2]}', '"labels" masks'),
-        (b'{"input_ids": [1, 0], "attention_mask": [1, 0]}', '"attention_mask" masks'),
+        (b'{"input_ids": [1, 2], "labels": [2, -100]}', "Do not shift"),
+        (b'{"input_ids": [1, 0], "attention_mask": [1]}', "has 1 values for 2 ids"),
+        (b'{"TEXT ": "b", "Text": "c"}', "one column"),
+        (b'{"messages": [{"role": "robot", "content": "a"}]}', "has the role 'robot'"),
+        (b'{"messages": ["hello"]}', "must have a role and a content"),
+        (b'{"messages": [{"role": "assistant", "content": "a"}]}', "model.chat_template"),
+        (b'{"role": "user", "content": "a"}', "this is one message"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -66,23 +71,62 @@ def test_a_broken_line_is_refused_by_field_file_and_line(load, write, upload, li
 
 def test_a_line_past_the_limit_is_refused(load, write, monkeypatch):
     monkeypatch.setattr("skerry_worker.data.decoding.MAX_LINE_CHARACTERS", 100_000)
+    monkeypatch.setattr("skerry_worker.data.compression.BLOCK_BYTES", 10_000)
     with pytest.raises(InputError, match="line 2: the line is longer than 100,000"):
         load(write("a.jsonl", [{"text": "a"}, {"text": "a" * 200_000}]))
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.parquet", "a.jsonl.gz", "README"])
-def test_other_formats_are_refused_by_name(load, write, name):
-    with pytest.raises(InputError, match=rf"{name}: .* are not read"):
-        load(write(name, "text\nplain enough\n"))
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.xlsx", b"PK", "Save the sheet as CSV"),
+        ("a.tar.gz", b"", "archives are not read"),
+        ("corpus", b"words", "Give its source a format"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
+        ("a.txt", "Café\n".encode() + "Café\n".encode("cp1252"), "line 2: .* neither UTF-8 nor"),
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.txt.gz", gzip.compress(b"words" * 99)[:-9], "cut short"),
+        ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: the file ends before"),
+        ("a.json", b'[{"text": "a"},\n\n{"text": b}]', "line 3: this is not JSON"),
+        ("a.csv", b"prompt,completion\na,b\nc,d, and e\n", "line 3: the row has 3 cells"),
+        ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: a quote in this row is not closed"),
+        ("a.csv", b"question,answer\na,b\n", r"\['question', 'answer'\].*data\.columns"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_read_says_why(load, write, name, content, cause):
+    with pytest.raises(InputError, match=rf"^data\.train: .*{name}.*{cause}"):
+        load(write(name, content))
 
 
-def test_binary_data_under_a_text_name_is_refused(load, write):
-    with pytest.raises(InputError, match="line 1: this is not UTF-8"):
-        load(write("a.txt", gzip.compress(b"words")))
+def test_windows_1252_is_read_with_a_warning_and_others_once_named(load, tokens, write):
+    western = write("a.txt", "Plain\n“Spaß” für 5 €\n".encode("cp1252"))
+    assert tokens(western) == [*"Plain\n“Spaß” für 5 €\n".encode(), END]
+    assert "a.txt, line 2: the file is not UTF-8" in load(western)[0]["warnings"][0]
+    for encoding, text in {"cp1251": "Привет\n", "shift_jis": "日本語です\n"}.items():
+        path = write("b.txt", text.encode(encoding))
+        assert tokens({"path": path, "encoding": encoding}) == [*text.encode(), END]
+        with pytest.raises(InputError, match="give its source an encoding"):
+            load(path)
+
+
+def test_accents_and_spaces_at_line_ends_are_normalized_unless_the_spec_says_not(tokens, write):
+    source = write("a.txt", text := "Cafe\u0301  \nnoir\n")
+    assert tokens(source) == [*"Café\nnoir\n".encode(), END]
+    assert tokens(source, normalize=False) == [*text.encode(), END]
+
+
+def test_a_file_that_expands_too_far_is_refused_before_it_is_tokenized(load, write, monkeypatch):
+    monkeypatch.delattr("skerry_worker.data.encoding.Encoder._tokenize_batch")
+    with pytest.raises(InputError, match="expands to more than 500 times its size"):
+        load(write("a.txt.gz", gzip.compress(b"a " * 2**20) * 1000))
 
 
 def test_empty_documents_are_left_out_but_some_text_is_needed(load, tokens, write):
     empty = [write("a.txt", "\n"), write("b.jsonl", [{"text": ""}, {"input_ids": []}])]
     assert tokens([*empty, write("c.txt", "c")]) == [*b"c\n", END]
-    with pytest.raises(InputError, match=r"data\.train: there is no text in .*a\.txt"):
+    with pytest.raises(
+        InputError, match=r"data\.train: there is nothing to learn from in .*a\.txt"
+    ):
         load(empty)

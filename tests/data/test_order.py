@@ -90,3 +90,34 @@ def test_workers_that_do_not_divide_the_eval_set_read_each_sample_once(load, num
 def test_epochs_round_up_to_whole_steps(load, numbered, epochs, batch, steps):
     dataset, _ = load(numbered(100), train={"epochs": epochs, "global_batch_size": batch})
     assert dataset["steps"] == steps
+
+
+def test_weights_give_the_shares_in_every_stretch_and_each_source_has_its_own_epochs(load, write):
+    def source(first, count, **more):
+        rows = [{"input_ids": [first + n] * 8} for n in range(count)]
+        return {"path": write(f"{first}.jsonl", rows), **more}
+
+    sources = [source(0, 5, weight=6), source(100, 50, weight=3), source(200, 2)]
+    dataset, samples = load(sources, shuffle=True)
+    order = numbers(samples.train(0, 100))
+    assert [each["samples"] for each in dataset["sources"]] == [5, 50, 2]
+    for start in range(0, 100, 10):
+        assert Counter(n // 100 for n in order[start : start + 10]) == {0: 6, 1: 3, 2: 1}
+    assert Counter(n for n in order if n < 100) == dict.fromkeys(range(5), 12)
+    assert len({n for n in order if n // 100 == 1}) == 30
+    assert numbers(load(sources, shuffle=True)[1].train(37, 61)) == order[37:61]
+
+
+def test_a_fraction_is_held_out_of_each_weighted_source(load, numbered, write):
+    other = write("b.jsonl", [{"input_ids": [100 + n] * 8} for n in range(20)])
+    _, samples = load([{"path": numbered(10), "weight": 1}, other], eval=0.1)
+    assert numbers(samples.eval(0, 9)) == [0, 100, 110]
+    assert not {0, 100, 110} & set(numbers(samples.train(0, 80)))
+
+
+def test_samples_that_were_read_ahead_are_not_read_again(load, numbered, monkeypatch):
+    _, samples = load(numbered(10), shuffle=True)
+    expected = samples.train(4, 8)
+    samples.prefetch(4, 8)
+    monkeypatch.setattr(samples, "_read", None)
+    assert (samples.train(4, 8) == expected).all()

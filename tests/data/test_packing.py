@@ -1,11 +1,14 @@
 import io
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.data.encoding import Run
-from skerry_worker.data.packing import NO_TARGET, STARTS, WORD, pack, unpack
+from skerry_worker.data.packing import Packer
+from skerry_worker.data.reading import Notes
+from skerry_worker.data.words import EXAMPLE, NO_TARGET, STARTS, TEXT, WORD, Block, Run, unpack
+from skerry_worker.errors import InputError
 
 END, NONE = 256, -100
 
@@ -35,9 +38,40 @@ def test_text_of_seq_len_tokens_is_still_a_document(load, write):
     assert labels[1] == [NONE] * 4
 
 
-def test_the_format_can_leave_a_prompt_out_of_the_loss():
-    words = np.array([[1 | STARTS | NO_TARGET, 2 | NO_TARGET, 3, 4]], WORD)
-    assert unpack(words)[:, 0].tolist() == [[1, 2, 3, 4], [0, 1, 2, 3], [NONE, 3, 4, NONE]]
+def test_an_example_is_never_split_and_one_too_long_is_cut_and_counted(load, marked, write):
+    pairs = [("a", "bcd"), ("e", "fgh"), ("i", "j"), ("k", "l" * 9), ("m" * 9, "n"), ("o", "")]
+    source = write("a.jsonl", [{"prompt": prompt, "completion": text} for prompt, text in pairs])
+    assert marked(source, seq_len=8) == ["a[bcd$]", "e[fgh$]", "i[j$]", "k[lllllll]"]
+    dataset, _ = load(source)
+    counts = {name: dataset[name] for name in ("documents", "tokens", "targets", "cut", "empty")}
+    assert counts == {"documents": 4, "tokens": 21, "targets": 17, "cut": 2, "empty": 1}
+    places = sorted(warning.split(": ")[1].rpartition(", ")[2] for warning in dataset["warnings"])
+    assert (dataset["samples"], places) == (3, ["line 4", "line 5", "line 6"])
+
+
+def test_data_in_which_no_answer_fits_is_refused_with_the_way_out(load, write):
+    with pytest.raises(InputError, match=r"nothing to learn from .* Raise data\.seq_len"):
+        load(write("a.jsonl", [{"prompt": "a" * 20, "completion": "b"}]))
+
+
+def packed(runs, seq_len, in_order=True):
+    """`runs` are each a kind, ids, whether they start a document, and whether they are a row."""
+    blocks = []
+    for kind, ids, starts, is_row in runs:
+        words = np.array(ids, WORD)
+        words[:starts] |= STARTS | NO_TARGET
+        blocks.append(Block([Run(kind, len(ids), len(ids) * is_row, 0, 1)], words))
+    counts = Packer(seq_len, in_order, [], Notes()).pack(blocks, file := io.BytesIO())
+    return counts, unpack(np.frombuffer(file.getvalue(), WORD).reshape(counts.samples, seq_len))
+
+
+def test_examples_that_will_be_shuffled_are_each_there_once_and_leave_little_padding():
+    lengths = np.random.default_rng(0).integers(8, 90, 2000).tolist()
+    runs = [(EXAMPLE, [number] * length, 1, False) for number, length in enumerate(lengths, 1)]
+    counts, (ids, positions, _) = packed(runs, 128, in_order=False)
+    assert np.bincount(ids.ravel())[1:].tolist() == lengths
+    assert np.count_nonzero(ids[positions == 0]) == counts.documents == len(lengths)
+    assert counts.tokens / ids.size > 0.95
 
 
 def token_by_token(documents, seq_len):
@@ -71,10 +105,9 @@ def test_packing_agrees_with_placing_each_token_by_hand(documents, seq_len, step
     runs = []
     for ids in documents:
         if len(ids) == seq_len:
-            runs.append(Run(ids, starts=True, whole=True))
+            runs.append((TEXT, ids, 1, True))
         else:
-            runs += [Run(ids[at : at + step], starts=at == 0) for at in range(0, len(ids), step)]
-    counts = pack(runs, seq_len, file := io.BytesIO())
-    batch = unpack(np.frombuffer(file.getvalue(), WORD).reshape(counts.samples, seq_len))
+            runs += [(TEXT, ids[at : at + step], at == 0, False) for at in range(0, len(ids), step)]
+    counts, batch = packed(runs, seq_len)
     assert batch.transpose(1, 0, 2).tolist() == list(token_by_token(documents, seq_len))
     assert counts[:2] == (len(documents), sum(map(len, documents)))

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
-from skerry_worker.data.sources import find_sources
 from skerry_worker.errors import InputError
+from tests.data.sources import files_of
 
 FILES = ["b.txt", "a/z.txt", "a.txt", "B.jsonl", ".hidden.txt", ".git/c.txt"]
 VISIBLE = ["B.jsonl", "a.txt", "a/z.txt", "b.txt"]
@@ -15,16 +17,16 @@ def corpus(tmp_path, write):
 
 
 def found(corpus, *entries):
-    sources = find_sources([str(corpus / entry) for entry in entries], "", "data.train")
-    return [str(source.path.relative_to(corpus)) for source in sources]
+    sources = files_of([str(corpus / entry) for entry in entries])
+    return [str(Path(source.uri).relative_to(corpus)) for source in sources]
 
 
 def test_a_folder_is_its_visible_files_by_path_uploaded_or_not(corpus, upload, storage):
     folder = upload({name: name.encode() for name in FILES})
-    uploaded = find_sources(f"upload://{folder}/", storage, "data.train")
+    uploaded = files_of(f"upload://{folder}/", storage)
     assert found(corpus, ".") == VISIBLE
     assert [source.name for source in uploaded] == VISIBLE
-    assert [source.path.read_text() for source in uploaded] == VISIBLE
+    assert [Path(source.uri).read_text() for source in uploaded] == VISIBLE
 
 
 def test_a_list_keeps_its_order_and_globs_are_sorted(corpus):
@@ -52,11 +54,36 @@ def test_links_inside_a_folder_are_read_and_loops_end(corpus):
     [
         ("/absent/a.txt", "found no file at /absent/a.txt"),
         ("/absent/*.txt", "found no file at"),
-        ("s3://bucket/a.txt", "is not a file, a folder, a glob or an upload"),
+        ("memory://a.txt", "is not a path, an upload, or an s3:// or hf:// URI"),
         ("upload://../a.txt", "is neither upload://SHA256/name"),
         (f"upload://{'0' * 64}/a.txt", "a.txt is not among the uploads"),
     ],
 )
 def test_a_source_that_is_not_there_is_named(storage, source, cause):
     with pytest.raises(InputError, match=f"^data.train: .*{cause}"):
-        find_sources(source, storage, "data.train")
+        files_of(source, storage)
+
+
+def test_what_tools_leave_beside_rows_is_not_data(write, tmp_path):
+    for name in ["README.md", "LICENSE", "_SUCCESS", "dataset_info.json", "__MACOSX/a.jsonl"]:
+        write(f"rows/{name}", "")
+    rows, texts = write("rows/a.jsonl", ""), [write(f"docs/{n}", "") for n in ("README.md", "a.md")]
+    assert [source.name for source in files_of(str(tmp_path / "rows"))] == [rows]
+    assert [source.name for source in files_of(str(tmp_path / "docs"))] == texts
+
+
+def test_a_folder_that_holds_a_test_split_as_well_is_warned_of(load, write, tmp_path):
+    write("test/set/train-0.jsonl", [{"text": "a"}])
+    assert load(str(tmp_path / "test/set"))[0]["warnings"] == []
+    write("test/set/test-0.jsonl", [{"text": "b"}])
+    [warning] = load(str(tmp_path / "test/set"))[0]["warnings"]
+    assert "test-0.jsonl looks like held-out data" in warning
+
+
+def test_a_file_on_the_hub_is_read_by_name_or_by_glob(tokens):
+    repository = "hf://HuggingFaceTB/SmolLM2-135M"
+    row = {"format": "json", "columns": {"text": "model_type"}}
+    assert tokens({"path": f"{repository}/config.json"} | row) == [*b"llama", 256]
+    assert tokens({"path": f"{repository}/conf*.json"} | row) == [*b"llama", 256]
+    with pytest.raises(InputError, match=r"found no file at hf://.*absent\.json"):
+        tokens(f"{repository}/absent.json")

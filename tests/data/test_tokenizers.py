@@ -1,13 +1,17 @@
+from dataclasses import replace
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 
-from skerry_worker.data.documents import Document
 from skerry_worker.data.encoding import Encoder
+from skerry_worker.data.reading import Reading
 from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.data.words import ID_MASK, STARTS
 from skerry_worker.errors import InputError
+from tests.data.sources import files_of
 
 SMOL = {"name": "HuggingFaceTB/SmolLM2-135M", "tokenizer": None}
 PROSE = topics["specialnames"]
@@ -57,19 +61,21 @@ def test_a_document_gets_one_start_and_one_end_which_is_learned_though_it_pads(
 
 
 @pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
-def test_a_long_text_streams_in_pieces_yet_gives_the_tokens_of_the_whole(make, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.encoding.PIECE_CHARACTERS", 500)
+def test_a_long_text_streams_in_pieces_yet_gives_the_tokens_of_the_whole(make, write, monkeypatch):
+    monkeypatch.setattr("skerry_worker.data.pieces.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("skerry_worker.data.compression.BLOCK_BYTES", 1700)
     monkeypatch.setattr("skerry_worker.data.encoding.BATCH_CHARACTERS", 4000)
     tokenizer = make()
     text = PROSE[:20_000] + "1" * 3000 + " " * 2000 + "日本語。\n" * 500 + PROSE[20_000:30_000]
-    blocks = (text[at : at + 1700] for at in range(0, len(text), 1700))
-    runs = Encoder(tokenizer, 8, len(tokenizer)).encode([Document(None, None, blocks)])
-    first = next(runs)
-    assert blocks.gi_frame is not None, "the whole text was read before any of it was encoded"
-    rest = list(runs)
-    assert first.starts and not any(run.starts for run in rest)
-    streamed = [token for run in [first, *rest] for token in run.ids]
-    assert streamed == [*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]
+    text = text.strip() + "\n"
+    whole = [*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]
+    reading = Reading(replace(files_of(write("a.txt", text))[0], normalize=False))
+    blocks = Encoder(tokenizer, len(tokenizer)).encode([reading])
+    first = next(blocks)
+    assert reading.done < len(text) / 2, "the text was read before any of it was encoded"
+    words = np.concatenate([block.words for block in [first, *blocks]])
+    assert np.flatnonzero(words & STARTS).tolist() == [0]
+    assert (words & ID_MASK).tolist() == whole
 
 
 def test_a_model_without_a_tokenizer_takes_whole_samples_and_nothing_else(load, write, tmp_path):

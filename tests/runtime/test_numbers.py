@@ -1,11 +1,13 @@
 """Ways in which a parallel run can silently compute something else."""
 
 import math
+import threading
 
 import pytest
 import torch
 
 from skerry_worker import tasks
+from skerry_worker.data.samples import Samples
 from skerry_worker.models import attention
 from skerry_worker.mp.linear import Matrix
 from skerry_worker.training.rates import learning_rate
@@ -141,6 +143,35 @@ def _poisoned_at_step_2(request, emit):
 def test_a_job_whose_gradients_stay_infinite_fails_and_says_so(lab):
     with pytest.raises(RankError, match=r"optimizer.lr: the gradient was not finite in steps \d"):
         lab.train(optimizer={"lr": 1e30}, parallel={"data": 2})
+
+
+def test_packed_answers_match_documents_run_alone_though_some_ranks_hold_no_target(lab):
+    rows = [{"prompt": f"{n} is" * (1 + n % 4), "completion": str(n * n)} for n in range(40)]
+    rows += [{"input_ids": [7] * 24, "labels": [-100] * 24}] * 10
+    sources = [{"path": lab.write_rows("answers.jsonl", rows), "weight": 3}, lab.corpus]
+    run = lab.train(
+        data={"train": sources, "seq_len": 24},
+        train={"device_microbatch_size": 0.5},
+        parallel={"sequence": 2, "pipeline": 2},
+    )
+    lab.assert_reference(run)
+
+
+def test_after_the_first_step_no_step_reads_its_own_samples(lab):
+    run = lab.train(_noting_reads, data={"eval": None}, train={"steps": 3}, parallel={"data": 2})
+    assert run.results == {0: [0], 1: [4]}
+
+
+def _noting_reads(request, emit):
+    starts, read = [], Samples._read
+
+    def noted(samples, start, stop):
+        starts.extend([start] * (threading.current_thread() is threading.main_thread()))
+        return read(samples, start, stop)
+
+    Samples._read = noted
+    tasks.train(request, emit)
+    return starts
 
 
 def test_a_batch_without_targets_is_skipped_without_a_nan(lab):

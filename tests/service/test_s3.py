@@ -1,5 +1,6 @@
-"""A job's whole life with its storage on a real S3 server."""
+"""A job's whole life with its storage on a real S3 server, and data read from there."""
 
+import gzip
 import json
 import shutil
 import socket
@@ -10,8 +11,11 @@ import fsspec
 import httpx
 import pytest
 
-from skerry import Client
+from skerry import Client, JobSpec
+from skerry_worker import tasks
+from skerry_worker.errors import InputError
 from tests.client.specs import TEXT, tiny
+from tests.data.test_formats import jsonl, parquet
 from tests.service.jobs import ENDLESS
 from tests.service.process import ServerProcess, eventually, missing
 
@@ -100,3 +104,18 @@ def test_a_job_is_uploaded_paused_resumed_downloaded_and_deleted_on_s3(s3, tmp_p
         job.delete()
         assert job.id not in str(s3.find("bucket")) and s3.find("bucket/skerry/files")
     assert not server.storage.exists()
+
+
+def test_data_is_read_from_s3_as_a_file_a_folder_or_a_glob_and_afresh_once_edited(s3, tmp_path):
+    def documents(source):
+        spec = JobSpec.parse(tiny(f"s3://bucket/{source}")).model_dump(mode="json")
+        return tasks.prepare({"spec": spec, "storage": str(tmp_path)}, print)["documents"]
+
+    rows = [{"text": "a row"}] * 4
+    s3.pipe("bucket/set/a.jsonl.gz", gzip.compress(jsonl(rows[:1])))
+    s3.pipe("bucket/set/more/b.parquet", parquet(rows[:2]))
+    assert [*map(documents, ["set/a.jsonl.gz", "set", "set/", "set/*/*.parquet"])] == [1, 3, 3, 2]
+    s3.pipe("bucket/set/more/b.parquet", parquet(rows))
+    assert documents("set") == 5
+    with pytest.raises(InputError, match=r"data\.train: found no file at s3://bucket/absent"):
+        documents("absent")

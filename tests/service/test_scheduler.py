@@ -11,6 +11,7 @@ from skerry.cluster import ClusterInfo
 from skerry.job import JobState
 from skerry_service.admission import Admission
 from skerry_service.cluster import ClusterError, DevicesTaken, Report, SupervisorLost
+from skerry_service.scheduling import preparation
 from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.scheduler import Scheduler
@@ -41,9 +42,10 @@ class PretendCluster:
             gate.wait(60)
         return SMALL
 
-    def prepare(self, spec, job_id):
+    def prepare(self, spec, job_id, progress):
         self._maybe_fail("prepare")
         if job_id in self.slow_data:
+            progress(5 * 10**6, 20 * 10**6)
             self.slow_data[job_id] = killed = threading.Event()
             killed.wait(60)
             raise ClusterError("Killed.")
@@ -136,6 +138,7 @@ def test_slow_data_holds_up_nobody_and_cancel_stops_its_preparation(store, ray):
     with scheduling(store, ray) as scheduler:
         reach(store, quick, "running")
         killed = eventually(lambda: ray.slow_data[slow])
+        assert "25% of 20.0 MB" in store.get(slow).reason
         store.head_for(slow, JobState.CANCELLED)
         scheduler.wake()
         reach(store, slow, "cancelled")
@@ -182,6 +185,18 @@ def test_a_restart_keeps_the_queues_order(store, ray):
         eventually(lambda: store.get(third).dataset)
         gate.set()
         reach(store, first, "running")
+
+
+def test_probes_that_hang_hold_up_the_queue_only_for_a_while(store, ray, monkeypatch):
+    monkeypatch.setattr(preparation, "PATIENCE_S", 0.2)
+    stuck = [queue(store) for _ in range(preparation.MAX_STARTING + 1)]
+    store.set_dataset(stuck[0], DATASET)
+    ray.slow_models = dict.fromkeys(stuck, gate := threading.Event())
+    behind = queue(store)
+    with scheduling(store, ray):
+        reach(store, behind, "running")
+        gate.set()
+        eventually(lambda: "running" in {store.get(job_id).state for job_id in stuck})
 
 
 def test_a_launch_that_a_killed_server_began_is_adopted_if_ray_made_it_and_else_made_again(

@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock
 
 DOWNLOAD_TIMEOUT_S = 3600
+READ_AHEAD_BYTES = 2**23
 
 
 def join(uri: str, *parts: str) -> str:
@@ -29,8 +30,23 @@ def node_cache() -> Path:
 def exists(uri: str) -> bool:
     if path := _local(uri):
         return path.exists()
-    filesystem, key = _remote(uri)
+    filesystem, key = remote(uri)
     return bool(filesystem.exists(key))
+
+
+def size_of(uri: str) -> int:
+    if path := _local(uri):
+        return path.stat().st_size
+    filesystem, key = remote(uri)
+    return int(filesystem.size(key))
+
+
+def open_file(uri: str) -> BinaryIO:
+    """For reading once, without a copy on this node."""
+    if path := _local(uri):
+        return path.open("rb")
+    filesystem, key = remote(uri)
+    return filesystem.open(key, "rb", block_size=READ_AHEAD_BYTES)
 
 
 def names(uri: str) -> list[str]:
@@ -39,7 +55,7 @@ def names(uri: str) -> list[str]:
         if path := _local(uri):
             found = [entry.name for entry in path.iterdir()]
         else:
-            filesystem, key = _remote(uri)
+            filesystem, key = remote(uri)
             found = [Path(entry).name for entry in filesystem.ls(key, detail=False)]
     except FileNotFoundError:
         return []
@@ -50,7 +66,7 @@ def remove(uri: str) -> None:
     """Remove a file or a folder, if it is there."""
     with suppress(FileNotFoundError):
         if (path := _local(uri)) is None:
-            filesystem, key = _remote(uri)
+            filesystem, key = remote(uri)
             filesystem.rm(key, recursive=True)
         elif path.is_dir():
             shutil.rmtree(path)
@@ -63,7 +79,7 @@ def fetch(uri: str) -> Path:
     if path := _local(uri):
         path.stat()  # raises FileNotFoundError, as remote storage does
         return path
-    filesystem, key = _remote(uri)
+    filesystem, key = remote(uri)
     version = hashlib.sha256(f"{uri} {filesystem.ukey(key)}".encode()).hexdigest()
     copy = node_cache() / "files" / version
     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +96,7 @@ def borrow(uri: str) -> Iterator[Path]:
     if _local(uri):
         yield fetch(uri)
         return
-    filesystem, key = _remote(uri)
+    filesystem, key = remote(uri)
     node_cache().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".borrowed-", dir=node_cache()) as scratch:
         filesystem.get_file(key, str(copy := Path(scratch, "copy")))
@@ -125,7 +141,7 @@ def _sync(path: Path) -> None:
 
 
 def _upload(draft: Path, uri: str) -> None:
-    filesystem, key = _remote(uri)
+    filesystem, key = remote(uri)
     if draft.is_file():
         filesystem.put_file(str(draft), key)
         return
@@ -139,7 +155,8 @@ def _local(uri: str) -> Path | None:
     return None if "://" in path else Path(path).absolute()
 
 
-def _remote(uri: str) -> tuple[Any, str]:
+def remote(uri: str) -> tuple[Any, str]:
+    """The fsspec file system of a URI, and the path in it."""
     import fsspec
 
     filesystem, key = fsspec.url_to_fs(uri)

@@ -3,12 +3,14 @@
 import importlib
 import os
 import queue
+from functools import partial
 from typing import Any
 
 from skerry_worker.bootstrap.environment import configure
 from skerry_worker.bootstrap.mesh import ConnectError, Mesh
 from skerry_worker.bootstrap.rendezvous import host_store, join_store
 from skerry_worker.data import prepare as data
+from skerry_worker.data.preview import first_samples
 from skerry_worker.errors import InputError, PeerError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import FAMILIES
@@ -33,9 +35,36 @@ def probe(request: dict[str, Any], emit: Emit) -> dict[str, Any]:
 
 
 def prepare(request: dict[str, Any], emit: Emit) -> dict[str, Any]:
-    """Tokenize the data in `spec` into `storage`. Returns the `dataset` that `train` takes."""
-    config = Blueprint.read(request["spec"]["model"], request["storage"]).config
-    return data.prepare(request["spec"], request["storage"], config.get_text_config().vocab_size)
+    """Tokenize the data in `spec` into `storage`. Returns the `dataset` that `train` takes.
+
+    With `may_share`, much data is returned instead: as `work` for `tokenize`, `streams` for `pack`.
+    """
+    spec, storage = request["spec"], request["storage"]
+    streams, work = data.survey(spec, storage, _vocab_size(request))
+    if request.get("may_share") and data.is_much(work):
+        return {"work": work, "streams": streams}
+    progress = partial(_progress, emit) if request.get("may_share") else None
+    data.tokenize(work, spec["model"], storage, progress)
+    return data.finish(streams, spec, storage)
+
+
+def tokenize(request: dict[str, Any], emit: Emit) -> None:
+    """Tokenize some `work` on so many `threads`. It needs a process of its own."""
+    os.environ.update(RAYON_NUM_THREADS=str(request["threads"]), TOKENIZERS_PARALLELISM="true")
+    os.nice(5)  # jobs that train on this node go first
+    model, storage = request["spec"]["model"], request["storage"]
+    data.tokenize(request["work"], model, storage, partial(_progress, emit))
+
+
+def pack(request: dict[str, Any], emit: Emit) -> dict[str, Any]:
+    """Make samples of `streams`, whose work is done. Returns the `dataset`."""
+    return data.finish(request["streams"], request["spec"], request["storage"])
+
+
+def preview(request: dict[str, Any], emit: Emit) -> dict[str, Any]:
+    """The first `samples` of each source in `spec`."""
+    spec, storage = request["spec"], request["storage"]
+    return first_samples(spec, storage, _vocab_size(request), request["samples"])
 
 
 def train(request: dict[str, Any], emit: Emit, orders: Orders = None) -> dict[str, Any]:
@@ -66,3 +95,12 @@ def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
     if vitals.aborted.is_set():
         raise PeerError("another rank failed while this one started")
     return Loop(request, mesh, vitals, emit)
+
+
+def _vocab_size(request: dict[str, Any]) -> int:
+    config = Blueprint.read(request["spec"]["model"], request["storage"]).config
+    return int(config.get_text_config().vocab_size)
+
+
+def _progress(emit: Emit, done: int, total: int) -> None:
+    emit({"type": "progress", "done": done, "total": total})

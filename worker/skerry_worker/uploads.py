@@ -24,7 +24,11 @@ def fetch_upload(sha256: str, name: str, storage: str, field: str) -> Path:
     try:
         return fetch(join(storage, "files", sha256))
     except FileNotFoundError:
-        raise InputError(field, f"{name} is not among the uploads. Upload it again.") from None
+        raise not_uploaded(name, field) from None
+
+
+def not_uploaded(name: str, field: str) -> InputError:
+    return InputError(field, f"{name} is not among the uploads. Upload it again.")
 
 
 def folder_map(sha256: str, storage: str, field: str) -> dict[str, str]:

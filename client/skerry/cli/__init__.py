@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from skerry.cli import cluster, jobs, run, serve, token, verify
+from skerry.cli import cluster, data, jobs, run, serve, token, verify
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
@@ -25,6 +25,7 @@ for command in (
     serve.serve,
     jobs.submit,
     jobs.plan,
+    data.data,
     jobs.ls,
     jobs.show,
     jobs.watch,

@@ -23,9 +23,12 @@ MODULES = {
 }
 
 
+def lacking(*extras: str) -> list[str]:
+    return sorted({name for extra in extras for name in MODULES[extra] if not find_spec(name)})
+
+
 def require(command: str, *extras: str) -> None:
-    missing = sorted({name for extra in extras for name in MODULES[extra] if not find_spec(name)})
-    if missing:
+    if missing := lacking(*extras):
         requirement = _requirement(extras[0] if len(extras) == 1 else "all")
         raise SkerryError(
             f"skerry {command} needs {', '.join(missing)}. To install:\n"

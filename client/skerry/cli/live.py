@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from skerry import events
+from skerry.cli.data import describe
 from skerry.cli.layout import summary
 from skerry.cli.terminal import counted, duration, plain, state_text, table, terminal, warning_text
 from skerry.sdk.blocking import Job
@@ -84,9 +85,8 @@ class Progress:
             case events.PlanEvent():
                 return plain(f"plan: {summary(event.plan)}")
             case events.DataEvent():
-                found = f"{counted(event.documents, 'document')}, {counted(event.tokens, 'token')}"
                 held = f" and {event.eval_samples:,} held out" if event.eval_samples else ""
-                return plain(f"data: {found}, {counted(event.samples, 'sample')}{held}")
+                return plain(f"data: {describe(event)}{held}")
             case events.WarningEvent():
                 return warning_text(event.message)
             case events.EvalEvent():

@@ -15,6 +15,7 @@ from skerry.events import Event, StepEvent
 from skerry.faults import SpecError
 from skerry.job import Artifact, JobInfo, JobState, LogLine, Page
 from skerry.plan import Plan
+from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.connection import Connection, Model
 from skerry.sdk.downloads import download
 from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
@@ -139,8 +140,14 @@ class AsyncClient:
         return self._attach(await self._post(AsyncJob, "/jobs", spec, uploader, headers=headers))
 
     async def plan(self, spec: SpecLike, *, upload: bool = True) -> Plan:
-        uploader = Uploader(self._connection, for_plan=True) if upload else None
+        uploader = Uploader(self._connection, data=False, weights=False) if upload else None
         return await self._post(Plan, "/plans", spec, uploader)
+
+    async def preview(
+        self, spec: SpecLike, *, samples: int = SAMPLES, upload: bool = True
+    ) -> DataPreview:
+        uploader = Uploader(self._connection, weights=False) if upload else None
+        return await self._post(DataPreview, f"/previews?samples={samples}", spec, uploader)
 
     async def job(self, job_id: str) -> AsyncJob:
         return self._attach(await self._connection.fetch(AsyncJob, "GET", _job_path(job_id)))

@@ -10,6 +10,7 @@ from skerry.cluster import ClusterInfo, Diagnosis
 from skerry.events import Event, StepEvent
 from skerry.job import Artifact, JobInfo, LogLine
 from skerry.plan import Plan
+from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.asynchronous import RECONNECT_S, AsyncClient, AsyncJob
 from skerry.sdk.io import BlockingIo, finish, iterate
 from skerry.sdk.local import SpecLike
@@ -126,6 +127,12 @@ class Client:
     def plan(self, spec: SpecLike, *, upload: bool = True) -> Plan:
         """The layout that the spec would get. Nothing runs."""
         return finish(self._client.plan(spec, upload=upload))
+
+    def preview(
+        self, spec: SpecLike, *, samples: int = SAMPLES, upload: bool = True
+    ) -> DataPreview:
+        """The first samples of each source, with their targets marked. Nothing trains."""
+        return finish(self._client.preview(spec, samples=samples, upload=upload))
 
     def job(self, job_id: str) -> Job:
         return _blocking(finish(self._client.job(job_id)))

@@ -10,6 +10,7 @@ from skerry.faults import Fault, SpecError
 from skerry.spec import JobSpec
 from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
 from skerry.spec.sections import Section
+from skerry.spec.sources import SourceSpec
 
 SpecLike = JobSpec | Mapping[str, Any]
 
@@ -22,10 +23,7 @@ def given_fields(spec: SpecLike) -> dict[str, Any]:
     Defaults stay out, so that a service that is older or newer than this client uses its own.
     """
     data: Any = _set_fields(spec) if isinstance(spec, JobSpec) else spec
-    if isinstance(data, Mapping):
-        data = {
-            key: dict(part) if isinstance(part, Mapping) else part for key, part in data.items()
-        }
+    data = _copy(data, depth=4)
     anchor(data, Path.cwd())
     return JobSpec.parse(data).model_dump(mode="json", exclude_unset=True)
 
@@ -41,8 +39,15 @@ def _set_fields(spec: JobSpec) -> dict[str, Any]:
     }
 
 
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _copy(value: Any, depth: int) -> Any:
+    """As plain data down to a source's own keys, so that the caller's spec stays as it is."""
+    if isinstance(value, SourceSpec):
+        return value.model_dump(exclude_unset=True)
+    if depth and isinstance(value, Mapping):
+        return {key: _copy(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_copy(item, depth - 1) for item in value]
+    return value
 
 
 def is_path(source: Any) -> bool:
@@ -57,20 +62,23 @@ def matches(field: str, source: str) -> list[Path]:
         return [path] if field in DATA_FIELDS or path.is_dir() else []
     if field not in DATA_FIELDS or not glob.has_magic(source):
         return []
-    root = next(p for p in path.parents if p.is_dir() or not glob.has_magic(str(p)))
+    root = glob_root(path)
     try:
         return _data_files(field, root, list(root.glob(str(path.relative_to(root)))))
     except ValueError as error:
         raise SpecError.at(field, f"{source} is not a valid glob. {error}.") from None
 
 
+def glob_root(path: Path) -> Path:
+    return next(p for p in path.parents if p.is_dir() or not glob.has_magic(str(p)))
+
+
 def absent_paths(spec: dict[str, Any]) -> Iterator[Fault]:
     """The paths that name nothing here. They may still name something on the cluster."""
-    for field, section, key in path_fields(spec):
-        for source in filter(is_path, listed(section[key])):
-            if not matches(field, source):
-                what = "nothing" if field in DATA_FIELDS else "no folder"
-                yield Fault(field=field, message=f"there is {what} at {source} on this machine.")
+    for field, holder, key in path_fields(spec):
+        if is_path(source := holder[key]) and not matches(field, source):
+            what = "nothing" if field in DATA_FIELDS else "no folder"
+            yield Fault(field=field, message=f"there is {what} at {source} on this machine.")
 
 
 def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:

@@ -11,23 +11,25 @@ DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model.name", "model.tokenizer")
 
 
-def path_fields(spec: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each such field that `spec` has: its dotted name, its section, and its key there."""
+def path_fields(spec: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each path in `spec`: its field's dotted name, the map or list that holds it, and its key."""
     for field in DATA_FIELDS + MODEL_FIELDS:
         name, key = field.split(".")
         section = spec.get(name) if isinstance(spec, dict) else None
-        if isinstance(section, dict) and key in section:
-            yield field, section, key
+        if not isinstance(section, dict) or key not in section:
+            continue
+        places: list[tuple[Any, Any]] = [(section, key)]
+        if isinstance(section[key], list):
+            places = [(section[key], at) for at in range(len(section[key]))]
+        for holder, at in places:
+            is_map = isinstance(holder[at], dict) and "path" in holder[at]
+            yield (field, holder[at], "path") if is_map else (field, holder, at)
 
 
 def anchor(spec: Any, folder: Path) -> None:
     """Make the relative paths in `spec` absolute, from `folder`. It need not be valid yet."""
-    for field, section, key in path_fields(spec):
-        value = section[key]
-        if isinstance(value, list):
-            section[key] = [_anchored(field, item, folder) for item in value]
-        else:
-            section[key] = _anchored(field, value, folder)
+    for field, holder, key in path_fields(spec):
+        holder[key] = _anchored(field, holder[key], folder)
 
 
 def _anchored(field: str, value: Any, folder: Path) -> Any:

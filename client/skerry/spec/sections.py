@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from skerry.spec.sources import Columns, Sources, explains_maps
 from skerry.spec.values import (
     Auto,
     Count,
@@ -15,7 +16,6 @@ from skerry.spec.values import (
     OptionalText,
     OptionalWireType,
     Positive,
-    Sources,
     Switch,
     Whole,
     WireType,
@@ -37,20 +37,35 @@ class ModelSpec(Section):
     """Overrides the named model's config. Alone it describes a new model, by `model_type`."""
     tokenizer: OptionalText = None
     """An id, a folder or `bytes`. Default: the model's own, or `bytes` for a new model."""
+    chat_template: Annotated[
+        Literal["chatml"] | Annotated[str, Field(max_length=2**16, pattern=r"\{[{%]")] | None,
+        expects("chatml, the text of a Jinja template, or null"),
+    ] = None
+    """Replaces the tokenizer's own, in training and in the exported model."""
 
 
 class DataSpec(Section):
-    train: Annotated[Sources, expects("a file, folder, glob or URI, or a list of them")]
-    """A file, a folder, a glob, a URI, or a list of them."""
+    train: Annotated[
+        Sources,
+        expects("a file, folder, glob or URI, or a list of them"),
+        explains_maps(weights=True),
+    ]
+    """A file, a folder, a glob, a URI, or a list of them. Each may be a map with a `path`, and
+    a `weight`, `format`, `encoding` or `columns`: see [data.md](data.md#sources)."""
     eval: Annotated[
         Annotated[float, Field(gt=0, lt=1)] | Sources | None,
         expects("sources as in data.train, or a fraction between 0 and 1"),
+        explains_maps(weights=False),
     ] = None
     """Held-out data: sources as for `train`, or the fraction of `train` to hold out."""
     seq_len: Annotated[Whole, Field(ge=2), expects("a whole number from 2")] = 1024
     """Tokens in a sample."""
     shuffle: Switch = True
     """Shuffle samples anew each epoch, by `train.seed`. Otherwise the order is the files'."""
+    columns: Columns = None
+    """Which of the rows' columns are the `text`, the `prompt`, the `completion`, and so on."""
+    normalize: Switch = True
+    """Compose accents (NFC), and drop spaces at line ends of text files and around CSV cells."""
 
 
 class TrainSpec(Section):

@@ -37,7 +37,6 @@ Whole = Annotated[int, Field(ge=1, lt=2**31)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-Sources = Text | Annotated[list[Text], Field(min_length=1)]
 
 Switch = Annotated[bool, expects("true or false")]
 Count = Annotated[Whole, expects("a whole number from 1")]

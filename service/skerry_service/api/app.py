@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
 from skerry.spec import JobSpec
-from skerry_service.api import access, cluster, files, jobs, outputs, problems
+from skerry_service.api import access, cluster, files, jobs, outputs, previews, problems
 from skerry_service.api.callers import identify
 from skerry_service.api.rates import Rates
 from skerry_service.service import Service
@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
     problems.install(app)
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(identify)], responses=problems.RESPONSES)
-    for routes in (jobs, outputs, files, cluster, access):
+    for routes in (jobs, previews, outputs, files, cluster, access):
         v1.include_router(routes.router)
     app.include_router(v1)
 

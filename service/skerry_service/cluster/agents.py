@@ -3,10 +3,13 @@
 import pkgutil
 import threading
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -18,6 +21,9 @@ from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.reports import ClusterError
 
 ANSWER_S = 20.0
+LATECOMERS_S = 3.0
+GLANCE_S = 0.25
+MOST_NODES = 32
 RETIRE_S = 300.0
 """On an autoscaling cluster, an agent that has been idle so long leaves, and frees its node."""
 
@@ -27,14 +33,71 @@ def actor_class(name: str) -> Any:
     return ray.remote(pkgutil.resolve_name(f"skerry_worker.actors.{name.lower()}:{name}"))
 
 
+class Site(NamedTuple):
+    """A node whose agent has just answered."""
+
+    address: str
+    agent: Any
+    idle_cores: int
+
+
+@dataclass(eq=False)
+class Errand:
+    """Tasks for one spec, which stop together. What they print goes to the job's logs."""
+
+    agents: "Agents"
+    spec: dict[str, Any]
+    job_id: str | None
+    timeout: float
+    """For each task."""
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.stopped.is_set():
+            raise ClusterError("The task was cancelled.")
+
+    def run(
+        self,
+        task: str,
+        request: dict[str, Any],
+        site: Site | None = None,
+        on_progress: Callable[[dict[str, Any]], None] | None = None,
+    ) -> Any:
+        """Runs a function of the tasks' module, by default on the least busy node."""
+        site, storage = site or self.agents.usable(enough=1)[0], self.agents.storage
+        request = request | {"spec": self.spec, "storage": storage}
+        logs, name = self.job_id and logs_folder(storage, self.job_id), uuid.uuid4().hex
+        self.check()
+        once = site.agent.run.options(max_task_retries=0)  # the task may be what killed the agent
+        call = once.remote(f"{self.agents.tasks}:{task}", request, self.timeout, logs, name)
+        deadline, asked = time.monotonic() + self.timeout + ANSWER_S, None
+        while not ray.wait([call], timeout=GLANCE_S)[0] and time.monotonic() < deadline:
+            if self.stopped.is_set():
+                ray.cancel(call)
+                self.check()
+            if on_progress and (asked is None or ray.wait([asked], timeout=0)[0]):
+                if asked is not None and (event := ray.get(asked, timeout=ANSWER_S)):
+                    on_progress(event)
+                asked = site.agent.progress.remote(name)
+        outcome = ray.get(call, timeout=1)
+        if not (failure := outcome.get("failure")):
+            return outcome["result"]
+        if failure["kind"] == "input":
+            raise SpecError.at(failure["field"], failure["message"])
+        what = "model" if task == "probe" else "data"
+        raise SpecError.at(
+            what, f"reading the {what} failed on {site.address}: {failure['message']}"
+        )
+
+
 class Agents:
     def __init__(self, tasks: str, storage: str) -> None:
         self.version = metadata.version("skerry")
-        self._tasks = tasks
-        self._storage = storage
+        self.tasks = tasks
+        self.storage = storage
         self._asked: dict[str, tuple[Any, float]] = {}
         self._hardware: dict[str, dict[str, Any]] = {}
-        self._running: dict[Any, str | None] = {}
+        self._errands: set[Errand] = set()
         self._lock = threading.RLock()
         self.dismissed = False
 
@@ -55,7 +118,7 @@ class Agents:
                 max_task_retries=-1,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             )
-            return options.remote(self._tasks, RETIRE_S if gcs.autoscaling() else None)
+            return options.remote(self.tasks, RETIRE_S if gcs.autoscaling() else None)
 
     def hardware(self, nodes: list[gcs.RayNode]) -> dict[str, dict[str, Any]]:
         """What agents have said of their nodes. Only a node that has just joined is waited for."""
@@ -82,52 +145,51 @@ class Agents:
                     with suppress(ValueError):
                         ray.kill(ray.get_actor(name))
 
-    def run(self, task: str, spec: dict[str, Any], job_id: str | None, timeout: float) -> Any:
-        """Runs `probe` or `prepare`. With `job_id`, what it prints goes to that job's logs."""
-        node, agent = self._pick()
-        request = {"spec": spec, "storage": self._storage}
-        logs = job_id and logs_folder(self._storage, job_id)
-        once = agent.run.options(max_task_retries=0)  # the task may be what killed the agent
-        call = once.remote(f"{self._tasks}:{task}", request, timeout, logs)
-        self._running[call] = job_id
+    @contextmanager
+    def errand(self, spec: dict[str, Any], job_id: str | None, timeout: float) -> Iterator[Errand]:
+        self._errands.add(errand := Errand(self, spec, job_id, timeout))
         try:
-            outcome = ray.get(call, timeout=timeout + ANSWER_S)
+            yield errand
         finally:
-            del self._running[call]
-        if not (failure := outcome.get("failure")):
-            return outcome["result"]
-        if failure["kind"] == "input":
-            raise SpecError.at(failure["field"], failure["message"])
-        field, what = ("model", "the model") if task == "probe" else ("data", "the data")
-        message = f"reading {what} failed on {node.address}: {failure['message']}"
-        raise SpecError.at(field, message)
+            self._errands.remove(errand)
+
+    def run(
+        self, task: str, spec: Any, request: dict[str, Any], job_id: str | None, timeout: float
+    ) -> Any:
+        """An errand of one task."""
+        with self.errand(spec, job_id, timeout) as errand:
+            return errand.run(task, request)
 
     def cancel(self, job_id: str) -> None:
-        for call, owner in list(self._running.items()):
-            if owner == job_id:
-                ray.cancel(call)
+        for errand in list(self._errands):
+            if errand.job_id == job_id:
+                errand.stopped.set()
 
-    def _pick(self) -> tuple[gcs.RayNode, Any]:
-        """The least busy worker that answers. A cluster scaled to zero has only its head."""
+    def usable(self, enough: int | None = None) -> list[Site]:
+        """Workers that answer, the least busy first. A cluster scaled to zero has only its head."""
         free = gcs.free_resources()
         nodes = gcs.workers() or gcs.live_nodes()
-        nodes.sort(key=lambda node: -free.get(node.id, {}).get("CPU", 0))
+        idle = {node.id: int(free.get(node.id, {}).get("CPU", 0)) for node in nodes}
+        nodes = sorted(nodes, key=lambda node: -idle[node.id])[:MOST_NODES]
         calls = {
-            agent.fork_server.remote(): (node, agent)
-            for node, agent in ((node, self.on(node.id)) for node in nodes[:32])
+            agent.cores.remote(): (node, agent)
+            for node, agent in ((node, self.on(node.id)) for node in nodes)
         }
         deadline = time.monotonic() + ANSWER_S
-        ray.wait(list(calls)[:1], timeout=0.2)
-        cause = f"no answer in {ANSWER_S:g} s"
+        favoured = list(calls)[:enough]
+        ray.wait(favoured, num_returns=len(favoured), timeout=0.2 if enough else LATECOMERS_S)
+        cause, sites = f"no answer in {ANSWER_S:g} s", []
         while calls and ray.wait(list(calls), timeout=max(0, deadline - time.monotonic()))[0]:
             answered = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
             for call in [call for call in calls if call in answered]:
-                choice = calls.pop(call)
+                node, agent = calls.pop(call)
                 try:
-                    ray.get(call, timeout=1)
+                    cores = ray.get(call, timeout=1)
                 except RayError as error:
                     cause = str(error).strip().rpartition("\n")[2]
-                else:
-                    return choice
+                else:  # Skerry's own Ray can have more slots than cores
+                    sites.append(Site(node.address, agent, min(cores, idle[node.id])))
+            if sites:
+                return sites
         addresses = ", ".join(node.address for node in nodes[:8])
         raise ClusterError(f"No worker node is usable ({addresses}): {cause}. Run skerry doctor.")

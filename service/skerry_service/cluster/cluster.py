@@ -3,12 +3,15 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from skerry.cluster import ClusterInfo, Diagnosis
 from skerry.plan import Plan
+from skerry.preview import DataPreview
 from skerry.spec import JobSpec
 from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import QUIET, Head, credentials
@@ -16,7 +19,7 @@ from skerry_service.cluster.reports import ClusterError, Report
 from skerry_service.planning.facts import ModelShape, Speeds
 
 TASKS = "skerry_worker.tasks"
-"""The module whose `preload`, `probe`, `prepare` and `train` the workers call."""
+"""The module of the functions that workers call, such as `probe`, `prepare` and `train`."""
 
 CALL_S = 30.0
 HEAD_S = 0.5
@@ -24,6 +27,7 @@ RECONNECT_S = 2.0
 EXAMINE_S = 300.0
 PROBE_S = 300.0
 PREPARE_S = 24 * 3600.0
+PROGRESS_S = 2.0
 SHAPE_S = 60.0
 """How long a shape stands whose folder or Hub repository may have changed since."""
 
@@ -132,16 +136,43 @@ class Cluster:
         key, now = spec.model.model_dump_json(), time.monotonic()
         shape, expiry = self._shapes.get(key, (None, 0.0))
         if shape is None or expiry < now:
-            shape = ModelShape(**self._run("probe", spec, job_id, PROBE_S))
+            shape = ModelShape(**self._run("probe", spec, job_id))
             if len(self._shapes) >= 1000:
                 self._shapes.clear()
             fixed = spec.model.name is None or spec.model.name.startswith("upload://")
             self._shapes[key] = shape, float("inf") if fixed else time.monotonic() + SHAPE_S
         return shape
 
-    def prepare(self, spec: JobSpec, job_id: str | None = None) -> dict[str, Any]:
-        """Tokenizes the data, and returns the dataset's description. Otherwise like `probe`."""
-        return self._run("prepare", spec, job_id, PREPARE_S)
+    def prepare(
+        self,
+        spec: JobSpec,
+        job_id: str | None = None,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> dict[str, Any]:
+        """Tokenizes the data, and returns the dataset's description. Otherwise like `probe`.
+
+        `progress` is told now and then how many bytes of how many are done.
+        """
+        dataset: Future[dict[str, Any]] = Future()
+
+        def call() -> None:
+            try:
+                arguments = spec.model_dump(mode="json"), job_id, PREPARE_S
+                dataset.set_result(self._call(PREPARE_S + CALL_S, "tokenizing.prepare", *arguments))
+            except Exception as error:
+                dataset.set_exception(error)
+
+        # Not an executor's thread, which would hold up the server's exit.
+        threading.Thread(target=call, name=f"tokenize {job_id}", daemon=True).start()
+        while not wait([dataset], PROGRESS_S).done:
+            with suppress(ClusterError):
+                if counts := self._call(CALL_S, "tokenizing.progress", job_id):
+                    progress(*counts)
+        return dataset.result()
+
+    def preview(self, spec: JobSpec, samples: int) -> DataPreview:
+        """Reads the start of each source on a worker. Raises `SpecError`."""
+        return DataPreview.model_validate(self._run("preview", spec, None, samples=samples))
 
     def launch(
         self,
@@ -187,9 +218,9 @@ class Cluster:
         """This service's jobs that were launched and not released."""
         return self._call(CALL_S, "jobs.supervised")
 
-    def _run(self, task: str, spec: JobSpec, job_id: str | None, timeout: float) -> Any:
-        document = spec.model_dump(mode="json")
-        return self._call(timeout + 2 * CALL_S, "agents.run", task, document, job_id, timeout)
+    def _run(self, task: str, spec: JobSpec, job_id: str | None, **request: Any) -> Any:
+        arguments = task, spec.model_dump(mode="json"), request, job_id, PROBE_S
+        return self._call(PROBE_S + 2 * CALL_S, "agents.run", *arguments)
 
     def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
         with self._lock:

@@ -21,6 +21,7 @@ from skerry_service.cluster.examination import Examination
 from skerry_service.cluster.jobs import Jobs
 from skerry_service.cluster.nodes import Nodes
 from skerry_service.cluster.reports import ClusterError
+from skerry_service.cluster.tokenizing import Tokenizing
 
 
 class Driver:
@@ -28,6 +29,7 @@ class Driver:
         os.chdir("/")  # Ray would put the server's folder on the workers' import path
         ray.init(address, namespace=service, log_to_driver=False, logging_level=logging.WARNING)
         self.agents = Agents(tasks, storage)
+        self.tokenizing = Tokenizing(self.agents)
         attendance = Attendance(self.agents)
         self.nodes = Nodes(self.agents, attendance, service)
         self.jobs = Jobs(self.agents, attendance, service, storage, tasks)

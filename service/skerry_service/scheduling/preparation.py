@@ -1,6 +1,7 @@
 """What a waiting job needs before it can be placed: its model's sizes, and its data as tokens."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,10 @@ from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
 
 PREPARING = "Its data is being prepared."
-MAX_PREPARING = 8
+MAX_STARTING = 8
+MAX_PREPARING = 32
+PATIENCE_S = 20.0
+"""A preparation that takes longer no longer keeps any other job waiting."""
 _RETRY_S = 2.0
 
 Confine = Callable[[JobSpec, bool], None]
@@ -35,22 +39,39 @@ class Preparation:
         self._confine = confine
         self._planners: dict[str, tuple[dict[str, Any], Planner]] = {}
         """With the spec that each is for, since a resume can change it."""
+        self._began: dict[tuple[str, bool], float] = {}
+        """By job, and by whether it had its data then."""
 
     def planner(self, job: Job) -> Planner | None:
         """None until the job lacks only devices."""
         spec, planner = self._planners.get(job.id, (None, None))
         return planner if job.dataset and spec == job.spec else None
 
+    def keeps_its_place(self, job: Job) -> bool:
+        """Whether the queue should wait for a job that has its data, but no planner just yet."""
+        return not self._is_slow(job)
+
     def advance(self, waiting: Sequence[Job], placed: Sequence[Job]) -> None:
         """Placed jobs keep their planners, so that a recovery waits for no probe."""
-        ids = {job.id for job in waiting}
-        for job_id in set(self._planners) - ids - {job.id for job in placed}:
+        for job_id in set(self._planners) - {job.id for job in (*waiting, *placed)}:
             del self._planners[job_id]
-        for job in sorted(waiting, key=lambda job: (not job.dataset, -job.priority)):
-            # Until a job with data has been probed nothing is scheduled, so it waits for no turn.
-            room = job.dataset or len(self._tasks.jobs("prepare") & ids) < MAX_PREPARING
-            if room and not self.planner(job):
-                self._tasks.ensure("prepare", job.id, partial(self._prepare, job.id))
+        unready = [job for job in waiting if not self.planner(job)]
+        self._began = {key: self._began[key] for key in map(_stage, unready) if key in self._began}
+        under_way = self._tasks.jobs("prepare")
+        busy = [job for job in unready if job.id in under_way]
+        starting, total = sum(not self._is_slow(job) for job in busy), len(busy)
+        for job in sorted(unready, key=lambda job: (not job.dataset, -job.priority)):
+            is_new = job.id not in under_way
+            # The queue waits for a job that has data, so that one waits for no turn.
+            if is_new and not job.dataset and (starting >= MAX_STARTING or total >= MAX_PREPARING):
+                continue
+            self._began.setdefault(_stage(job), time.monotonic())
+            self._tasks.ensure("prepare", job.id, partial(self._prepare, job.id))
+            starting, total = starting + is_new, total + is_new
+
+    def _is_slow(self, job: Job) -> bool:
+        now = time.monotonic()
+        return now - self._began.get(_stage(job), now) > PATIENCE_S
 
     def _prepare(self, job_id: str) -> None:
         job = self._store.get(job_id)
@@ -61,7 +82,7 @@ class Preparation:
             speeds = self._cluster.speeds(spec.resources.device) if needs_speeds(spec) else Speeds()
             if job.dataset is None and self._wanted(job):
                 try:
-                    dataset = self._cluster.prepare(spec, job.id)
+                    dataset = self._cluster.prepare(spec, job.id, partial(self._tell, job.id))
                 finally:  # a link may have changed meanwhile, and an error can quote a file
                     self._confine(spec, False)
                 self._store.set_dataset(job.id, dataset)
@@ -75,6 +96,15 @@ class Preparation:
                 context = "" if isinstance(error, SpecError) else "The job could not be prepared: "
                 self._store.head_for(job.id, JobState.FAILED, f"{context}{error}")
 
+    def _tell(self, job_id: str, done: int, total: int) -> None:
+        # In whole percent, since each new reason is an event.
+        share = f"{100 * done // max(total, 1)}% of {total / 1e6:,.1f} MB"
+        self._store.explain_wait(job_id, f"Its data is being tokenized: {share}.")
+
     def _wanted(self, job: Job) -> bool:
         """False once the job is paused or cancelled, or is left to the next server."""
         return not self._stopping.is_set() and self._store.get(job.id).waiting
+
+
+def _stage(job: Job) -> tuple[str, bool]:
+    return job.id, job.dataset is not None

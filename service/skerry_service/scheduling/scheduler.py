@@ -104,9 +104,10 @@ class Scheduler:
         planners = {
             id_: p for id_, job in prepared.items() if (p := self._preparation.planner(job))
         }
+        unplanned = [prepared.pop(id_) for id_ in prepared.keys() - planners.keys()]
         # No job may lose its place, or its devices, while it is between two states.
         unsettled = (
-            len(planners) < len(prepared)
+            any(map(self._preparation.keeps_its_place, unplanned))
             or any(job.launching or (job.supervisor and job.ending) for job in jobs)
             or prepared.keys() & (self._tasks.jobs("follow") | self._tasks.jobs("end"))
         )

@@ -14,15 +14,16 @@ from skerry_service.store.journal import Journal, storable
 from skerry_service.store.tables import Job
 from skerry_service.store.transitions import RESUMABLE, allowed, overrides
 
-_COUNTS = ("documents", "tokens", "samples", "eval_samples", "steps")
-
 
 def set_dataset(journal: Journal, dataset: dict[str, Any]) -> None:
     """Take the prepared data, at the length that the job's spec now gives."""
     steps = _length(JobSpec.parse(journal.job.spec), dataset["samples"])
     if (dataset := dataset | {"steps": steps}) != journal.job.dataset:
         journal.job.dataset = dataset
-        journal.record(DataEvent(**{count: dataset[count] for count in _COUNTS}))
+        told = dataset.keys() & DataEvent.model_fields.keys()
+        journal.record(DataEvent(**{name: dataset[name] for name in told}))
+        for message in dataset.get("warnings", ()):
+            journal.record(WarningEvent(message=message))
 
 
 def start(journal: Journal, plan: Plan) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import time
+import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -28,7 +30,8 @@ class Agent:
         self._responders: dict[str, wire.Responder] = {}
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._used = time.monotonic()
-        self._tasks_running = 0
+        self._progress: dict[str, dict[str, Any]] = {}
+        """The last word of each running task."""
         if retire_s:
             self._retirement = asyncio.ensure_future(self._retire(retire_s))
 
@@ -44,17 +47,25 @@ class Agent:
             self._forks = ForkServer(self._tasks)
         return self._forks.address
 
+    async def cores(self) -> int:
+        await self.fork_server()
+        return len(os.sched_getaffinity(0))
+
     async def run(
-        self, function: str, request: Any, timeout: float, logs: str | None = None
+        self, function: str, request: Any, timeout: float, logs: str | None = None, name: str = ""
     ) -> dict[str, Any]:
-        """Runs a task that takes no GPU. Returns its outcome, with its `events`."""
+        """Runs a task that takes no GPU, and returns its outcome. `progress` takes its `name`."""
         child = Child(await self.fork_server(), function, request, {"CUDA_VISIBLE_DEVICES": ""})
-        self._tasks_running += 1
+        name = name or uuid.uuid4().hex
+        latest = self._progress[name] = {}
         try:
-            return await self._in_thread(_collect, child, timeout, logs)
+            return await self._in_thread(_collect, child, timeout, logs, latest.update)
         finally:
-            self._tasks_running -= 1
+            del self._progress[name]
             child.kill()  # the call may have been cancelled
+
+    async def progress(self, name: str) -> dict[str, Any]:
+        return dict(self._progress.get(name, {}))
 
     async def hardware(self) -> dict[str, Any]:
         return await self._in_thread(host.hardware)
@@ -98,7 +109,7 @@ class Agent:
     async def _retire(self, idle_s: float) -> None:
         while time.monotonic() - self._used < idle_s:
             await asyncio.sleep(idle_s / 10)
-            if self._tasks_running or any(f.busy for f in (self._forks, *self._outdated)):
+            if self._progress or any(f.busy for f in (self._forks, *self._outdated)):
                 self._used = time.monotonic()
         self._forks.close()
         if ray.is_initialized():  # or Ray would take the exit for a crash, and restart it
@@ -120,16 +131,18 @@ async def _call(agent: Any, method: str, *arguments: Any) -> Any:
         raise ConnectionError("Ray lost the node's agent") from error
 
 
-def _collect(child: Child, timeout: float, logs: str | None) -> dict[str, Any]:
+def _collect(
+    child: Child, timeout: float, logs: str | None, on_event: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
     writer = LogWriter(logs, attempt=0) if logs else None
-    outcome: dict[str, Any] = {"events": []}
+    outcome: dict[str, Any] = {}
     for kind, body in child.follow(timeout):
         if kind == "line":
             print(body[1])
             if writer:
                 writer.add(0, *body)
         elif kind == "event":
-            outcome["events"].append(body)
+            on_event(body)
         elif kind == "end":
             outcome |= body
     if writer:

@@ -1,5 +1,9 @@
 """From the user's files to samples.
 
-`prepare` runs once, before a job takes devices: sources -> documents -> tokens -> the cache.
+`prepare` runs once, before a job takes devices:
+
+    sources -> bytes -> text -> rows -> documents -> tokens      in parts, on any number of nodes
+    parts -> samples                                             in one pass
+
 `samples` then reads the cache on every rank, in the job's order.
 """

@@ -1,56 +1,111 @@
-"""The token cache in storage: `tokens/<key>/samples.bin`, committed by `index.json` beside it.
+"""The token cache in storage: tokenized parts, and the samples that were packed from them.
 
-An entry's bytes follow from its key, so two jobs that build it at once publish the same files.
+A file's bytes follow from its key, so two jobs that build it at once publish the same file.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from skerry_worker.data.encoding import Run
-from skerry_worker.data.packing import WORD, Counts, pack
-from skerry_worker.storage import exists, fetch, join, publish
+from skerry_worker.data.packing import Counts, Packer
+from skerry_worker.data.reading import Note, Notes
+from skerry_worker.data.words import WORD, Block, Run
+from skerry_worker.storage import exists, fetch, join, open_file, publish
 
 VERSION = 1
 """Goes up with any change to the stored words, or to the samples that the same input gives."""
+NUMBER = np.dtype("<i8")
+
+
+def key_of(recipe: Any) -> str:
+    """`recipe` is plain data that holds all that a file of the cache depends on."""
+    return hashlib.sha256(json.dumps([VERSION, recipe]).encode()).hexdigest()
+
+
+class Part:
+    """`tokens/parts/<key>`: for each block a line of JSON with its numbers of runs and words, and
+    then those. A last line has the notes. Files are counted from the part's own first."""
+
+    def __init__(self, storage: str, key: str, first_file: int) -> None:
+        self._uri, self._first = join(storage, "tokens", "parts", key), first_file
+
+    def exists(self) -> bool:
+        return exists(self._uri)
+
+    def write(self, blocks: Iterable[Block], notes: Notes) -> None:
+        """`notes` need be whole only once `blocks` has ended."""
+        with publish(self._uri) as draft, draft.open("wb") as file:
+            for runs, words in blocks:
+                table = np.array(runs, NUMBER)
+                table[:, Run._fields.index("file")] -= self._first
+                file.write(_line({"runs": len(runs), "words": len(words)}))
+                file.write(table.data)
+                file.write(words.data)
+            own = {
+                kind: note._replace(file=note.file - self._first) for kind, note in notes.items()
+            }
+            file.write(_line({"version": VERSION, "notes": own}))
+
+    def read(self, notes: Notes) -> Iterator[Block]:
+        with open_file(self._uri) as file:
+            try:
+                while "notes" not in (header := json.loads(file.readline())):
+                    shape = header["runs"], len(Run._fields)
+                    data = file.read(shape[0] * shape[1] * NUMBER.itemsize)
+                    table = np.frombuffer(data, NUMBER).reshape(shape).copy()
+                    table[:, Run._fields.index("file")] += self._first
+                    data = file.read(header["words"] * WORD.itemsize)
+                    words = np.frombuffer(data, WORD, header["words"])
+                    yield Block(list(map(Run._make, table.tolist())), words)
+            except ValueError:
+                raise _damaged(self._uri) from None
+        for kind, (number, *rest) in header["notes"].items():
+            notes.add(kind, Note(number + self._first, *rest))
 
 
 class Entry:
+    """`tokens/<key>/samples.bin`, committed by `index.json` beside it."""
+
     def __init__(self, storage: str, key: str) -> None:
-        self.key = key
         self._samples = join(storage, "tokens", key, "samples.bin")
         self._index = join(storage, "tokens", key, "index.json")
 
-    @classmethod
-    def of(cls, storage: str, recipe: Any) -> "Entry":
-        """The entry for `recipe`: plain data that holds all that the samples depend on."""
-        return cls(storage, hashlib.sha256(json.dumps([VERSION, recipe]).encode()).hexdigest())
+    def exists(self) -> bool:
+        return exists(self._index) and exists(self._samples)
 
-    def counts(self) -> Counts | None:
-        """None until the entry is committed."""
-        if not (exists(self._index) and exists(self._samples)):
-            return None
-        index = json.loads(fetch(self._index).read_bytes())
-        return Counts(*(index[name] for name in Counts._fields))
-
-    def write(self, runs: Iterable[Run], seq_len: int) -> Counts:
+    def write(self, packer: Packer, blocks: Iterable[Block], notes: Notes, seq_len: int) -> None:
         with publish(self._samples) as draft, draft.open("wb") as file:
-            counts = pack(runs, seq_len, file)
+            counts = packer.pack(blocks, file)
+        index = {"version": VERSION, "seq_len": seq_len, **counts._asdict(), "notes": notes}
         with publish(self._index) as draft:
-            draft.write_text(
-                json.dumps({"version": VERSION, "seq_len": seq_len} | counts._asdict())
-            )
-        return counts
+            draft.write_bytes(_line(index))
+
+    def report(self) -> tuple[Counts, Notes]:
+        index = self._read_index()
+        notes = Notes({kind: Note(*note) for kind, note in index["notes"].items()})
+        return Counts(*(index[name] for name in Counts._fields)), notes
 
     def open(self) -> np.ndarray:
         """The words, [samples, seq_len], memory-mapped."""
-        index, path = json.loads(fetch(self._index).read_bytes()), fetch(self._samples)
+        index, path = self._read_index(), fetch(self._samples)
         shape = index["samples"], index["seq_len"]
+        if path.stat().st_size != shape[0] * shape[1] * WORD.itemsize:
+            raise _damaged(self._samples)
+        return np.asarray(np.memmap(path, WORD, "r", shape=shape))
+
+    def _read_index(self) -> Any:
+        index = json.loads(fetch(self._index).read_bytes())
         if index["version"] != VERSION:
             raise ValueError(f"{self._index} has version {index['version']}, not {VERSION}.")
-        if path.stat().st_size != shape[0] * shape[1] * WORD.itemsize:
-            raise ValueError(f"{self._samples} is damaged. Remove it, and submit the job again.")
-        return np.memmap(path, WORD, "r", shape=shape)
+        return index
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _damaged(uri: str) -> ValueError:
+    return ValueError(f"{uri} is damaged. Remove it, and submit the job again.")

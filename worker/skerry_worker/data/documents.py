@@ -2,59 +2,166 @@
 
 import reprlib
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any, NamedTuple
 
-from skerry_worker.data.sources import Source
-from skerry_worker.errors import InputError
+from skerry_worker.data.cells import Cells, as_list, is_missing
+from skerry_worker.data.columns import MASKS, Columns, RowError, find_columns, unknown_columns
+from skerry_worker.data.messages import Message, is_answer, read_messages
+from skerry_worker.data.reading import Reading
+from skerry_worker.data.words import IGNORED_LABEL
+
+REMEMBERED_HEADERS = 1024
 
 
-class Document(NamedTuple):
-    """Text, in blocks so that a large file streams; or ids."""
-
-    source: Source
-    line: int | None
-    text: Iterable[str] = ()
-    ids: list[int] | None = None
-
-    def error(self, problem: str) -> InputError:
-        return self.source.error(problem, self.line)
+class Text(NamedTuple):
+    text: str
+    more: Iterable[str] = ()
+    """So that a large file streams."""
 
 
-def document_from_row(row: Any, source: Source, line: int) -> Document:
-    try:
-        if isinstance(row, dict) and "input_ids" in row:
-            return Document(source, line, ids=_ids(row))
-        if isinstance(row, dict) and "text" in row:
-            return Document(source, line, text=[_text(row["text"])])
-    except ValueError as error:
-        raise source.error(str(error), line) from None
-    found = f"the keys {reprlib.repr(list(row))}" if isinstance(row, dict) else reprlib.repr(row)
-    raise source.error(f'expected an object with "text" or "input_ids", got {found}.', line)
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
 
 
-def _text(text: Any) -> str:
-    if not isinstance(text, str):
-        raise ValueError(f'"text" must be a string, got {reprlib.repr(text)}.')
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = f"\\u{ord(text[error.start]):04x}"
-        raise ValueError(f'"text" holds {half}, half of a surrogate pair. Remove it.') from None
-    return text
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    needs_template: bool = True
+    """An instruction has a customary form without one."""
 
 
-def _ids(row: dict[str, Any]) -> list[int]:
-    ids = row["input_ids"]
-    if not isinstance(ids, list):
-        raise ValueError(f'"input_ids" must be a list, got {reprlib.repr(ids)}.')
-    if set(map(type, ids)) - {int} or min(ids, default=0) < 0:
-        wrong = next(value for value in ids if type(value) is not int or value < 0)
-        raise ValueError(f'"input_ids" must be whole numbers from 0, got {reprlib.repr(wrong)}.')
-    # Passing over these would train on tokens that the user meant to leave out.
-    for key, neutral in (("labels", ids), ("attention_mask", [1] * len(ids))):
-        if row.get(key) not in (None, neutral):
-            raise ValueError(
-                f'"{key}" masks or changes targets, but every id of a row is a target. '
-                "Remove the key, and any padding."
-            )
-    return ids
+class Tokens(NamedTuple):
+    ids: list[int]
+    given: int
+    """How many ids the row had, padding included."""
+    targets: list[bool] | None = None
+    """None where the row masks nothing."""
+
+
+Document = Text | Completion | Chat | Tokens
+Values = dict[str, tuple[Any, str]]
+"""For each column of a shape, its value and the row's own name for it."""
+
+
+class Rows:
+    def __init__(self, reading: Reading) -> None:
+        self._given = reading.source.columns
+        self._cells = Cells(reading)
+        self._known: dict[tuple[str, ...], Columns] = {}
+
+    def document(self, row: Any, line: int) -> Document | None:
+        """None for a row that holds nothing to learn. Raises `RowError`."""
+        if not isinstance(row, dict):
+            raise RowError(f'expected an object, such as {{"text": ...}}, got {reprlib.repr(row)}.')
+        shape, names = self._known.get(tuple(row)) or self._columns(row)
+        self._cells.line = line
+        if shape == "text":
+            text = self._cells.text(row[names["text"]], names["text"])
+            return Text(text) if _says(text) else None
+        values = {column: (row[name], name) for column, name in names.items()}
+        document: Document | None = getattr(self, f"_{shape}")(values)
+        if document is None and shape != "tokens":
+            # A table of several shapes has every column in every row.
+            filled = {name: value for name, value in row.items() if not is_missing(value)}
+            if len(filled) < len(row) and (other := find_columns(filled, self._given)):
+                return self.document(filled, line) if other.shape != shape else None
+        return document
+
+    def _columns(self, row: dict[str, Any]) -> Columns:
+        if (columns := find_columns(row, self._given)) is None:
+            raise RowError(unknown_columns(list(row), self._given))
+        if len(self._known) < REMEMBERED_HEADERS:
+            self._known[tuple(row)] = columns
+        return columns
+
+    def _text(self, values: Values, column: str) -> str:
+        return self._cells.text(*values[column]) if column in values else ""
+
+    def _system(self, values: Values) -> list[Message]:
+        system = self._text(values, "system")
+        return [{"role": "system", "content": system}] if _says(system) else []
+
+    def _chat(self, values: Values) -> Chat | None:
+        messages = read_messages(*values["messages"], self._cells)
+        if messages and messages[0]["role"] != "system":
+            messages = self._system(values) + messages
+        return _chat_of(messages, values)
+
+    def _completion(self, values: Values) -> Document | None:
+        if not any(isinstance(values[column][0], list) for column in ("prompt", "completion")):
+            prompt, completion = self._text(values, "prompt"), self._text(values, "completion")
+            return Completion(prompt, completion) if _says(completion) else None
+
+        def turns(column: str, role: str) -> list[Message]:
+            if isinstance(values[column][0], list):
+                return read_messages(*values[column], self._cells)
+            return [{"role": role, "content": self._text(values, column)}]
+
+        asked = [message | {"weight": 0} for message in turns("prompt", "user")]
+        return _chat_of(asked + turns("completion", "assistant"), values)
+
+    def _instruction(self, values: Values) -> Chat | None:
+        asked = [self._text(values, column) for column in ("instruction", "input")]
+        question, answer = "\n\n".join(filter(_says, asked)), self._text(values, "output")
+        if not (question and _says(answer)):
+            return None
+        history, name = values.get("history", (None, ""))
+        messages = self._system(values)
+        for pair in as_list(history, name):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                problem = f"must list pairs of a question and its answer, got {reprlib.repr(pair)}"
+                raise RowError(f"{name!r} {problem}.")
+            messages += _exchange(*(self._cells.text(text, name) for text in pair))
+        return Chat(messages + _exchange(question, answer), needs_template=False)
+
+    def _tokens(self, values: Values) -> Tokens | None:
+        ids = _whole_numbers(*values["input_ids"])
+        if min(ids, default=0) < 0:
+            raise RowError(f"{values['input_ids'][1]!r} must be from 0, got {min(ids)}.")
+        masks = {
+            column: _mask(column, *values[column], ids)
+            for column in ("labels", *MASKS)
+            if column in values and not is_missing(values[column][0])
+        }
+        if all(map(all, masks.values())):
+            return Tokens(ids, len(ids)) if ids else None
+        present = masks.get("attention_mask", [True] * len(ids))
+        targets = list(compress(map(all, zip(*masks.values(), strict=True)), present))
+        return Tokens(list(compress(ids, present)), len(ids), targets) if targets else None
+
+
+def _says(text: str) -> bool:
+    return bool(text) and not text.isspace()
+
+
+def _exchange(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def _chat_of(messages: list[Message], values: Values) -> Chat | None:
+    tools = as_list(*values["tools"]) if "tools" in values else None
+    return Chat(messages, tools or None) if any(map(is_answer, messages)) else None
+
+
+def _whole_numbers(value: Any, name: str, kinds: frozenset[type] = frozenset({int})) -> list[int]:
+    numbers = as_list(value, name)
+    if set(map(type, numbers)) - kinds:
+        wrong = next(number for number in numbers if type(number) not in kinds)
+        raise RowError(f"{name!r} must be whole numbers, got {reprlib.repr(wrong)}.")
+    return numbers
+
+
+def _mask(column: str, value: Any, name: str, ids: list[int]) -> list[bool]:
+    """Which of the ids this column leaves in."""
+    numbers = _whole_numbers(value, name, frozenset({int, bool}))
+    if len(numbers) != len(ids):
+        raise RowError(f"{name!r} has {len(numbers)} values for {len(ids)} ids.")
+    if column != "labels":
+        if wrong := set(numbers) - {0, 1}:
+            raise RowError(f"{name!r} must be 0 or 1, got {min(wrong)}.")
+        return list(map(bool, numbers))
+    if any(label not in (own, IGNORED_LABEL) for label, own in zip(numbers, ids, strict=True)):
+        raise RowError(f"each of {name!r} must be its own id or -100. Do not shift them.")
+    return [label != IGNORED_LABEL for label in numbers]

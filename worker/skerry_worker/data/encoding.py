@@ -1,129 +1,206 @@
-"""Documents to token ids, in batches of a bounded size however long a document is."""
+"""Documents to words, in batches of a bounded size however long a document is."""
 
-import re
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, NamedTuple
 
-from skerry_worker.data.documents import Document
+import numpy as np
+
+from skerry_worker.data import pieces
+from skerry_worker.data.chat import Span, Template
+from skerry_worker.data.columns import RowError
+from skerry_worker.data.documents import Completion, Document, Text, Tokens
+from skerry_worker.data.formats import read_documents
+from skerry_worker.data.reading import Reading, Source
+from skerry_worker.data.words import EXAMPLE, NO_TARGET, STARTS, TEXT, UNENDED, WORD, Block, Run
 
 BATCH_CHARACTERS = 2**20
-PIECE_CHARACTERS = 2**14
-CONTEXT_CHARACTERS = 128
-WORD_END = re.compile(r"(?<=\S)\s")
-
-
-class Run(NamedTuple):
-    """Consecutive tokens of one document."""
-
-    ids: list[int]
-    starts: bool
-    """They are the document's first."""
-    whole: bool = False
-    """They are a sample as they stand."""
+NO_END = "there is no end-of-text token to end this document with. Set model.tokenizer"
 
 
 class Piece(NamedTuple):
-    document: Document
+    """A document, or a stretch of a long text."""
+
+    source: Source
+    line: int | None
     text: str
-    context_tokens: int
+    repeated: int = 0
     """How many of the text's tokens belong to the piece before."""
-    first: bool
-    last: bool
+    first: bool = True
+    last: bool = True
+    answers: list[Span] | None = None
+    templated: bool = False
+    """Then it has whatever start token it should have."""
+    tokens: Tokens | None = None
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, seq_len: int, vocab_size: int) -> None:
-        self.tokenizer = tokenizer
-        self.seq_len = seq_len
-        self.vocab_size = vocab_size
-        self.start: list[int] = []
-        self.end: int | None = None
-        if tokenizer is not None:
-            # Having a start token is not using it: GPT-2 and SmolLM2 name one and add none.
-            [bare], usual = self._tokenize(["a"]), tokenizer.encode("a")
-            self.start = usual[: usual.index(bare[0])] if bare else []
-            self.end = tokenizer.eos_token_id
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        """It takes the tokenizer for its own, and changes its settings."""
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._backend: Any = None
+        self._start: list[int] = []
+        self._end: int | None = None
+        if tokenizer is None:
+            return
+        # Having a start token is not using it: GPT-2 and SmolLM2 name one and add none.
+        bare, usual = self._tokenize("a"), tokenizer.encode("a")
+        self._start = usual[: usual.index(bare[0])] if bare else []
+        self._end = tokenizer.eos_token_id
+        self._template = Template(tokenizer)
+        if tokenizer.is_fast:
+            self._backend = tokenizer.backend_tokenizer
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.post_processor = None  # some move offsets past a token's space
 
-    def encode(self, documents: Iterable[Document]) -> Iterator[Run]:
+    def encode(self, readings: Iterable[Reading]) -> Iterator[Block]:
+        """The tokenizer's threads work on one batch while this one reads the next."""
+        with ThreadPoolExecutor(1, "tokenizer") as thread:
+            before = None
+            for batch in self._batches(readings):
+                started = batch, thread.submit(self._tokenize_batch, batch)
+                if before:
+                    yield self._block(before[0], before[1].result())
+                before = started
+            if before:
+                yield self._block(before[0], before[1].result())
+
+    def _batches(self, readings: Iterable[Reading]) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
         size = 0
-        for document in documents:
-            for piece in self._pieces(document):
-                batch.append(piece)
-                size += len(document.ids or piece.text) + 64  # even a short piece takes memory
-                if size >= BATCH_CHARACTERS:
-                    yield from self._encode_batch(batch)
-                    batch, size = [], 0
-        yield from self._encode_batch(batch)
+        for reading in readings:
+            for line, document in read_documents(reading):
+                try:
+                    for piece in self._pieces(reading.source, line, document):
+                        batch.append(piece)
+                        # Even a short piece takes memory.
+                        size += len(piece.tokens.ids if piece.tokens else piece.text) + 64
+                        if size >= BATCH_CHARACTERS:
+                            yield batch
+                            batch, size = [], 0
+                except RowError as error:
+                    raise reading.source.error(str(error), line) from None
+            reading.source.check_unchanged()
+        if batch:
+            yield batch
 
-    def _pieces(self, document: Document) -> Iterator[Piece]:
-        """Cut a long text. Each piece repeats the end of the last, so none is read as a start."""
-        text, context_tokens, first = "", 0, True
-        searched = PIECE_CHARACTERS
-        for block in document.text:
-            if block and self.tokenizer is None:
-                raise document.error("the model has no tokenizer for text. Set model.tokenizer.")
-            text += block
-            start = 0
-            while len(text) > searched + 2 * CONTEXT_CHARACTERS:
-                stop = min(searched + PIECE_CHARACTERS, len(text) - CONTEXT_CHARACTERS)
-                if found := self._safe_cut(text, searched, stop):
-                    cut, tokens = found
-                    yield Piece(document, text[start:cut], context_tokens, first, last=False)
-                    start, context_tokens, first = cut - CONTEXT_CHARACTERS, tokens, False
-                searched = start + PIECE_CHARACTERS if found else stop
-            text, searched = text[start:], searched - start
-        if text or document.ids:
-            yield Piece(document, text, context_tokens, first, last=True)
+    def _pieces(self, source: Source, line: int | None, document: Document) -> Iterable[Piece]:
+        if isinstance(document, Tokens):
+            self._check_id(max(document.ids))
+            return [Piece(source, line, "", tokens=document)]
+        if self._tokenizer is None:
+            raise RowError("the model has no tokenizer for text. Set model.tokenizer.")
+        if isinstance(document, Text):
+            if not document.more and len(document.text) <= pieces.PIECE_CHARACTERS:
+                return [Piece(source, line, document.text)]
+            cuts = enumerate(pieces.cut(chain([document.text], document.more), self._tokenize))
+            return (Piece(source, line, text, n, at == 0, last) for at, (text, n, last) in cuts)
+        if isinstance(document, Completion):
+            text, templated = "".join(document), False
+            answers = [(len(document.prompt), len(text))]
+        else:
+            text, answers = self._template.write(document)
+            templated = bool(self._tokenizer.chat_template)
+        if len(text) > (most := pieces.MAX_UNBROKEN_CHARACTERS):
+            raise RowError(f"the example is longer than {most:,} characters. Shorten it.")
+        return [Piece(source, line, text, answers=answers, templated=templated)]
 
-    def _safe_cut(self, text: str, start: int, stop: int) -> tuple[int, int] | None:
-        """The end of a word that no token crosses, and the number of tokens in its context."""
-        for match in islice(WORD_END.finditer(text, start, stop), 8):
-            cut = match.start()
-            context = text[cut - CONTEXT_CHARACTERS : cut]
-            before, both = self._tokenize([context, context + text[cut : cut + CONTEXT_CHARACTERS]])
-            if both[: len(before)] == before:
-                return cut, len(before)
-        return None
+    def _block(self, batch: list[Piece], encodings: list[Any]) -> Block:
+        ids, encoded = array("I"), iter(encodings)
+        offsets: list[int] = []
+        masked: list[Span] = []
+        runs: list[list[int]] = []
+        for piece in batch:
+            offsets.append(at := len(ids))
+            try:
+                if piece.tokens:
+                    kind = self._add_ids(piece.tokens, ids, masked)
+                else:
+                    kind = self._add_text(piece, next(encoded), ids, masked)
+            except RowError as error:
+                raise piece.source.error(str(error), piece.line) from None
+            given = piece.tokens.given if piece.tokens else 0
+            if kind == TEXT and not given and runs and runs[-1][0] == TEXT and not runs[-1][2]:
+                runs[-1][1] += len(ids) - at
+            else:
+                runs.append([kind, len(ids) - at, given, piece.source.number, piece.line or 0])
+        words = np.asarray(ids).astype(WORD, copy=False)
+        if words.max(initial=0) >= self._vocab_size:
+            wrong = int(np.argmax(words >= self._vocab_size))
+            piece = batch[bisect_right(offsets, wrong) - 1]
+            raise piece.source.error(self._outside_vocabulary(ids[wrong]), piece.line)
+        for start, stop in masked:
+            words[start:stop] |= NO_TARGET
+        firsts = [at for at, piece in zip(offsets, batch, strict=True) if piece.first]
+        words[[at for at in firsts if at < len(words)]] |= STARTS | NO_TARGET
+        return Block([Run(*run) for run in runs], words)
 
-    def _encode_batch(self, batch: list[Piece]) -> Iterator[Run]:
-        encoded = iter(self._tokenize([piece.text for piece in batch if piece.text]))
-        for document, text, context_tokens, first, last in batch:
-            ids = document.ids or next(encoded)[context_tokens:]
-            if text and first and ids[: len(self.start)] != self.start:
-                ids = self.start + ids
-            if (largest := max(ids, default=0)) >= self.vocab_size:
-                raise document.error(self._outside_vocabulary(f"token id {largest}"))
-            whole = not text and len(ids) == self.seq_len
-            if last and not whole and ids[-1:] != [self.end]:
-                ids = [*ids, self._end_of_text(document)]
-            if ids:
-                yield Run(ids, first, whole)
+    def _add_ids(self, tokens: Tokens, ids: array, masked: list[Span]) -> int:
+        at = len(ids)
+        ids.fromlist(tokens.ids)
+        if tokens.targets is not None:
+            edges = np.flatnonzero(np.diff([True, *tokens.targets, True])) + at
+            masked += zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True)
+            return EXAMPLE
+        if self._end is None or self._end >= self._vocab_size:
+            return UNENDED
+        if ids[-1] != self._end:
+            ids.append(self._end)
+        return TEXT
 
-    def _end_of_text(self, document: Document) -> int:
-        if self.end is None:
-            raise document.error(
-                "there is no end-of-text token to end this document with. Set model.tokenizer, "
-                f"or give rows of exactly data.seq_len ({self.seq_len}) ids."
-            )
-        if self.end >= self.vocab_size:
-            raise document.error(self._outside_vocabulary(f"the end-of-text token, {self.end},"))
-        return self.end
+    def _add_text(self, piece: Piece, encoding: Any, ids: array, masked: list[Span]) -> int:
+        own = encoding.ids if self._backend else encoding
+        at = len(ids)
+        if self._start and piece.first and not piece.templated:
+            ids.fromlist([] if own[: len(self._start)] == self._start else self._start)
+        if piece.answers:
+            spans = [self._tokens_in(span, piece.text, encoding) for span in piece.answers]
+            for start, stop in spans:
+                masked.append((at, len(ids) + start))
+                at = len(ids) + stop
+            own = own[: spans[-1][1]]  # what follows the last answer teaches nothing
+        ids.fromlist(own[piece.repeated :] if piece.repeated else own)
+        if piece.last and own[-1:] != [self._end]:
+            if self._end is None:
+                raise RowError(f"{NO_END}.")
+            ids.append(self._end)
+        return EXAMPLE if piece.answers else TEXT
 
-    def _outside_vocabulary(self, token: str) -> str:
+    def _tokens_in(self, span: Span, text: str, encoding: Any) -> Span:
+        """Those that hold any of the span's characters."""
+        if not self._backend:
+            return len(self._tokenize(text[: span[0]])), len(self._tokenize(text[: span[1]]))
+        tokens, characters = range(len(encoding)), encoding.token_to_chars
         return (
-            f"{token} is outside the model's vocabulary of {self.vocab_size}. "
+            bisect_right(tokens, span[0], key=lambda token: characters(token)[1]),
+            bisect_left(tokens, span[1], key=lambda token: characters(token)[0]),
+        )
+
+    def _check_id(self, token: int) -> None:
+        if token >= self._vocab_size:
+            raise RowError(self._outside_vocabulary(token))
+
+    def _outside_vocabulary(self, token: int) -> str:
+        what = f"the end-of-text token, {token}," if token == self._end else f"token id {token}"
+        return (
+            f"{what} is outside the model's vocabulary of {self._vocab_size}. "
             "Use the model's own tokenizer, or give a new model a larger vocab_size."
         )
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        if not self.tokenizer.is_fast:
-            return list(self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids)
-        # The backend's fast call skips offsets, which cost as much as the tokens.
-        backend = self.tokenizer.backend_tokenizer
-        backend.no_truncation()
-        backend.no_padding()
-        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _tokenize(self, text: str) -> list[int]:
+        if self._backend:
+            return list(self._backend.encode(text, add_special_tokens=False).ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _tokenize_batch(self, batch: list[Piece]) -> list[Any]:
+        texts = [piece.text for piece in batch if not piece.tokens]
+        if not self._backend:
+            return list(map(self._tokenize, texts))
+        # The fast call skips offsets, which cost as much as the tokens.
+        with_offsets = any(piece.answers for piece in batch)
+        encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))

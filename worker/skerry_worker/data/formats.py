@@ -1,67 +1,69 @@
-"""A reader for each file format, chosen by the file's name."""
+"""A file's documents, whichever format it has."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
-from pathlib import PurePath
+import unicodedata
+from collections.abc import Iterator
 
-from skerry_worker.data.decoding import BOM, read_blocks, read_lines
-from skerry_worker.data.documents import Document, document_from_row
-from skerry_worker.data.sources import Source
+from skerry_worker.data import decoding
+from skerry_worker.data.columns import RowError
+from skerry_worker.data.documents import Document, Rows, Text
+from skerry_worker.data.json_rows import read_json
+from skerry_worker.data.parquet import read_parquet
+from skerry_worker.data.reading import Reading
+from skerry_worker.data.tables import read_table
 
-Reader = Callable[[Source], Iterator[Document]]
-LEADING_BLANK_LINES = re.compile(r"\A[ \t\n]*\n")
-
-
-def _read_text(source: Source) -> Iterator[Document]:
-    yield Document(source, line=None, text=_trimmed(read_blocks(source)))
-
-
-def _trimmed(blocks: Iterator[str]) -> Iterator[str]:
-    """The text without blank lines at either end, and with its last newline."""
-    started, blank = False, ""
-    for block in blocks:
-        if body := block.rstrip(" \t\n"):
-            yield blank + body if started else LEADING_BLANK_LINES.sub("", blank + body)
-            started, blank = True, ""
-        blank += block[len(body) :]
-    if started:
-        yield blank.partition("\n")[0] + "\n"
-
-
-def _read_jsonl(source: Source) -> Iterator[Document]:
-    for number, line in read_lines(source):
-        line = line.lstrip(BOM)  # files joined with `cat` keep their marks
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            problem = f"this is not JSON ({fault}). Write one whole object on each line."
-            raise source.error(problem, number) from None
-        except (ValueError, RecursionError):
-            raise source.error("a number is too long or the nesting too deep.", number) from None
-        yield document_from_row(row, source, number)
-
-
-READERS: dict[str, Reader] = {
-    ".txt": _read_text,
-    ".text": _read_text,
-    ".md": _read_text,
-    ".rst": _read_text,
-    ".jsonl": _read_jsonl,
-    ".ndjson": _read_jsonl,
+ROW_READERS = {
+    "jsonl": read_json,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_parquet,
 }
+BLANK = " \t\n"
+HELD_CHARACTERS = 32
+"""More than a letter has accents, which the next block may bring."""
 
 
-def format_of(source: Source) -> str:
-    """The file's key in `READERS`."""
-    suffix = PurePath(source.name).suffix.lower()
-    if suffix not in READERS:
-        kind = f"{suffix} files" if suffix else "files without an extension"
-        raise source.error(
-            f"{kind} are not read. Convert or rename it to one of {', '.join(READERS)}, "
-            "or leave it out."
-        )
-    return suffix
+def read_documents(reading: Reading) -> Iterator[tuple[int | None, Document]]:
+    """Each that is not empty, with its line."""
+    source, found = reading.source, False
+    if source.format == "text":
+        blocks = _read_text(reading)
+        if first := next(blocks, None):
+            found = True
+            yield None, Text(first, blocks)
+    else:
+        rows = Rows(reading)
+        for line, row in ROW_READERS[source.format](reading):
+            found = True
+            try:
+                document = rows.document(row, line)
+            except RowError as error:
+                raise source.error(str(error), line) from None
+            if document is None:
+                reading.note("empty", "the row has no text or no answer. It is left out.", line)
+            else:
+                yield line, document
+    if not found and not source.stretch:
+        reading.note("empty", "the file is empty. It is left out.")
+
+
+def _read_text(reading: Reading) -> Iterator[str]:
+    """The text without blank lines at either end, and with its last newline."""
+    text, started, normalize = "", False, reading.source.normalize
+    for block in decoding.read_blocks(reading):
+        text += block
+        if normalize:
+            text = unicodedata.normalize("NFC", text)
+            if " \n" in text or "\t\n" in text:
+                *lines, rest = text.split("\n")
+                text = "\n".join([*(line.rstrip(" \t") for line in lines), rest])
+        if not started:
+            blank = len(text) - len(text.lstrip(BLANK))
+            text = text[text.rfind("\n", 0, blank) + 1 :]
+        if (ready := len(text.rstrip(BLANK)) - HELD_CHARACTERS) > 0:
+            yield text[:ready]
+            text, started = text[ready:], True
+        if len(text) > decoding.MAX_LINE_CHARACTERS:
+            raise decoding.too_long(reading.source, "blank space in it", None)
+    if body := text.rstrip(BLANK):
+        yield body + ("" if normalize else text[len(body) :].partition("\n")[0]) + "\n"

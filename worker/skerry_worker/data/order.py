@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
+from fractions import Fraction
 
 ROUNDS = 8
 
@@ -34,3 +36,21 @@ def held_out_row(index: int, held: int, total: int) -> int:
 def kept_row(index: int, held: int, total: int) -> int:
     """The rows that `held_out_row` leaves, in order."""
     return ((index + 1) * total - 1) // (total - held)
+
+
+def mixed(number: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """The source of sample `number`, and how many samples that source has given before.
+
+    The sources are halved until one is left. The halves take turns as evenly as their weights
+    allow, so every stretch of the order has nearly the right shares.
+    """
+    first = 0
+    while len(weights) > 1:
+        left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+        share = Fraction(sum(left), sum(weights))
+        before, after = (math.floor(n * share + Fraction(1, 2)) for n in (number, number + 1))
+        if after > before:
+            number, weights = before, left
+        else:
+            number, weights, first = number - before, right, first + len(left)
+    return first, number

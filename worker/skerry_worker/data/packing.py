@@ -1,73 +1,129 @@
-"""Samples as they are stored: `seq_len` little-endian 32-bit words each, a word for a token.
+"""Documents into samples of `seq_len` words, which stand in the order of their first tokens."""
 
-A word's low 30 bits are the id. `STARTS` marks a document's first token, and `NO_TARGET` a token
-that the loss leaves out. Padding is one more document, of id 0 and without targets.
-"""
-
-from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from skerry_worker.data.encoding import Run
+from skerry_worker.data.encoding import NO_END
+from skerry_worker.data.reading import Note, Notes, Source
+from skerry_worker.data.words import EXAMPLE, NO_TARGET, STARTS, UNENDED, WORD, Block, Run
 
-WORD = np.dtype("<u4")
-STARTS = 1 << 31
-NO_TARGET = 1 << 30
-ID_MASK = NO_TARGET - 1
-IGNORED_LABEL = -100
+OPEN_SAMPLES = 64
+"""How many samples wait for an example that fits, where the order is shuffled anyway."""
 
 
 class Counts(NamedTuple):
     documents: int
     tokens: int
+    targets: int
     samples: int
+    cut: int
+    empty: int
 
 
-def pack(runs: Iterable[Run], seq_len: int, file: BinaryIO) -> Counts:
-    """Write samples in the order of their first tokens."""
+@dataclass
+class _Sample:
+    slot: int
+    room: int
+    parts: list[np.ndarray] = field(default_factory=list)
 
-    def write(slot: int, words: array) -> None:
-        if file.tell() != (offset := slot * seq_len * WORD.itemsize):
-            file.seek(offset)
-        file.write(np.asarray(words, WORD).data)
-
-    documents = tokens = samples = 0
-    # The sample being filled keeps its slot while whole samples pass it.
-    filling, slot = array("I"), 0
-    for run in runs:
-        documents, tokens = documents + run.starts, tokens + len(run.ids)
-        words = array("I", run.ids)
-        if run.starts:
-            words[0] |= STARTS | NO_TARGET
-        if run.whole:
-            write(samples, words)
-            samples += 1
-            continue
-        taken = 0
-        while taken < len(words):
-            if not filling:
-                slot, samples = samples, samples + 1
-            room = seq_len - len(filling)
-            filling += words[taken : taken + room]
-            taken += room
-            if len(filling) == seq_len:
-                write(slot, filling)
-                filling = array("I")
-    if filling:
-        padding = array("I", [NO_TARGET]) * (seq_len - len(filling))
-        padding[0] |= STARTS
-        write(slot, filling + padding)
-    return Counts(documents, tokens, samples)
+    def add(self, words: np.ndarray) -> None:
+        self.parts.append(words.copy())  # a view would keep its whole block alive
+        self.room -= len(words)
 
 
-def unpack(words: np.ndarray) -> np.ndarray:
-    """From words [n, seq_len] to int32 [3, n, seq_len]: ids, positions and shifted labels."""
-    batch = np.full((3, *words.shape), IGNORED_LABEL, np.int32)
-    ids, positions, labels = batch
-    ids[:] = words & ID_MASK
-    columns = np.arange(words.shape[1])
-    positions[:] = columns - np.maximum.accumulate(np.where(words & STARTS, columns, 0), axis=1)
-    labels[:, :-1] = np.where(words[:, 1:] & NO_TARGET, IGNORED_LABEL, ids[:, 1:])
-    return batch
+class Packer:
+    def __init__(self, seq_len: int, in_order: bool, sources: list[Source], notes: Notes) -> None:
+        self._seq_len, self._sources, self._notes = seq_len, sources, notes
+        self._most_open = 1 if in_order else OPEN_SAMPLES
+        self._text: _Sample | None = None
+        self._examples: list[_Sample] = []
+        self._documents = self._tokens = self._targets = self._samples = 0
+
+    def pack(self, blocks: Iterable[Block], file: BinaryIO) -> Counts:
+        self._file = file
+        for runs, words in blocks:
+            at = 0
+            for run in runs:
+                self._add(run, words[at : at + run.length])
+                at += run.length
+        for sample in filter(None, [self._text, *self._examples]):
+            self._close(sample)
+        cut, empty = self._notes.times("cut", "cut off"), self._notes.times("empty")
+        return Counts(self._documents, self._tokens, self._targets, self._samples, cut, empty)
+
+    def _add(self, run: Run, words: np.ndarray) -> None:
+        if run.given == self._seq_len:
+            (sample := self._open()).add(words[: run.given])
+            self._close(sample)
+        elif run.kind == UNENDED:
+            advice = f"or give rows of exactly data.seq_len ({self._seq_len}) ids."
+            raise self._sources[run.file].error(f"{NO_END}, {advice}", run.line)
+        elif run.kind != EXAMPLE:
+            self._add_text(words)
+        elif len(words := self._fitted(run, words)):
+            self._add_example(words)
+
+    def _add_text(self, words: np.ndarray) -> None:
+        if sample := self._text:
+            room = sample.room
+            sample.add(words[:room])
+            if sample.room:
+                return
+            self._close(sample)
+            self._text, words = None, words[room:]
+        whole, rest = divmod(len(words), self._seq_len)
+        if whole:
+            self._write(self._samples, words[: len(words) - rest])
+            self._samples += whole
+        if rest:
+            self._text = self._open()
+            self._text.add(words[-rest:])
+
+    def _fitted(self, run: Run, words: np.ndarray) -> np.ndarray:
+        """As much of an example as a sample holds, or nothing if that has no target."""
+        kept, kind = words[: self._seq_len], None
+        has_target = not np.bitwise_and.reduce(kept) & NO_TARGET
+        if len(words) > self._seq_len:
+            kind = "cut" if has_target else "cut off"
+            fate = "Its end is cut off" if has_target else "No answer fits, so it is left out"
+            message = f"the example has {len(words):,} tokens, over data.seq_len. {fate}."
+        elif not has_target:
+            kind, message = "empty", "the row has no target. It is left out."
+        if kind:
+            self._notes.add(kind, Note(run.file, run.line, message))
+        return kept if has_target else kept[:0]
+
+    def _add_example(self, words: np.ndarray) -> None:
+        """Into the fullest sample that has room for it."""
+        length = len(words)
+        if not (choices := [sample for sample in self._examples if sample.room >= length]):
+            if len(self._examples) == self._most_open:
+                self._examples.sort(key=_room)
+                self._close(self._examples.pop(0))
+            self._examples += (choices := [self._open()])
+        min(choices, key=_room).add(words)
+
+    def _open(self) -> _Sample:
+        self._samples += 1
+        return _Sample(self._samples - 1, self._seq_len)
+
+    def _close(self, sample: _Sample) -> None:
+        padding = np.full(sample.room, NO_TARGET, WORD)
+        padding[:1] |= STARTS
+        self._write(sample.slot, np.concatenate([*sample.parts, padding]), sample.room)
+
+    def _write(self, slot: int, words: np.ndarray, padding: int = 0) -> None:
+        if self._file.tell() != (offset := slot * self._seq_len * WORD.itemsize):
+            self._file.seek(offset)
+        self._file.write(words.data)
+        predicted = words.reshape(-1, self._seq_len)[:, 1:]
+        self._documents += int(np.count_nonzero(words & STARTS)) - bool(padding)
+        self._tokens += len(words) - padding
+        self._targets += predicted.size - int(np.count_nonzero(predicted & NO_TARGET))
+
+
+def _room(sample: _Sample) -> int:
+    return sample.room

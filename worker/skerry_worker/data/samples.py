@@ -1,12 +1,26 @@
-"""A job's samples, by number. Nothing is remembered between calls, so any rank may ask for any."""
+"""A job's samples, by number. They follow from the number alone, so any rank may ask for any."""
 
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skerry_worker.data.cache import Entry
-from skerry_worker.data.order import held_out_row, kept_row, shuffled
-from skerry_worker.data.packing import unpack
+from skerry_worker.data.order import held_out_row, kept_row, mixed, shuffled
+from skerry_worker.data.words import WORD, unpack
+
+READS_AHEAD = 2
+
+
+class _Source(NamedTuple):
+    words: np.ndarray
+    kept: int
+    """Its samples that are not held out."""
+
+    @property
+    def held(self) -> int:
+        return len(self.words) - self.kept
 
 
 class Samples:
@@ -16,25 +30,54 @@ class Samples:
     """
 
     def __init__(self, dataset: dict[str, Any], storage: str) -> None:
-        self._size, self._eval_size = dataset["samples"], dataset["eval_samples"]
-        self._seed = dataset["shuffle_seed"]
-        self._train = Entry(storage, dataset["train_key"]).open()
-        self._eval = Entry(storage, dataset["eval_key"]).open() if dataset["eval_key"] else None
-        self._held = len(self._train) - self._size
+        self._seed, self._eval_size = dataset["shuffle_seed"], dataset["eval_samples"]
+        self._weights = [Fraction(str(source["weight"])) for source in dataset["sources"]]
+        self._train = self._eval = [
+            _Source(Entry(storage, source["key"]).open(), source["samples"])
+            for source in dataset["sources"]
+        ]
+        if dataset["eval_key"]:
+            self._eval = [_Source(Entry(storage, dataset["eval_key"]).open(), kept=0)]
+        self._reader = ThreadPoolExecutor(1, "samples")
+        self._ahead: dict[tuple[int, int], Future[np.ndarray]] = {}
 
     def train(self, start: int, stop: int) -> np.ndarray:
         """Samples `start` to `stop` of an order that runs on through the epochs without end."""
-        return unpack(self._train[[self._train_row(number) for number in range(start, stop)]])
+        ready = self._ahead.pop((start, stop), None)
+        return ready.result() if ready else self._read(start, stop)
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """Read them on another thread now, so that `train` waits for no cold page."""
+        if (start, stop) not in self._ahead:
+            if len(self._ahead) == READS_AHEAD:
+                del self._ahead[next(iter(self._ahead))]
+            self._ahead[start, stop] = self._reader.submit(self._read, start, stop)
 
     def eval(self, start: int, stop: int) -> np.ndarray:
         """Held-out samples in file order. Like a slice, it stops at the last."""
-        numbers = list(range(self._eval_size)[start:stop])
-        if self._eval is not None:
-            return unpack(self._eval[numbers])
-        return unpack(self._train[[held_out_row(n, self._held, len(self._train)) for n in numbers]])
+        return self._gather(list(map(self._eval_row, range(self._eval_size)[start:stop])))
 
-    def _train_row(self, number: int) -> int:
-        epoch, index = divmod(number, self._size)
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        return self._gather(list(map(self._train_row, range(start, stop))))
+
+    def _gather(self, rows: list[np.ndarray]) -> np.ndarray:
+        words = np.empty((len(rows), self._train[0].words.shape[1]), WORD)
+        for at, row in enumerate(rows):
+            # Unlike an assignment, this always lets other threads run while a page comes in.
+            np.take(row[None], [0], axis=0, out=words[at : at + 1], mode="clip")
+        return unpack(words)
+
+    def _train_row(self, number: int) -> np.ndarray:
+        which, number = mixed(number, self._weights)
+        source = self._train[which]
+        epoch, index = divmod(number, source.kept)
         if self._seed is not None:
-            index = shuffled(index, self._size, self._seed, epoch)
-        return kept_row(index, self._held, len(self._train))
+            index = shuffled(index, source.kept, self._seed, epoch)
+        return source.words[kept_row(index, source.held, len(source.words))]
+
+    def _eval_row(self, number: int) -> np.ndarray:
+        for source in self._eval:
+            if number < source.held:
+                break
+            number -= source.held
+        return source.words[held_out_row(number, source.held, len(source.words))]

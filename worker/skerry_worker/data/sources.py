@@ -1,82 +1,158 @@
 """The files that `data.train` or `data.eval` stands for, in their order."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path, PurePosixPath
+from typing import Any
 
+from skerry_worker.data import remote
+from skerry_worker.data.reading import Source, stamp_of
 from skerry_worker.errors import InputError
-from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload
+from skerry_worker.storage import join, size_of
+from skerry_worker.uploads import SCHEME, folder_map, not_uploaded, parse_upload
 
-WILDCARD = re.compile(r"[*?[]")
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+LITTER = re.compile(
+    r"(^|/)(\.|__MACOSX/|(_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini)$)", re.IGNORECASE
+)
+"""What systems and tools leave in a folder."""
+ABOUT_THE_DATA = re.compile(
+    r"(^|/)((readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json)$", re.IGNORECASE
+)
 
+NO_COLUMNS = "text files have no columns. Remove the setting, or give the source a format."
 
-@dataclass(frozen=True)
-class Source:
-    field: str
-    name: str
-    """What the user calls the file."""
-    path: Path
-    uploaded_as: str | None = None
-
-    def sha256(self) -> str:
-        if self.uploaded_as:
-            return self.uploaded_as
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def error(self, problem: str, line: int | None = None) -> InputError:
-        place = self.name if line is None else f"{self.name}, line {line}"
-        return InputError(self.field, f"{place}: {problem}")
-
-
-def find_sources(given: str | list[str], storage: str, field: str) -> list[Source]:
-    """In the list's order, and by path within a folder or a glob."""
-    sources = []
-    for entry in [given] if isinstance(given, str) else given:
-        if entry.startswith(SCHEME):
-            found = _uploaded(entry, storage, field)
-        elif "://" in entry:
-            raise InputError(field, f"{entry} is not a file, a folder, a glob or an upload.")
-        else:
-            found = [Source(field, str(path), path) for path in _on_disk(Path(entry), field)]
-        if not found:
-            raise InputError(field, f"found no file at {entry}.")
-        sources += found
-    return sources
+Entry = dict[str, Any]
+"""A source of the spec, with every key."""
+Found = dict[str, dict[str, Any]]
+"""Files by name, each with those fields of `Source` that say where it is and what it holds."""
 
 
-def _uploaded(uri: str, storage: str, field: str) -> list[Source]:
-    sha256, name = parse_upload(uri, field)
-    files = {name: sha256} if name else folder_map(sha256, storage, field)
-    names = [name] if name else [file for file in files if not _hidden(PurePath(file))]
+def entries_of(data: dict[str, Any], split: str) -> list[Entry]:
+    given = data[split] if isinstance(data[split], list) else [data[split]]
+    entries = [{"path": entry} if isinstance(entry, str) else entry for entry in given]
     return [
-        Source(field, file, fetch_upload(files[file], file, storage, field), files[file])
-        for file in sorted(names)
+        {key: entry.get(key) for key in ("path", "weight", "format", "encoding", "columns")}
+        | {"usual_columns": data["columns"] or {}, "normalize": data["normalize"]}
+        for entry in entries
     ]
 
 
-def _on_disk(path: Path, field: str) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        root, matches = path, [path]
-    elif WILDCARD.search(str(path)):
-        root = next(p for p in path.parents if p.is_dir() or not WILDCARD.search(str(p)))
+def name_of(entries: list[Entry]) -> str:
+    """What a report calls them. An upload's hash tells its reader nothing."""
+    first = re.sub(rf"^{SCHEME}\w+/(?=.)", "", entries[0]["path"])
+    return f"{first} and {len(entries) - 1:,} more" if len(entries) > 1 else first
+
+
+def find_sources(entries: list[Entry], storage: str, field: str) -> list[Source]:
+    """In the list's order, and by path within a folder or a glob."""
+    sources: list[Source] = []
+    for entry in entries:
+        path = entry["path"]
+        if path.startswith(SCHEME):
+            found, is_file = _uploaded(path, storage, field)
+        elif "://" in path:
+            found, is_file = remote.find(path, field)
+        else:
+            found, is_file = _on_disk(Path(path), field)
+        if not (names := list(found) if is_file else _data_among(found)):
+            raise InputError(field, f"found no file at {path}.")
+        kinds = [entry["format"] or _format_of(name) for name in names]
+        if entry["columns"] and set(kinds) == {"text"}:
+            raise InputError(field, f"{name_of([entry])}: {NO_COLUMNS}")
+        if entry["encoding"] and set(kinds) == {"parquet"}:
+            problem = "Parquet is always UTF-8. Remove the source's encoding."
+            raise InputError(field, f"{name_of([entry])}: {problem}")
+        settings = {key: entry[key] for key in ("encoding", "normalize")}
+        settings["columns"] = entry["columns"] or entry["usual_columns"]
+        for name, kind in zip(names, kinds, strict=True):
+            place: dict[str, Any] = {"name": name} | found[name]
+            sources.append(Source(field, len(sources), format=kind or "", **settings, **place))
+            if kind is None:
+                raise sources[-1].error(_unknown_format(name))
+    return sources
+
+
+def _data_among(found: Found) -> list[str]:
+    """A README is data among other texts. Beside rows, it is about them."""
+    names = sorted(name for name in found if not LITTER.search(name))
+    rest = [name for name in names if not ABOUT_THE_DATA.search(name)]
+    if any(_format_of(name) != "text" for name in rest):
+        return rest
+    return [name for name in names if _format_of(name) or not ABOUT_THE_DATA.search(name)]
+
+
+def _suffix(name: str) -> str:
+    return PurePosixPath(COMPRESSED.sub("", name.lower())).suffix
+
+
+def _format_of(name: str) -> str | None:
+    return FORMATS.get(_suffix(name))
+
+
+def _unknown_format(name: str) -> str:
+    suffix = _suffix(name)
+    if suffix in (".xlsx", ".xls", ".ods"):
+        return "workbooks are not read. Save the sheet as CSV."
+    if suffix in (".zip", ".tar", ".tgz", ".7z", ".bz2", ".xz"):
+        return "archives are not read. Unpack it. Single files may be gzip or zstd."
+    kind = f"{suffix} files" if suffix else "files without an extension"
+    return (
+        f"{kind} are not read. Give its source a format, rename it to one of "
+        f"{', '.join(FORMATS)}, or leave it out."
+    )
+
+
+def _uploaded(uri: str, storage: str, field: str) -> tuple[Found, bool]:
+    sha256, file_name = parse_upload(uri, field)
+    found = {}
+    files = {file_name: sha256} if file_name else folder_map(sha256, storage, field)
+    for name, content in files.items():
+        stored = join(storage, "files", content)
         try:
-            matches = list(root.glob(str(path.relative_to(root))))
-        except ValueError as error:
-            raise InputError(field, f"{path} is not a valid glob. {error}.") from None
-    else:
-        return []
-    files = {file for match in matches for file in _visible_files(match, root, field)}
-    return sorted(files, key=str)
+            found[name] = {"uri": stored, "size": size_of(stored), "content": content}
+        except FileNotFoundError:
+            raise not_uploaded(name, field) from None
+    return found, bool(file_name)
+
+
+def _on_disk(path: Path, field: str) -> tuple[Found, bool]:
+    def describe(file: Path) -> dict[str, Any]:
+        uri = str(file)
+        name = uri.encode(errors="replace").decode()  # a path need not be UTF-8, and a message must
+        return {"name": name, "uri": uri, "size": file.stat().st_size, "stamp": stamp_of(uri)}
+
+    try:
+        if path.is_file():
+            return {path.name: describe(path)}, True
+        root, matches = _matches(path, field)
+        files = {file for match in matches for file in _visible_files(match, root, field)}
+        return {str(file.relative_to(root)): describe(file) for file in files}, False
+    except PermissionError as error:
+        raise InputError(field, f"the worker may not read {error.filename}.") from None
+
+
+def _matches(path: Path, field: str) -> tuple[Path, list[Path]]:
+    if path.is_dir() or not remote.WILDCARD.search(str(path)):
+        return path, [path]
+    root = next(p for p in path.parents if p.is_dir() or not remote.WILDCARD.search(str(p)))
+    try:
+        return root, list(root.glob(str(path.relative_to(root))))
+    except ValueError as error:
+        raise InputError(field, f"{path} is not a valid glob. {error}.") from None
 
 
 def _visible_files(path: Path, root: Path, field: str) -> Iterator[Path]:
-    if _hidden(path.relative_to(root)):
+    if any(part.startswith(".") for part in path.relative_to(root).parts):
         return
     if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
         # Passing over it would train on part of the data without a word.
@@ -87,7 +163,3 @@ def _visible_files(path: Path, root: Path, field: str) -> Iterator[Path]:
     elif path.is_dir() and (path == root or not path.is_symlink()):  # a link could loop
         for child in path.iterdir():
             yield from _visible_files(child, root, field)
-
-
-def _hidden(path: PurePath) -> bool:
-    return any(part.startswith(".") for part in path.parts)

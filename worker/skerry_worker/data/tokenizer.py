@@ -12,12 +12,27 @@ from skerry_worker.inputs import TOKENIZER_FILES, VOCABULARIES, model_folder
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 def load_tokenizer(
     model: dict[str, Any], storage: str
 ) -> "transformers.PreTrainedTokenizerBase | None":
     """None for a model that comes without one, which can still train on whole samples of ids."""
+    tokenizer = _load(model, storage)
+    if template := model.get("chat_template"):
+        if tokenizer is None:
+            raise InputError("model.chat_template", "it needs a tokenizer. Set model.tokenizer.")
+        tokenizer.chat_template = CHATML if template == "chatml" else template
+    return tokenizer
+
+
+def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokenizerBase | None":
     field, name = _choice(model)
     if name == BYTES:
         return _byte_tokenizer()
@@ -35,12 +50,12 @@ def load_tokenizer(
 
 def tokenizer_fingerprint(model: dict[str, Any], storage: str) -> list[str]:
     """Changes whenever the tokenizer's output might, and is far quicker than loading it."""
-    field, name = _choice(model)
+    (field, name), template = _choice(model), model.get("chat_template") or ""
     if name == BYTES:
-        return [BYTES]
+        return [BYTES, template]
     folder = model_folder(name, storage, field=field, weights=False)
     files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
-    return [transformers.__version__, tokenizers.__version__, *map(_describe, files)]
+    return [transformers.__version__, tokenizers.__version__, template, *map(_describe, files)]
 
 
 def _describe(path: Path) -> str:

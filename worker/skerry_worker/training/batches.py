@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,15 +27,16 @@ class Batches:
         most = -(-self.global_size // self.job["plan"]["parallel"]["data"])
         self.size: int = min(size, most)
         """Samples in a microbatch."""
-
-    @cached_property
-    def samples(self) -> Samples:
-        """Opened on first use: a rank that receives its batches never touches the data."""
-        return Samples(self.job["dataset"], self.job["storage"])
+        # Now, since with remote storage opening them is a download, which no step should wait for.
+        self._samples = Samples(self.job["dataset"], self.job["storage"]) if self._reads() else None
 
     def train(self, step: int) -> list[Microbatch]:
         run = slice((step - 1) * self.global_size, step * self.global_size)
-        return self._take(run, lambda start, stop: self.samples.train(start, stop))
+        microbatches = self._take(run, Samples.train)
+        if self._samples and microbatches:
+            following = self._mine(shifted(run, self.global_size))
+            self._samples.prefetch(following.start, following.stop)
+        return microbatches
 
     def held_out(self) -> list[slice]:
         """The held-out samples, in batches for `evaluation`."""
@@ -44,19 +44,28 @@ class Batches:
         return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
     def evaluation(self, run: slice) -> list[Microbatch]:
-        return self._take(run, lambda start, stop: self.samples.eval(start, stop))
+        return self._take(run, Samples.eval)
 
-    def _take(self, run: slice, read: Callable[[int, int], np.ndarray]) -> list[Microbatch]:
-        mesh, spec = self.mesh, self.job["spec"]
+    def _reads(self) -> bool:
+        """A rank that receives its batches never touches the data."""
+        return self.sync.group.index == 0 or not self.sync.settings.need_broadcast_data
+
+    def _mine(self, run: slice) -> slice:
         copies = self.job["plan"]["parallel"]["data"]
-        mine = shifted(share(width(run), mesh.place["data"], copies), run.start)
+        return shifted(share(width(run), self.mesh.place["data"], copies), run.start)
+
+    def _take(
+        self, run: slice, method: Callable[[Samples, int, int], np.ndarray]
+    ) -> list[Microbatch]:
+        mesh, spec, mine = self.mesh, self.job["spec"], self._mine(run)
         if not width(mine):
             return []
-        samples = self.sync.batch(
-            lambda: torch.from_numpy(read(mine.start, mine.stop)).contiguous(),
-            (3, width(mine), spec["data"]["seq_len"]),
-            mesh.device,
-        )
+
+        def read() -> torch.Tensor:
+            assert self._samples
+            return torch.from_numpy(method(self._samples, mine.start, mine.stop)).contiguous()
+
+        samples = self.sync.batch(read, (3, width(mine), spec["data"]["seq_len"]), mesh.device)
         part, parts = mesh.sequence.index, mesh.sequence.size
         return [
             Microbatch.of(

@@ -1,0 +1,90 @@
+"""`skerry data`: what the model would see, and which of it would be learned."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import Annotated
+
+from rich.text import Text
+from typer import Option
+
+from skerry.cli.extras import lacking
+from skerry.cli.local import read_local_spec
+from skerry.cli.options import Json, NoUpload, Overrides, SpecFile
+from skerry.cli.terminal import counted, plain, print_json, terminal, waiting, warning_text
+from skerry.events import DataEvent
+from skerry.faults import SpecError
+from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview, Sample, SourceCounts, SourcePreview
+from skerry.sdk.blocking import Client
+from skerry.spec import JobSpec
+
+
+def data(
+    spec: SpecFile,
+    samples: Annotated[
+        int, Option(min=0, max=MAX_SAMPLES, metavar="N", help="Samples to show of each source.")
+    ] = SAMPLES,
+    remote: Annotated[
+        bool, Option("--remote", help="Read the data on the server at SKERRY_URL.")
+    ] = False,
+    overrides: Overrides = None,
+    no_upload: NoUpload = False,
+    as_json: Json = False,
+) -> None:
+    """Show the first samples of a job's data, with their targets marked. Nothing trains."""
+    with waiting("Reading the data"):
+        if remote or no_upload or lacking("worker"):
+            job_spec = JobSpec.from_file(spec, overrides or ())
+            found = Client().preview(job_spec, samples=samples, upload=not no_upload)
+        else:
+            found = _preview_here(read_local_spec(spec, overrides or ()), samples)
+    if as_json:
+        print_json(found)
+        return
+    out = terminal()
+    for source in found.sources:
+        out.print(*_source_lines(source), sep="\n", end="\n\n")
+    out.print(plain("The loss counts what is in ⟦brackets⟧.", "dim"))
+    for message in found.warnings:
+        out.print(warning_text(message))
+
+
+def describe(counts: SourceCounts | DataEvent) -> str:
+    found = [
+        counted(counts.documents, "document"),
+        counted(counts.tokens, "token"),
+        counted(counts.targets, "target"),
+        f"{counts.cut:,} cut" * bool(counts.cut),
+        f"{counts.empty:,} empty" * bool(counts.empty),
+        counted(counts.samples, "sample"),
+    ]
+    return ", ".join(filter(None, found))
+
+
+def _preview_here(spec: JobSpec, samples: int) -> DataPreview:
+    from skerry_worker import tasks
+    from skerry_worker.errors import InputError
+
+    with tempfile.TemporaryDirectory(prefix="skerry-data-") as scratch:
+        request = {"spec": spec.model_dump(mode="json"), "storage": scratch, "samples": samples}
+        try:
+            return DataPreview.model_validate(tasks.preview(request, print))
+        except InputError as error:
+            raise SpecError.at(error.field, error.message) from None
+
+
+def _source_lines(source: SourcePreview) -> Iterator[Text]:
+    weight = f", weight {source.weight:g}" * (source.weight != 1)
+    yield plain(f"{source.field}: {source.name}{weight}", "bold")
+    yield plain(describe(source) + " in its first part" * (not source.complete))
+    for number, sample in enumerate(source.first, 1):
+        yield from _sample_lines(number, sample)
+
+
+def _sample_lines(number: int, sample: Sample) -> Iterator[Text]:
+    for at, spans in enumerate(sample.documents, 1):
+        yield plain(f"\n── sample {number}, document {at} of {len(sample.documents)}", "cyan")
+        yield Text.assemble(
+            *(plain(f"⟦{s.text}⟧", "green") if s.target else plain(s.text, "dim") for s in spans)
+        )
+    if sample.padding:
+        yield plain(f"── {counted(sample.padding, 'token')} of padding", "cyan")

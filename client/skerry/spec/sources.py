@@ -1,0 +1,96 @@
+"""A source of data: a path, or a map that also says how to read it."""
+
+import codecs
+import difflib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from skerry.spec.values import Positive, Text, expects, fault, one_of
+
+SHAPES = (
+    ("text",),
+    ("prompt", "completion", "tools"),
+    ("messages", "system", "tools"),
+    ("instruction", "input", "output", "system", "history"),
+    ("input_ids", "labels", "attention_mask"),
+)
+"""The columns that go together."""
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
+
+
+def _of_one_shape(columns: dict[str, str] | None) -> dict[str, str] | None:
+    if columns and not any(columns.keys() <= set(shape) for shape in SHAPES):
+        shapes = "; ".join(map(", ".join, SHAPES))
+        raise fault(
+            f"got the keys {', '.join(columns)}. Each value is a column of yours, and the keys "
+            f"are from one of: {shapes}."
+        )
+    return columns
+
+
+def _known_encoding(name: str) -> str:
+    with suppress(LookupError):
+        if "a".encode(name) and codecs.lookup(name).name not in NOT_FOR_FILES:
+            return name
+    raise ValueError(name)
+
+
+Columns = Annotated[
+    dict[Text, Text] | None,
+    expects("a map such as {prompt: question, completion: answer}, or null"),
+    AfterValidator(_of_one_shape),
+]
+
+
+class SourceSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    path: Annotated[Text, expects("a file, folder, glob or URI")]
+    """A file, a folder, a glob or a URI."""
+    weight: Annotated[Positive | None, expects("a number above 0, or null")] = None
+    """Its share of the samples, against the other sources'. Those without one count as 1."""
+    format: Annotated[
+        Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None, one_of(*FORMATS, "null")
+    ] = None
+    """Default: by each file's extension."""
+    encoding: Annotated[
+        Annotated[Text, AfterValidator(_known_encoding)] | None,
+        expects("an encoding such as cp1251 or shift_jis, or null"),
+    ] = None
+    """For files without a byte-order mark. Default: UTF-8, UTF-16 or Windows-1252, as found."""
+    columns: Columns = None
+    """Replaces `data.columns` for this source."""
+
+
+Sources = Text | SourceSpec | Annotated[list[Text | SourceSpec], Field(min_length=1)]
+
+
+def explains_maps(*, weights: bool) -> BeforeValidator:
+    """Names the source and the key at fault, where `expects` would blame the whole field."""
+
+    def check(value: Any) -> Any:
+        is_list = isinstance(value, list | tuple)
+        for number, source in enumerate(value if is_list else [value], 1):
+            if isinstance(source, Mapping | SourceSpec) and (problem := _problem(source, weights)):
+                raise fault(f"source {number}, " * is_list + problem)
+        return value
+
+    return BeforeValidator(check)
+
+
+def _problem(source: Mapping[str, Any] | SourceSpec, weights: bool) -> str | None:
+    try:
+        weight = SourceSpec.model_validate(source).weight
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] == "missing")
+        key, keys = str(first["loc"][0]), list(SourceSpec.model_fields)
+        near = difflib.get_close_matches(key.lower(), keys, n=1)
+        hint = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(keys)}."
+        known = {"extra_forbidden": f"unknown key. {hint}", "missing": "this key is required."}
+        return f"{key}: {known.get(first['type'], first['msg'])}"
+    unused = weight is not None and not weights
+    return "weight: each held-out sample counts once. Remove it." if unused else None

@@ -1,0 +1,21 @@
+"""A look at a spec's data."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview
+from skerry_service.api.parameters import SPEC_BODY, Spec, TheService
+
+router = APIRouter(tags=["jobs"])
+
+
+@router.post("/previews", openapi_extra=SPEC_BODY)
+def preview_data(
+    spec: Spec,
+    service: TheService,
+    samples: Annotated[int, Query(ge=0, le=MAX_SAMPLES, description="Of each source.")] = SAMPLES,
+) -> DataPreview:
+    """The first samples of each source, with their targets marked. No job is made."""
+    service.admission.uploads(spec)  # refuses what the spec may not reach
+    return service.cluster.preview(spec, samples)

@@ -1,0 +1,7 @@
+from skerry_worker.data.sources import entries_of, find_sources
+
+
+def files_of(train, storage=""):
+    """The files that a `data.train` stands for."""
+    entries = entries_of({"train": train, "columns": None, "normalize": True}, "train")
+    return find_sources(entries, storage, "data.train")

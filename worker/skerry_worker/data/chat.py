@@ -1,0 +1,89 @@
+"""A chat as its model's template writes it, and where in that text the answers are.
+
+Few templates mark their answers, so they are found by comparing what the template writes with and
+without each.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+from skerry_worker.data.cells import check_whole_characters
+from skerry_worker.data.columns import RowError
+from skerry_worker.data.documents import Chat
+from skerry_worker.data.messages import Message, is_answer
+
+Span = tuple[int, int]
+
+STAND_IN = "\ue000answer\ue001"
+HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = tuple({*map(str, added), *tokenizer.all_special_tokens})
+        choices = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
+        self._closing = re.compile(rf"(\s*({choices}))?" if choices else "")
+
+    def write(self, chat: Chat) -> tuple[str, list[Span]]:
+        """Each span runs from what the model would write first to the token that ends its turn."""
+        if not self._tokenizer.chat_template:
+            if chat.needs_template:
+                raise RowError(
+                    "this is a chat, and the model has no chat template. Take an instruction-tuned "
+                    "model, or set model.chat_template, for example to chatml."
+                )
+            return _with_headings(chat.messages)
+        text = self._render(chat, chat.messages)
+        check_whole_characters(text, "the chat")
+        answers = [at for at, message in enumerate(chat.messages) if is_answer(message)]
+        spans = [self._appended(chat, at, text) or self._replaced(chat, at, text) for at in answers]
+        return text, spans
+
+    def _appended(self, chat: Chat, at: int, text: str) -> Span | None:
+        """What the answer adds to the prompt for it, if later turns leave both as they are."""
+        if at == 0:
+            return None
+        prompt = self._render(chat, chat.messages[:at], add_generation_prompt=True)
+        is_last = at == len(chat.messages) - 1
+        answered = text if is_last else self._render(chat, chat.messages[: at + 1])
+        if not (text.startswith(answered) and answered.startswith(prompt)):
+            return None
+        if answered.rstrip().endswith(self._special):  # the model stops there, before any newline
+            answered = answered.rstrip()
+        return (len(prompt), len(answered)) if len(answered) > len(prompt) else None
+
+    def _replaced(self, chat: Chat, at: int, text: str) -> Span:
+        """What changes if the answer is another. Qwen3, for one, writes a last turn its own way."""
+        messages = list(chat.messages)
+        messages[at] = {"role": "assistant", "content": STAND_IN}
+        before, found, after = self._render(chat, messages).partition(STAND_IN)
+        start = _shared(before, text)
+        stop = len(text) - _shared(after[::-1], text[start:][::-1])
+        if not found or stop == start:
+            raise RowError(f"the model's chat template leaves out message {at + 1}, an answer.")
+        closing = self._closing.match(text, stop)
+        return start, closing.end() if closing else stop
+
+    def _render(self, chat: Chat, messages: list[Message], **options: bool) -> str:
+        try:
+            render = self._tokenizer.apply_chat_template
+            return str(render(messages, tools=chat.tools, tokenize=False, **options))
+        except Exception as error:  # a template can raise whatever Python can
+            raise RowError(f"the model's chat template refuses this chat: {error}") from None
+
+
+def _shared(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071 - these are no paths
+
+
+def _with_headings(messages: list[Message]) -> tuple[str, list[Span]]:
+    text, spans = "", []
+    for message in messages:
+        text += "\n\n" * bool(text) + HEADINGS[message["role"]]
+        if is_answer(message):
+            spans.append((len(text), len(text) + len(message["content"])))
+        text += message["content"]
+    return text, spans

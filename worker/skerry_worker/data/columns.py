@@ -1,0 +1,78 @@
+"""Which of a row's columns make its document."""
+
+import re
+import reprlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
+SHAPES = {
+    "tokens": (("input_ids",), ("labels", *MASKS)),
+    "chat": (("messages",), ("system", "tools")),
+    "completion": (("prompt", "completion"), ("tools",)),
+    "instruction": (("instruction", "output"), ("input", "system", "history")),
+    "text": (("text",), ()),
+}
+"""The columns that each shape needs, and those that it may have. The first that fits is taken,
+since data sets often carry a `text` that was made from their other columns."""
+OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "completion": ("response",),
+    "output": ("response",),
+    "input": ("context",),
+}
+
+
+class RowError(Exception):
+    """What is wrong with a row. Whoever catches it knows the file and the line."""
+
+
+class Columns(NamedTuple):
+    shape: str
+    names: dict[str, str]
+    """The row's own name for each column that it has."""
+
+
+def find_columns(names: Iterable[str], given: dict[str, str]) -> Columns | None:
+    """`given` is the spec's `columns`. Letter case and spaces around a name do not matter."""
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(fold(name), []).append(name)
+
+    def find(column: str) -> list[str]:
+        wanted = [given[column]] if column in given else [column, *OTHER_NAMES.get(column, ())]
+        for name in wanted:
+            found = spellings.get(fold(name), [])
+            if found := [each for each in found if each == name] or found:
+                taken = column not in given and fold(name) in map(fold, given.values())
+                return [] if taken else found
+        return []
+
+    for shape, (needed, optional) in SHAPES.items():
+        if given.keys() <= {*needed, *optional} and all(map(find, [*needed, *given])):
+            found = {column: find(column) for column in (*needed, *optional)}
+            for same in found.values():
+                if len(same) > 1:
+                    raise RowError(f"{same[0]!r} and {same[1]!r} name one column. Rename either.")
+            return Columns(shape, {column: same[0] for column, same in found.items() if same})
+    return None
+
+
+def fold(name: str) -> str:
+    return re.sub(r"\s+", " ", name).strip().casefold()
+
+
+def unknown_columns(names: list[str], given: dict[str, str]) -> str:
+    shown = reprlib.Repr()
+    shown.maxlist = 20
+    found = f"found the columns {shown.repr(names)}"
+    if given:
+        needed = next(need for need, may in SHAPES.values() if given.keys() <= {*need, *may})
+        wanted = dict.fromkeys([*(given.get(column, column) for column in needed), *given.values()])
+        return f"{found}, but the spec's columns call for {' and '.join(map(repr, wanted))}."
+    if {"role", "content"} <= set(map(fold, names)):
+        return 'this is one message. Write each chat as a row: {"messages": [...]}.'
+    return (
+        f"{found}, but none of: text; prompt and completion; messages; instruction and output; "
+        "input_ids. Say which is which, as in data.columns: {prompt: question, completion: answer}."
+    )

@@ -1,0 +1,59 @@
+"""Rows from Parquet. Only the columns that make documents are read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from skerry_worker.data.columns import RowError, find_columns, unknown_columns
+from skerry_worker.data.compression import BLOCK_BYTES, check_expansion
+from skerry_worker.data.reading import Reading, Source
+from skerry_worker.data.remote import cause_of
+
+BATCH_ROWS = 256
+
+
+def read_parquet(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
+    source = reading.source
+    with _opened(source) as table:
+        names = table.schema_arrow.names
+        try:
+            columns = find_columns(names, source.columns)
+        except RowError as error:
+            raise source.error(str(error)) from None
+        if columns is None:
+            raise source.error(unknown_columns(names, source.columns))
+        start, stop, number = source.stretch or (0, table.num_row_groups, 1)
+        expanded = 0
+        for group in range(start, stop):
+            stored, rows = _group_size(table, group)
+            wanted = list(dict.fromkeys(columns.names.values()))
+            for batch in table.iter_batches(BATCH_ROWS, [group], wanted, use_threads=False):
+                expanded += batch.nbytes
+                check_expansion(source, source.size, expanded)
+                reading.done += stored * len(batch) // max(rows, 1)
+                yield from enumerate(batch.to_pylist(), number)
+                number += len(batch)
+
+
+def row_groups(source: Source) -> list[tuple[int, int]]:
+    """The stored bytes and the rows of each."""
+    with _opened(source) as table:
+        return [_group_size(table, group) for group in range(table.num_row_groups)]
+
+
+def _group_size(table: Any, index: int) -> tuple[int, int]:
+    group = table.metadata.row_group(index)
+    stored = sum(group.column(at).total_compressed_size for at in range(group.num_columns))
+    return stored, group.num_rows
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    import pyarrow.parquet  # here, since it is large and most jobs do without
+
+    with source.open() as file:
+        try:
+            # Without a buffer's size, a whole column of a row group would be read at once.
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise source.error(f"this is not a whole Parquet file ({cause_of(error)}).") from None

@@ -1,0 +1,105 @@
+"""A file to read, and what is noticed on the way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from skerry_worker.data import remote
+from skerry_worker.errors import InputError
+from skerry_worker.storage import open_file
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or a stretch of one. Its fields are plain data, so it can go to another node."""
+
+    field: str
+    number: int
+    """Its place among the files that are packed together."""
+    name: str
+    """What the user calls it."""
+    uri: str
+    size: int
+    format: str
+    encoding: str | None
+    columns: dict[str, str]
+    normalize: bool
+    content: str | None = None
+    """A hash of the whole file, once that is known."""
+    stamp: str | None = None
+    """Changes when the file does. An upload needs none."""
+    stretch: tuple[int, int, int] | None = None
+    """Start, stop and first line. In bytes, or for Parquet in row groups."""
+
+    def place(self, line: int | None) -> str:
+        unit = "row" if self.format == "parquet" else "line"
+        return f"{self.name}, {unit} {line}" if line else self.name
+
+    def error(self, problem: str, line: int | None = None) -> InputError:
+        return InputError(self.field, f"{self.place(line)}: {problem}")
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        try:
+            with open_file(self.uri) as file:
+                yield file
+        except OSError as error:
+            raise self.error(f"the worker cannot read it ({remote.cause_of(error)}).") from None
+
+    def check_unchanged(self) -> None:
+        """Or new tokens would be cached under the old content's key."""
+        try:
+            same = self.stamp is None or self.stamp == stamp_of(self.uri)
+        except FileNotFoundError:
+            same = False
+        if not same:
+            raise self.error("the file changed while it was read. Submit the job again.")
+
+
+def stamp_of(uri: str) -> str:
+    if not uri.startswith("/") and "://" in uri:
+        return remote.stamp(uri)
+    status = Path(uri).stat()
+    return f"{status.st_mtime_ns} {status.st_size}"
+
+
+class Note(NamedTuple):
+    """Something to warn of: its first place, and how often. No file name, since it is cached."""
+
+    file: int
+    line: int | None
+    message: str
+    times: int = 1
+
+
+class Notes(dict[str, Note]):
+    """By kind."""
+
+    def add(self, kind: str, note: Note) -> None:
+        if earlier := self.get(kind):
+            first = min(earlier, note, key=lambda each: (each.file, each.line or 0))
+            note = first._replace(times=earlier.times + note.times)
+        self[kind] = note
+
+    def times(self, *kinds: str) -> int:
+        return sum(self[kind].times for kind in kinds if kind in self)
+
+    def warnings(self, sources: list[Source]) -> list[str]:
+        return [
+            f"{sources[file].field}: {sources[file].place(line)}: {message}"
+            + f" This is the first of {times:,}." * (times > 1)
+            for file, line, message, times in self.values()
+        ]
+
+
+@dataclass
+class Reading:
+    source: Source
+    notes: Notes = field(default_factory=Notes)
+    done: int = 0
+    """Bytes of the file so far."""
+
+    def note(self, kind: str, message: str, line: int | None = None) -> None:
+        self.notes.add(kind, Note(self.source.number, line, message))
