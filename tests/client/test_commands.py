@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -143,3 +144,10 @@ def test_a_token_is_made_used_listed_and_revoked(skerry, service, corpus, monkey
     assert skerry("token", "revoke", "cli-user").out == "cli-user revoked\n"
     monkeypatch.setenv("SKERRY_TOKEN", token)
     assert "refused the token" in skerry("ls", status=2).err
+
+
+def test_a_name_prints_in_an_ascii_locale(skerry, client, corpus, monkeypatch):
+    job = client.submit(never_starts(corpus, name="skär")).cancel()
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    skerry("show", job.id, "--json")
+    assert json.loads(out.buffer.getvalue())["name"] == "skär"

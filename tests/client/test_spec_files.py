@@ -95,6 +95,7 @@ def test_a_key_given_twice_in_json_is_refused(refusal):
 
 def test_a_comment_in_json_is_named(refusal):
     assert "job.yaml:2: JSON has no comments" in refusal('{\n  // why\n  "name": "a"\n}')
+    assert "job.yaml:1: JSON has no comments" in refusal('// why\n{\n  "name": "a"\n}')
 
 
 def test_a_fraction_in_quotes_is_no_file_name(read):

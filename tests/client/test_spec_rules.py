@@ -59,3 +59,10 @@ def test_another_microbatch_is_refused_with_both_numbers(size, sequence):
 
 def test_parallel_auto_frees_all_four_degrees():
     assert set(dict(JobSpec.parse(BASE | {"parallel": "auto"}).parallel).values()) == {"auto"}
+
+
+@pytest.mark.parametrize("text", ["10000.5", "1e4", "NaN", "false"])
+def test_a_number_in_quotes_is_refused_in_a_config(text):
+    config = {"id2label": {"0": "1"}, "hidden_act": "silu", "rope_parameters": {"factor": [text]}}
+    found = faults(model={"name": "gpt2", "config": config})
+    assert found["model.config"].startswith(f"rope_parameters.factor is the text '{text}'")

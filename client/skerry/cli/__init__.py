@@ -1,5 +1,6 @@
 """The `skerry` command."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
@@ -58,6 +59,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # the C locale, where a job's name would not print
     try:
         app(arguments, prog_name="skerry")
     except JobError as error:

@@ -1,6 +1,7 @@
 """Rules that tie fields together. Each runs whenever the fields that it reads are sound."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +12,30 @@ DEGREES = ("data", "tensor", "pipeline", "sequence")
 Fields = Mapping[str, Any]
 """Values by dotted path. A field that has a fault of its own is absent."""
 
+_NOT_TEXT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false", re.I)
+_TEXT_SETTINGS = re.compile(r"label|name|version|revision|hash")
+
 
 def _model_is_described(fields: Fields) -> str | None:
     if fields["model.name"] is None and "model_type" not in (fields["model.config"] or {}):
         return "give a Hugging Face id or a folder, or a model.config with a model_type."
+    return None
+
+
+def _config_has_no_number_as_text(fields: Fields) -> str | None:
+    """Other fields have types to convert to. A config keeps text, and "false" counts as true."""
+    pending = list((fields["model.config"] or {}).items())
+    for key, value in pending:
+        if _TEXT_SETTINGS.search(key):
+            continue
+        if isinstance(value, dict):
+            pending += [(f"{key}.{inner}", item) for inner, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(key, item) for item in value]
+        elif isinstance(value, str) and _NOT_TEXT.fullmatch(value.strip()):
+            return (
+                f"{key} is the text {value!r}. Write a finite number or a switch, without quotes."
+            )
     return None
 
 
@@ -74,6 +95,7 @@ def _degrees_fill_the_workers(fields: Fields) -> str | None:
 
 RULES: dict[str, Callable[[Fields], str | None]] = {
     "model.name": _model_is_described,
+    "model.config": _config_has_no_number_as_text,
     "train.steps": _length_is_given_once,
     "train.eval_every": _evaluation_has_data,
     "train.device_microbatch_size": _microbatch_is_whole_samples,

@@ -92,7 +92,7 @@ def _compose(text: str, source: str) -> list[yaml.Node]:
         line = text.count("\n", 0, index) + 1
         return SpecError.at(f"{source}:{line}", message)
 
-    for pattern, message in _JSON_SLIPS if text.lstrip().startswith("{") else _YAML_SLIPS:
+    for pattern, message in _JSON_SLIPS if text.lstrip().startswith(("{", "/")) else _YAML_SLIPS:
         if slip := re.search(pattern, text, re.MULTILINE):
             raise refusal(slip.start(), message)
     try:
