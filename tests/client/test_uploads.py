@@ -1,9 +1,14 @@
 import json
+import os
+import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from skerry import SpecError
+from skerry.sdk import sender
+from skerry.sdk.io import finish
 from tests.client.specs import never_starts, tiny
 from tests.data.sources import files_of
 
@@ -75,3 +80,52 @@ def test_a_link_out_of_a_data_folder_is_refused(client, shelf, corpus):
     Path("a/link.txt").symlink_to(corpus)
     with pytest.raises(SpecError, match=r"data\.train: .*link\.txt leads out of"):
         client.submit(tiny("a"))
+
+
+def test_a_folder_that_the_service_has_costs_no_request_for_each_file(
+    proxied, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("skerry.sdk.sender.ASKED_AT_ONCE", 8)
+    for number in range(20):
+        (tmp_path / f"{number}.txt").write_text(f"{tmp_path} {number // 2}")
+    for _ in range(2):
+        proxied.submit(never_starts(tmp_path)).cancel()
+    assert len(proxy.seen("PUT", "/files")) == 10 + 1
+    assert len(proxy.seen("POST", "/files/missing")) == 2 * (3 + 1)
+
+
+@pytest.mark.parametrize("text", ["other", "longer by now", "less"])
+def test_a_file_that_changes_while_it_is_sent_is_named(client, tmp_path, monkeypatch, text):
+    (file := tmp_path / "a.txt").write_text(f"{tmp_path} first")
+    os.utime(file, (0, 0))
+    measure = sender._measure
+
+    def measure_then_change(content):
+        measured = measure(content)
+        file.write_text(f"{tmp_path} {text}")
+        return measured
+
+    monkeypatch.setattr(sender, "_measure", measure_then_change)
+    with pytest.raises(SpecError, match=r"data\.train: .*a\.txt changed while it was sent"):
+        client.submit(never_starts(file))
+
+
+def test_an_upload_streams_on_both_sides(client, service, tmp_path):
+    with (file := tmp_path / "large.txt").open("wb") as large:
+        large.write(bytes(tmp_path))
+        large.truncate(128 * 2**20)
+    server = Path(f"/proc/{service.process.pid}")
+
+    def peak_kb():
+        return int(re.search(r"VmHWM:\s+(\d+)", (server / "status").read_text())[1])
+
+    before = peak_kb()
+    tracemalloc.start()
+    try:
+        [sha256] = finish(sender.Sender(client._client._connection).send("data.train", [file]))
+        assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert peak_kb() - before < 32 * 2**10
+    assert service.api.head(f"/files/{sha256}").headers["content-length"] == str(128 * 2**20)
+    service.api.delete(f"/files/{sha256}").raise_for_status()

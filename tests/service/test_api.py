@@ -132,6 +132,8 @@ def test_an_upload_is_kept_only_under_its_own_hash(jobs, service):
     assert "sha256" in faults(jobs.api.put("/files/corpus.txt", content=content))
     assert jobs.api.head(f"/files/{sha256}").status_code == 404
     assert jobs.api.put(f"/files/{sha256}", content=iter([content])).status_code == 201
+    assert jobs.api.post("/files/missing", json=[sha256, ABSENT]).json()["items"] == [ABSENT]
+    assert "body" in faults(jobs.api.post("/files/missing", json=["../layout.json"]))
     assert jobs.api.head(f"/files/{sha256}").headers["content-length"] == str(len(content))
     assert not list((service.storage / "incoming").iterdir())
     assert jobs.api.delete(f"/files/{sha256}").status_code == 204

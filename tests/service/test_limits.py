@@ -1,10 +1,11 @@
 """A server whose operator has set low limits."""
 
 import hashlib
+import os
 
 import pytest
 
-from skerry import ApiError, Client
+from skerry import ApiError, Client, SpecError
 from skerry_service.api.rates import Rates
 from skerry_service.server import StartError, _uri_prefix
 from tests.service.jobs import Jobs, faults, problem
@@ -36,6 +37,14 @@ def test_an_upload_may_reach_its_limit_and_not_pass_it(jobs):
     for body in (content, iter([content])):
         assert "--max-upload" in problem(jobs.api.put(file, content=body), 413)["detail"]
     assert not list((jobs.server.storage / "incoming").iterdir())
+
+
+def test_the_sdk_refuses_a_file_that_is_too_large_before_it_reads_it(strict, jobs):
+    os.truncate(jobs.corpus, 2**40)
+    with Client(strict.url, strict.token) as client, pytest.raises(SpecError) as refusal:
+        client.submit(jobs.spec())
+    assert f"{jobs.corpus} has {2**40:,} bytes, and the service takes 10,000" in str(refusal.value)
+    jobs.corpus.unlink()
 
 
 def test_a_uri_beside_the_allowed_one_is_refused(jobs):
