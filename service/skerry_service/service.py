@@ -76,6 +76,7 @@ class Service:
         """Queue a paused, failed or cancelled job again. A refusal leaves it as it was."""
         job = self.store.get(job_id)
         check_resumable(job)
+        self._check_room(job.owner)
         spec, warnings = apply_changes(job.spec, changes)
         if (steps := steps_under(spec, job)) and steps < job.step:
             raise SpecError.at(

@@ -82,9 +82,11 @@ def test_sqlite_is_in_wal_mode_and_no_query_walks_a_whole_table(tmp_path):
         store.newest(None, 5, 10)
         store.unfinished()
         store.needing("a")
+        store.count_queued("ada")
+        store.uploaders.owner("a")
         store.with_key("key", SPEC)
         selects = [query for query in queries if query[0].startswith("SELECT")]
-        assert len(selects) >= 7
+        assert len(selects) >= 9
         with database.engine.connect() as connection:
             assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
             for sql, values in selects:

@@ -1,13 +1,16 @@
-"""A server whose operator has set low limits."""
+"""Low limits are kept, and the default ones hinder no real use."""
 
 import hashlib
 import os
+from contextlib import ExitStack
 
+import httpx
 import pytest
 
-from skerry import ApiError, Client, SpecError
+from skerry import ApiError, Client, JobSpec, SpecError
 from skerry_service.api.rates import Rates
 from skerry_service.server import StartError, _uri_prefix
+from skerry_service.store import Store, open_database
 from tests.service.jobs import Jobs, faults, problem
 from tests.service.process import ServerProcess
 
@@ -18,7 +21,12 @@ TOO_MANY = 64
 def strict(tmp_path_factory):
     limits = ("--max-upload", "10kB", "--max-rate", "3", "--max-queued", "2")
     reach = ("--data-root", tmp_path_factory.getbasetemp(), "--allow-uri", "s3://shelf/open")
-    with ServerProcess(tmp_path_factory.mktemp("home"), *limits, *reach) as server:
+    home, left = tmp_path_factory.mktemp("home"), Jobs(None, tmp_path_factory.mktemp("left"))
+    with open_database(f"sqlite:///{home}/skerry.db") as database:  # a submit would wait for torch
+        for _ in range(2):
+            spec = JobSpec.parse(left.spec(workers=TOO_MANY))
+            Store(database.engine).create(spec, "Waiting.", owner="full")
+    with ServerProcess(home, *limits, *reach) as server:
         yield server
 
 
@@ -79,6 +87,15 @@ def test_a_rate_allows_a_burst_and_then_its_pace_however_long_the_rest_was():
     assert allowed == [50, 5, 2, 50]
 
 
+def test_a_full_queue_is_told_before_the_spec_is_looked_into(strict, jobs):
+    spec = jobs.spec(model={"name": "/absent"})
+    headers = {"Authorization": f"Bearer {new_token(strict, 'full')}"}
+    refusal = strict.api.post("/jobs", json=spec, headers=headers)
+    assert "--max-queued" in problem(refusal, 429)["detail"]
+    assert "model.name" in faults(strict.api.post("/jobs", json=spec))
+
+
+@pytest.mark.exhaustive
 def test_a_full_queue_refuses_its_owners_submits_and_resumes_and_no_others(strict, jobs):
     spec = jobs.spec(workers=TOO_MANY)
     with Client(strict.url, new_token(strict, "busy")) as client:
@@ -93,3 +110,20 @@ def test_a_full_queue_refuses_its_owners_submits_and_resumes_and_no_others(stric
         assert jobs.submit(workers=TOO_MANY)
         second.cancel()
         assert first.resume().state == "queued"
+
+
+@pytest.mark.exhaustive
+def test_one_token_keeps_200_streams_open_while_it_uploads_3000_files(service, tmp_path):
+    jobs = Jobs(service, tmp_path)
+    for number in range(3000):
+        (tmp_path / f"{number}.txt").write_text(f"{tmp_path} {number}")
+    job_id = jobs.submit(workers=TOO_MANY)
+    options = {"headers": service.api.headers, "limits": httpx.Limits(), "timeout": 60}
+    with httpx.Client(**options, trust_env=False) as http, ExitStack() as stack:
+        url = f"{service.url}/v1/jobs/{job_id}/events"
+        streams = [stack.enter_context(http.stream("GET", url)) for _ in range(200)]
+        with Client(service.url, service.token) as client:
+            job = client.submit(jobs.spec(workers=TOO_MANY, data={"train": str(tmp_path)}))
+            assert job.cancel().spec["data"]["train"].startswith("upload://")
+        jobs.cancel(job_id)
+        assert all(b"event: end" in stream.read() for stream in streams)

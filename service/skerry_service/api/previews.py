@@ -18,4 +18,7 @@ def preview_data(
 ) -> DataPreview:
     """The first samples of each source, with their targets marked. No job is made."""
     service.admission.uploads(spec)  # refuses what the spec may not reach
-    return service.cluster.preview(spec, samples)
+    try:
+        return service.cluster.preview(spec, samples)
+    finally:
+        service.admission.confine(spec, has_data=False)  # a link may have changed meanwhile
