@@ -92,7 +92,7 @@ class Reporter:
         peak_memory, (in_block, cross_block) = rows[:, 0].max(), rows[:, 1:3].sum(0)
         parts = rows[:, 3:6].mean(0).clamp(min=0)
         # Ranks begin a step at slightly different times, so their parts can exceed rank 0's whole.
-        data_s, wait_s, update_s = (parts * seconds / max(seconds, parts.sum())).tolist()
+        data_s, wait_s, update_s = (parts * seconds / max(seconds, parts.sum().item())).tolist()
         return {
             **event,
             "step_s": seconds,
