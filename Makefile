@@ -34,6 +34,7 @@ bench: install
 	$(BIN)/pip install -c constraints.txt --no-build-isolation -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.tokenizing
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpus

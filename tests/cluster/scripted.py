@@ -31,10 +31,26 @@ def prepare(request, emit):
         raise InputError("data.train", "/broken:3: not JSON.")
     if source == "/bug":
         raise KeyError("text")
+    if source.endswith("/much"):
+        return {"work": [{"bytes": 10, "number": n} for n in range(20)], "streams": "to pack"}
     if source.endswith("/slow"):
         Path(source).write_text(str(os.getpid()))
         time.sleep(600)
     return {"environ": dict(os.environ), "server": os.getppid()}
+
+
+def tokenize(request, emit):
+    """Signs for its parts, reads five bytes, and ends once there is a `go` beside the source."""
+    folder = Path(request["spec"]["data"]["train"])
+    for part in request["work"]:
+        (folder / f"{part['number']} {os.getppid()} {os.getpid()}").touch()
+    emit({"type": "progress", "done": 5, "total": 10})
+    while not (folder.parent / "go").exists():
+        time.sleep(0.01)
+
+
+def pack(request, emit):
+    return {"packed": request["streams"]}
 
 
 def train(request, emit, orders):

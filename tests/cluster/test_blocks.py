@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from skerry.spec import JobSpec
-from skerry_service.cluster import Cluster
+from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.planning import plan
 from tests.cluster.jobs import (
     ROOT,
@@ -79,6 +79,31 @@ def test_data_is_prepared_on_a_worker_that_sees_no_gpu(cluster, private):
     environ = cluster.prepare(spec_of())["environ"]
     assert environ["HOME"] == str(private / "home")
     assert environ["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_much_data_is_shared_among_all_nodes_with_progress_until_done_or_released(
+    cluster, tmp_path, monkeypatch
+):
+    def signed():
+        return [[*map(int, path.name.split())] for path in folder.iterdir()]
+
+    monkeypatch.setattr("skerry_service.cluster.cluster.PROGRESS_S", 0.05)
+    (folder := tmp_path / "much").mkdir()
+    spec, told = spec_of(str(folder)), []
+    with ThreadPoolExecutor() as threads:
+        preparing = threads.submit(cluster.prepare, spec, "much", lambda *now: told.append(now))
+        eventually(lambda: (4 * 5, 200) in told)
+        assert len({node for _, node, _ in signed()}) == 4
+        cluster.release("much")
+        with pytest.raises(ClusterError):
+            preparing.result(60)
+    eventually(lambda: all(gone(pid) for *_, pid in signed()))
+
+    for path in folder.iterdir():
+        path.unlink()
+    (tmp_path / "go").touch()
+    assert cluster.prepare(spec) == {"packed": "to pack"}
+    assert sorted(number for number, *_ in signed()) == list(range(20))
 
 
 def test_ranks_run_where_planned_and_see_their_jobs_gpus(rig, cluster, nodes, storage):

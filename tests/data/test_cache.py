@@ -106,7 +106,9 @@ def test_other_columns_or_another_template_give_fresh_tokens(marked, write):
 def test_samples_and_warnings_do_not_depend_on_how_the_work_is_split(
     load, write, tmp_path, monkeypatch, name
 ):
-    rows = [{"prompt": f"{n}é" * (n % 7), "completion": "yes" * (n % 50 != 49)} for n in range(300)]
+    rows = [
+        {"prompt": f"{n}é" * (1 + n % 7), "completion": "yes" * (n % 50 != 49)} for n in range(300)
+    ]
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
     source = write(name, parquet(rows, row_group_size=40) if "parquet" in name else lines)
     whole, samples = load(source, seq_len=24)

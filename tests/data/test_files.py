@@ -40,6 +40,8 @@ def test_any_way_of_saving_gives_the_clean_tokens(
     ("line", "cause"),
     [
         (b'{"text": "cut', "not JSON"),
+        (b'{"text": "a",}', "Remove the last comma"),
+        (b'{"text": "a"},', "Remove the last comma"),
         (b"[" * 100_000, "nesting"),
         (b'{"txet": "a"}', "found the columns ['txet']"),
         (b'"text"', "expected an object"),
@@ -115,6 +117,20 @@ def test_accents_and_spaces_at_line_ends_are_normalized_unless_the_spec_says_not
     source = write("a.txt", text := "Cafe\u0301  \nnoir\n")
     assert tokens(source) == [*"Café\nnoir\n".encode(), END]
     assert tokens(source, normalize=False) == [*text.encode(), END]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.txt", "a\nb\xa0c\n", "line 2: the text has a no-break space"),
+        ("a.jsonl", [{"text": "b\xa0c"}] * 2, "no-break space.* the first of 2"),
+        ("a.jsonl", [{"prompt": None, "completion": "yes"}], "line 1: .* empty prompt"),
+    ],
+)
+def test_what_may_be_a_slip_is_kept_with_a_warning(load, write, name, content, said):
+    dataset, _ = load(write(name, content))
+    [warning] = dataset["warnings"]
+    assert re.search(said, warning) and dataset["documents"] and not dataset["empty"]
 
 
 def test_a_file_that_expands_too_far_is_refused_before_it_is_tokenized(load, write, monkeypatch):

@@ -28,13 +28,18 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in held]
 
 
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def environment():
+    with pytest.MonkeyPatch.context() as patch:
+        yield patch
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, environment):
     """SeaweedFS on loopback, and an environment that points S3 clients at it alone."""
     if not shutil.which("weed"):
         missing("SeaweedFS is not on PATH: micromamba create -p DIR -c conda-forge seaweedfs")
-    folder = tmp_path / "seaweed"
-    folder.mkdir()
+    folder = tmp_path_factory.mktemp("seaweed")
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
     parts = ("master", "volume", "filer", "s3")
@@ -61,9 +66,9 @@ def s3(tmp_path, monkeypatch):
         "AWS_EC2_METADATA_DISABLED": "true",
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
-        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
     }.items():
-        monkeypatch.setenv(name, value)
+        environment.setenv(name, value)
 
     def answers():
         assert weed.poll() is None, (folder / "log").read_text()

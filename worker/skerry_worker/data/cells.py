@@ -30,12 +30,12 @@ class Cells:
             if self._normalize:
                 value = unicodedata.normalize("NFC", value)
                 if "\xa0" in value:
-                    self._note_kept("no-break", f"{name!r} has a no-break space")
+                    self.note_kept("no-break", f"{name!r} has a no-break space")
         if self._normalize and value[:1] == " " == value[-1:] and not value.isspace():
-            self._note_kept("padded", f"{name!r} has a space at both ends")
+            self.note_kept("padded", f"{name!r} has a space at both ends")
         return value
 
-    def _note_kept(self, kind: str, what: str) -> None:
+    def note_kept(self, kind: str, what: str) -> None:
         self._reading.note(kind, f"{what}, which is trained on as it stands.", self.line)
 
 

@@ -87,12 +87,24 @@ class Rows:
         messages = read_messages(*values["messages"], self._cells)
         if messages and messages[0]["role"] != "system":
             messages = self._system(values) + messages
-        return _chat_of(messages, values)
+        return self._chat_of(messages, values)
+
+    def _chat_of(self, messages: list[Message], values: Values) -> Chat | None:
+        if not any(map(is_answer, messages)):
+            return None
+        if any(each["role"] == "user" and not _says(each["content"]) for each in messages):
+            self._cells.note_kept("unasked", "the row has an empty prompt")
+        tools = as_list(*values["tools"]) if "tools" in values else None
+        return Chat(messages, tools or None)
 
     def _completion(self, values: Values) -> Document | None:
         if not any(isinstance(values[column][0], list) for column in ("prompt", "completion")):
             prompt, completion = self._text(values, "prompt"), self._text(values, "completion")
-            return Completion(prompt, completion) if _says(completion) else None
+            if not _says(completion):
+                return None
+            if not _says(prompt):
+                self._cells.note_kept("unasked", "the row has an empty prompt")
+            return Completion(prompt, completion)
 
         def turns(column: str, role: str) -> list[Message]:
             if isinstance(values[column][0], list):
@@ -100,7 +112,7 @@ class Rows:
             return [{"role": role, "content": self._text(values, column)}]
 
         asked = [message | {"weight": 0} for message in turns("prompt", "user")]
-        return _chat_of(asked + turns("completion", "assistant"), values)
+        return self._chat_of(asked + turns("completion", "assistant"), values)
 
     def _instruction(self, values: Values) -> Chat | None:
         asked = [self._text(values, column) for column in ("instruction", "input")]
@@ -138,11 +150,6 @@ def _says(text: str) -> bool:
 
 def _exchange(question: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-def _chat_of(messages: list[Message], values: Values) -> Chat | None:
-    tools = as_list(*values["tools"]) if "tools" in values else None
-    return Chat(messages, tools or None) if any(map(is_answer, messages)) else None
 
 
 def _whole_numbers(value: Any, name: str, kinds: frozenset[type] = frozenset({int})) -> list[int]:

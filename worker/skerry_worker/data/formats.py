@@ -18,6 +18,7 @@ ROW_READERS = {
     "tsv": read_table,
     "parquet": read_parquet,
 }
+EMPTY_ROW = "the row has no text, instruction or answer. It is left out."
 BLANK = " \t\n"
 HELD_CHARACTERS = 32
 """More than a letter has accents, which the next block may bring."""
@@ -40,20 +41,27 @@ def read_documents(reading: Reading) -> Iterator[tuple[int | None, Document]]:
             except RowError as error:
                 raise source.error(str(error), line) from None
             if document is None:
-                reading.note("empty", "the row has no text or no answer. It is left out.", line)
+                reading.note("empty", EMPTY_ROW, line)
             else:
                 yield line, document
     if not found and not source.stretch:
-        reading.note("empty", "the file is empty. It is left out.")
+        what = "text" if source.format == "text" else "rows"
+        reading.note("empty", f"the file has no {what}. It is left out.")
 
 
 def _read_text(reading: Reading) -> Iterator[str]:
     """The text without blank lines at either end, and with its last newline."""
     text, started, normalize = "", False, reading.source.normalize
+    line, told = 1, False
     for block in decoding.read_blocks(reading):
         text += block
         if normalize:
             text = unicodedata.normalize("NFC", text)
+            if not told and (at := block.find("\xa0")) >= 0:
+                message = "the text has a no-break space, which is trained on as it stands."
+                reading.note("no-break", message, line + block.count("\n", 0, at))
+                told = True
+            line += block.count("\n")
             if " \n" in text or "\t\n" in text:
                 *lines, rest = text.split("\n")
                 text = "\n".join([*(line.rstrip(" \t") for line in lines), rest])

@@ -34,7 +34,7 @@ def _lines(blocks: Iterator[str], source: Source) -> Iterator[tuple[int, Any]]:
         try:
             yield number, decode(line)
         except json.JSONDecodeError as error:
-            advice = _slip(line) or "Write one whole object on each line."
+            advice = _slip(line, error.pos) or "Write one whole object on each line."
             raise source.error(f"{_fault(error, error.colno)} {advice}", number) from None
         except (ValueError, RecursionError):
             raise source.error(TOO_DEEP, number) from None
@@ -87,7 +87,7 @@ class _Values:
                 if unfinished and self._read_more():
                     continue
                 self._move(error.pos)
-                advice = _slip(self._text[error.pos : error.pos + 3])
+                advice = _slip(self._text, error.pos)
                 problem = f"{_fault(error, self._column)} {advice}".strip()
                 raise self._source.error(problem, self._line) from None
             except (ValueError, RecursionError):
@@ -119,7 +119,11 @@ def _fault(error: json.JSONDecodeError, column: int) -> str:
     return f"this is not JSON ({error.msg.removesuffix(' at')} at column {column})."
 
 
-def _slip(text: str) -> str:
-    if text.lstrip().startswith("```"):
+def _slip(text: str, at: int) -> str:
+    if text.startswith("```", at):
         return "Remove this Markdown fence."
-    return "Remove this comment." if text.lstrip().startswith(("//", "/*", "#")) else ""
+    if text.startswith(("//", "/*", "#"), at):
+        return "Remove this comment."
+    # Python's versions differ on whether the comma or the bracket is at fault.
+    is_spare = re.match(r",\s*([]}]|$)", text[max(text.rfind(",", 0, at + 1), 0) :][:256])
+    return "Remove the last comma." if is_spare else ""
