@@ -1,10 +1,12 @@
 import io
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from skerry import Client
 from skerry.cli import main
 from skerry.cli.kept import KeptRun
 from tests.client.specs import never_starts, tiny
@@ -56,6 +58,20 @@ def test_rm_discards_a_kept_run_unless_it_is_being_run(skerry, failed, monkeypat
     assert kept.home.exists()
     skerry("rm", failed.id)
     assert not kept.home.exists()
+
+
+@pytest.mark.parametrize("command", ["show", "watch", "logs", "cancel", "pause", "download"])
+def test_a_kept_run_is_not_sought_on_a_service(skerry, failed, monkeypatch, tmp_path, command):
+    monkeypatch.setenv("SKERRY_HOME", str(tmp_path / "home"))
+    with KeptRun.new() as kept:
+        kept.note(failed, tmp_path)
+        assert f"`skerry resume {failed.id}`" in skerry(command, failed.id, status=2).err
+
+
+def test_show_gives_the_attempt_once_a_job_has_started_again(skerry, failed, monkeypatch):
+    assert "Attempt" not in skerry("show", failed.id).out
+    monkeypatch.setattr(Client, "job", lambda *_: failed.model_copy(update={"attempt": 3}))
+    assert re.search(r"Attempt +3", skerry("show", failed.id).out)
 
 
 def test_submit_watch_prints_an_event_a_line_and_exits_1_if_the_job_fails(skerry):

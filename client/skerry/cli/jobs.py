@@ -20,6 +20,7 @@ from skerry.cli.terminal import (
     waiting,
     warning_text,
 )
+from skerry.faults import SkerryError
 from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
 from skerry.spec import JobSpec
@@ -78,7 +79,7 @@ def ls(
 
 def show(job_id: JobId, as_json: Json = False) -> None:
     """Show a job's state, layout and workers."""
-    job = Client().job(job_id)
+    job = _served(job_id)
     if as_json:
         print_json(job)
         return
@@ -89,6 +90,7 @@ def show(job_id: JobId, as_json: Json = False) -> None:
         "State": state_text(job.state),
         "Reason": job.reason,
         "Step": _step(job),
+        "Attempt": job.attempt if job.attempt > 1 else None,
         "Layout": job.plan and summary(job.plan),
         "Submitted": _clock(job.created_at),
         "Started": _clock(job.started_at),
@@ -105,7 +107,7 @@ def show(job_id: JobId, as_json: Json = False) -> None:
 
 def watch(job_id: JobId, as_json: Json = False) -> None:
     """Follow a job until it ends. Ctrl-C leaves it running."""
-    _watch(Client().job(job_id), as_json)
+    _watch(_served(job_id), as_json)
 
 
 def logs(
@@ -114,20 +116,20 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print what a job's workers have printed."""
-    for line in Client().job(job_id).logs(rank):
+    for line in _served(job_id).logs(rank):
         print(line.model_dump_json() if as_json else plain(f"[rank {line.rank}] {line.text}"))
 
 
 def cancel(job_id: JobId, as_json: Json = False) -> None:
     """Stop a job and free its devices."""
-    job = Client().job(job_id).cancel()
+    job = _served(job_id).cancel()
     print(job.model_dump_json() if as_json else f"{job.id} {job.state}")
 
 
 def pause(job_id: JobId, as_json: Json = False) -> None:
     """Save a job and free its devices."""
     with waiting("Saving"):
-        job = Client().job(job_id).pause()
+        job = _served(job_id).pause()
     print(job.model_dump_json() if as_json else f"{job.id} {job.state} at step {job.step}")
 
 
@@ -138,7 +140,7 @@ def download(
     as_json: Json = False,
 ) -> None:
     """Download a job's model as a Hugging Face folder."""
-    job = Client().job(job_id)
+    job = _served(job_id)
     with waiting("Downloading"):
         saved = job.download(output or folder or default_output(job))
     if as_json:
@@ -185,8 +187,18 @@ def report(job: Job, as_json: bool) -> None:
         follow(job)
     if job.state in (JobState.FAILED, JobState.CANCELLED):
         if not terminal().is_interactive or as_json:
-            terminal(stderr=True).print(plain(f"Job {job.id} {job.state}. {job.reason or ''}"))
+            outcome = f"Job {job.id} {job.state}. {job.reason or ''}"
+            terminal(stderr=True).print(plain(outcome.rstrip()))
         raise Exit(1)
+
+
+def _served(job_id: str) -> Job:
+    if KeptRun.find(job_id):
+        raise SkerryError(
+            f"Job {job_id} belongs to a `skerry run`, so no service knows it. If that has stopped, "
+            f"`skerry resume {job_id}` goes on with it, and `skerry rm {job_id}` discards it."
+        )
+    return Client().job(job_id)
 
 
 def _watch(job: Job, as_json: bool) -> None:
