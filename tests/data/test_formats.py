@@ -108,3 +108,45 @@ def test_a_chat_and_rows_of_ids_come_through_any_format(marked, tokens, write, w
 def test_a_setting_that_no_file_would_use_is_refused(load, write, name, source, data):
     with pytest.raises(InputError, match="Remove the s"):
         load({"path": write(name, "words"), **source}, **data)
+
+
+EACH_FORMAT = pytest.mark.parametrize(
+    ("name", "write_rows"), [("a.csv", table), ("a.parquet", parquet), ("a.jsonl", jsonl)]
+)
+
+
+@EACH_FORMAT
+def test_filled_cells_decide_a_rows_shape_but_a_prompt_never_becomes_text(
+    marked, write, name, write_rows
+):
+    blank = dict.fromkeys(["prompt", "instruction", "response", "text"])
+    rows = [
+        {"prompt": "q", "response": "a"},
+        {"text": "words"},
+        {"instruction": "i", "response": "b"},
+        {"prompt": "unanswered", "response": "", "text": "unanswered"},
+    ]
+    found = marked(write(name, write_rows([blank | row for row in rows])))
+    assert found == ["q[a$]", "### Instruction:\ni\n\n### Response:\n[b$]", "w[ords$]"]
+
+
+@EACH_FORMAT
+def test_a_prompt_and_completion_of_messages_are_a_chat(marked, write, name, write_rows):
+    row = {
+        "prompt": [{"role": "user", "content": "q"}],
+        "completion": [{"role": "assistant", "content": "a"}],
+    }
+    [found] = marked(write(name, write_rows([row])), model=CHATML)
+    assert found.endswith("q<|im_end|>\n<|im_start|>assistant\n[a<|im_end|>\n$]")
+
+
+def test_other_json_in_a_cell_is_text(marked, write):
+    row = {"prompt": "q", "completion": '[{"value": 3}]'}
+    assert marked(write("a.csv", table([row]))) == ['q[[{"value": 3}]$]']
+
+
+@EACH_FORMAT
+def test_a_part_of_the_prompt_that_is_passed_over_is_warned_of(load, write, name, write_rows):
+    rows = [{"System": system, "prompt": "q", "completion": "a"} for system in ("", "Be brief.")]
+    [warning] = load(write(name, write_rows(rows)))[0]["warnings"]
+    assert "'System' is not read" in warning and "first of" not in warning

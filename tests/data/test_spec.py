@@ -2,6 +2,8 @@ import pytest
 
 from skerry import JobSpec, SpecError
 from skerry.sdk.local import given_fields
+from skerry.spec.sources import SHAPES
+from skerry_worker.data import columns
 from tests.client.specs import tiny
 
 
@@ -34,3 +36,8 @@ def test_a_path_in_a_map_is_anchored_and_the_callers_spec_stays(tmp_path, monkey
     spec = given_as(tiny([{"path": "a.txt", "weight": 2}]))
     assert given_fields(spec)["data"]["train"] == [{"path": str(tmp_path / "a.txt"), "weight": 2}]
     assert spec == given_as(tiny([{"path": "a.txt", "weight": 2}]))
+
+
+def test_a_spec_can_name_every_column_that_is_read():
+    read = {frozenset(needed + optional) for needed, optional in columns.SHAPES.values()}
+    assert set(map(frozenset, SHAPES)) == read

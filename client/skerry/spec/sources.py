@@ -15,7 +15,7 @@ SHAPES = (
     ("prompt", "completion", "tools"),
     ("messages", "system", "tools"),
     ("instruction", "input", "output", "system", "history"),
-    ("input_ids", "labels", "attention_mask"),
+    ("input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"),
 )
 """The columns that go together."""
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")

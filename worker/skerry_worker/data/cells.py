@@ -36,7 +36,10 @@ class Cells:
         return value
 
     def note_kept(self, kind: str, what: str) -> None:
-        self._reading.note(kind, f"{what}, which is trained on as it stands.", self.line)
+        self.note(kind, f"{what}, which is trained on as it stands.")
+
+    def note(self, kind: str, message: str) -> None:
+        self._reading.note(kind, message, self.line)
 
 
 def is_missing(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
@@ -21,6 +22,8 @@ OTHER_NAMES = {
     "output": ("response",),
     "input": ("context",),
 }
+PART_OF_A_PROMPT = ("system", "system_prompt", "input", "context", "history")
+"""An answer may depend on these, so passing one over is worth a warning."""
 
 
 class RowError(Exception):
@@ -31,6 +34,16 @@ class Columns(NamedTuple):
     shape: str
     names: dict[str, str]
     """The row's own name for each column that it has."""
+
+    @property
+    def needed(self) -> list[str]:
+        return [self.names[column] for column in SHAPES[self.shape][0]]
+
+    def passed_over(self, names: Iterable[str]) -> list[str]:
+        """Those that look like part of the prompt, and are not read."""
+        if self.shape in ("text", "tokens"):
+            return []
+        return [n for n in names if fold(n) in PART_OF_A_PROMPT and n not in self.names.values()]
 
 
 def find_columns(names: Iterable[str], given: dict[str, str]) -> Columns | None:
@@ -56,6 +69,12 @@ def find_columns(names: Iterable[str], given: dict[str, str]) -> Columns | None:
                     raise RowError(f"{same[0]!r} and {same[1]!r} name one column. Rename either.")
             return Columns(shape, {column: same[0] for column, same in found.items() if same})
     return None
+
+
+def is_known(name: str) -> bool:
+    """Whether any shape would look at this column."""
+    own = [column for needed, optional in SHAPES.values() for column in (*needed, *optional)]
+    return fold(name) in chain(own, *OTHER_NAMES.values(), PART_OF_A_PROMPT)
 
 
 def fold(name: str) -> str:

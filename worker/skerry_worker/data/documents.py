@@ -2,12 +2,13 @@
 
 import reprlib
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
 from skerry_worker.data.cells import Cells, as_list, is_missing
 from skerry_worker.data.columns import MASKS, Columns, RowError, find_columns, unknown_columns
-from skerry_worker.data.messages import Message, is_answer, read_messages
+from skerry_worker.data.messages import Message, is_answer, maybe_messages, read_messages
 from skerry_worker.data.reading import Reading
 from skerry_worker.data.words import IGNORED_LABEL
 
@@ -49,32 +50,44 @@ class Rows:
     def __init__(self, reading: Reading) -> None:
         self._given = reading.source.columns
         self._cells = Cells(reading)
-        self._known: dict[tuple[str, ...], Columns] = {}
+        self._in_table = reading.source.format in ("csv", "tsv")
+        self._find = lru_cache(REMEMBERED_HEADERS)(self._find_anew)
 
     def document(self, row: Any, line: int) -> Document | None:
         """None for a row that holds nothing to learn. Raises `RowError`."""
         if not isinstance(row, dict):
             raise RowError(f'expected an object, such as {{"text": ...}}, got {reprlib.repr(row)}.')
-        shape, names = self._known.get(tuple(row)) or self._columns(row)
+        (shape, names), passed_over = self._columns(row)
         self._cells.line = line
+        for name in passed_over:
+            if row[name] and not is_missing(row[name]):
+                advice = "If the answer depends on it, make it part of the prompt."
+                self._cells.note("passed over", f"{name!r} is not read in such a row. {advice}")
+                break
         if shape == "text":
             text = self._cells.text(row[names["text"]], names["text"])
             return Text(text) if _says(text) else None
         values = {column: (row[name], name) for column, name in names.items()}
         document: Document | None = getattr(self, f"_{shape}")(values)
-        if document is None and shape != "tokens":
-            # A table of several shapes has every column in every row.
-            filled = {name: value for name, value in row.items() if not is_missing(value)}
-            if len(filled) < len(row) and (other := find_columns(filled, self._given)):
-                return self.document(filled, line) if other.shape != shape else None
         return document
 
-    def _columns(self, row: dict[str, Any]) -> Columns:
-        if (columns := find_columns(row, self._given)) is None:
+    def _columns(self, row: dict[str, Any]) -> tuple[Columns, list[str]]:
+        """A table of several shapes has every column in every row, so the filled ones decide.
+
+        A row that only lacks its answer keeps its shape, or a `text` that was made from its
+        prompt would be learned.
+        """
+        if (first := self._find(tuple(row))) is None:
             raise RowError(unknown_columns(list(row), self._given))
-        if len(self._known) < REMEMBERED_HEADERS:
-            self._known[tuple(row)] = columns
-        return columns
+        present = {name for name in first[0].needed if not is_missing(row[name])}
+        if len(present) == len(first[0].needed) or first[0].shape == "tokens":
+            return first
+        other = self._find(tuple(name for name, value in row.items() if not is_missing(value)))
+        return other if other and present <= set(other[0].names.values()) else first
+
+    def _find_anew(self, names: tuple[str, ...]) -> tuple[Columns, list[str]] | None:
+        columns = find_columns(names, self._given)
+        return (columns, columns.passed_over(names)) if columns else None
 
     def _text(self, values: Values, column: str) -> str:
         return self._cells.text(*values[column]) if column in values else ""
@@ -98,6 +111,8 @@ class Rows:
         return Chat(messages, tools or None)
 
     def _completion(self, values: Values) -> Document | None:
+        if self._in_table:
+            values = {key: (maybe_messages(*cell), cell[1]) for key, cell in values.items()}
         if not any(isinstance(values[column][0], list) for column in ("prompt", "completion")):
             prompt, completion = self._text(values, "prompt"), self._text(values, "completion")
             if not _says(completion):

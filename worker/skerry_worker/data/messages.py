@@ -1,6 +1,7 @@
 """A chat's messages as templates take them, from OpenAI's spelling or ShareGPT's."""
 
 import json
+import re
 import reprlib
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,7 @@ ROLES = {
     "human": "user",
 }
 KEYS = {"from": "role", "value": "content"}
+LISTED = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""", re.IGNORECASE)
 
 
 def read_messages(value: Any, name: str, cells: Cells) -> list[Message]:
@@ -26,6 +28,14 @@ def read_messages(value: Any, name: str, cells: Cells) -> list[Message]:
     ]
 
 
+def maybe_messages(cell: str, name: str) -> Any:
+    """A table's cell as the messages that it lists, or else as the text that it is."""
+    if not LISTED.match(cell):
+        return cell
+    listed = as_list(cell, name)
+    return listed if {"role", "content"} <= _keys(listed[0]).keys() else cell
+
+
 def is_answer(message: Message) -> bool:
     """Whether the loss counts it."""
     if message["role"] != "assistant" or message.get("weight") == 0:
@@ -33,9 +43,15 @@ def is_answer(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls"))
 
 
-def _message(given: Any, which: str, name: str, cells: Cells) -> Message:
+def _keys(given: Any) -> Message:
     pairs = given.items() if isinstance(given, dict) else ()
-    keys = {KEYS.get(key := str(spelt).strip().lower(), key): value for spelt, value in pairs}
+    return {KEYS.get(key := str(spelt).strip().lower(), key): value for spelt, value in pairs}
+
+
+def _message(given: Any, which: str, name: str, cells: Cells) -> Message:
+    keys = _keys(given)
+    if call := keys.pop("function_call", None):  # OpenAI's older spelling
+        keys["tool_calls"] = [{"type": "function", "function": call}]
     if "role" not in keys or not keys.keys() & {"content", "tool_calls"}:
         raise RowError(f"{which} must have a role and a content, got {reprlib.repr(given)}.")
     if (role := ROLES.get(str(keys["role"]).strip().lower())) is None:

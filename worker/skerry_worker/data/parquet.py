@@ -1,10 +1,10 @@
-"""Rows from Parquet. Only the columns that make documents are read."""
+"""Rows from Parquet. Only the columns that could make documents are read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from skerry_worker.data.columns import RowError, find_columns, unknown_columns
+from skerry_worker.data.columns import RowError, find_columns, is_known, unknown_columns
 from skerry_worker.data.compression import BLOCK_BYTES, check_expansion
 from skerry_worker.data.reading import Reading, Source
 from skerry_worker.data.remote import cause_of
@@ -23,10 +23,11 @@ def read_parquet(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
         if columns is None:
             raise source.error(unknown_columns(names, source.columns))
         start, stop, number = source.stretch or (0, table.num_row_groups, 1)
-        expanded = 0
+        # Rows of one table may differ in shape. What ids were made from is not worth reading.
+        others = filter(is_known, names) if columns.shape != "tokens" else ()
+        wanted, expanded = list(dict.fromkeys([*columns.names.values(), *others])), 0
         for group in range(start, stop):
             stored, rows = _group_size(table, group)
-            wanted = list(dict.fromkeys(columns.names.values()))
             for batch in table.iter_batches(BATCH_ROWS, [group], wanted, use_threads=False):
                 expanded += batch.nbytes
                 check_expansion(source, source.size, expanded)
