@@ -105,3 +105,38 @@ def test_a_chat_that_the_template_refuses_is_named_by_line(load, write):
     template = "{{ raise_exception('Roles must alternate') }}"
     with pytest.raises(InputError, match=r"line 1: .* template refuses .* Roles must alternate"):
         load(write("a.jsonl", [{"messages": TWO}]), model=templated(template))
+
+
+CALL = {"name": "add", "arguments": '{"a": 1}'}
+
+
+@pytest.mark.parametrize("call", [{"tool_calls": [{"function": CALL}]}, {"function_call": CALL}])
+def test_a_tool_call_is_learned_or_refused_but_never_an_empty_answer(marked, write, call):
+    source = write("a.jsonl", [{"messages": [*chat("q"), {"role": "assistant", **call}]}])
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments.a }}"
+    template = PLAIN.replace(";", calls + "{% endfor %};")
+    assert marked(source, model=templated(template)) == ["<user>q;<assistant>[add 1;$]"]
+    with pytest.raises(InputError, match=r"line 1: .* leaves out the tool calls of message 2"):
+        marked(source, model=templated("chatml"))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": TWO, "tools": [{"name": "add"}]}, "leaves out the row's tools"),
+        ({"messages": TWO, "system": "Be brief."}, "leaves out message 1, whose role is system"),
+        ({"prompt": "q", "completion": "a"}, "without the model's chat template"),
+        ({"prompt": "q<|endoftext|>", "completion": "a"}, None),
+        ({"messages": chat("<escaped>", "a")}, None),
+    ],
+)
+def test_what_does_not_go_through_the_template_is_warned_of(load, write, row, cause):
+    template = PLAIN.replace("messages", "messages if m.role != 'system'")
+    model = templated(template.replace("m.content", "m.content | e"))
+    warnings = load(write("a.jsonl", [row]), model=model, seq_len=64)[0]["warnings"]
+    assert [cause in warning for warning in warnings] == [True] * bool(cause)
+
+
+def test_a_template_that_is_not_jinja_is_refused_though_no_row_uses_it(load, write):
+    with pytest.raises(InputError, match=r"^model\.chat_template: line 1 is not Jinja"):
+        load(write("a.txt", "words"), model=templated("{% for m in messages %}"))

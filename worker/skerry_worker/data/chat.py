@@ -5,18 +5,25 @@ without each.
 """
 
 import re
+from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any
 
 from skerry_worker.data.cells import check_whole_characters
 from skerry_worker.data.columns import RowError
-from skerry_worker.data.documents import Chat
+from skerry_worker.data.documents import Chat, Completion
 from skerry_worker.data.messages import Message, is_answer
 
 Span = tuple[int, int]
+Warn = Callable[[str, str], None]
+"""Takes a kind of note, and its message."""
 
 STAND_IN = "\ue000answer\ue001"
 HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+UNTEMPLATED = (
+    "the prompt and its completion are joined as they stand, without the model's chat template. "
+    "To use it, name them as in data.columns: {instruction: prompt, output: completion}."
+)
 
 
 class Template:
@@ -27,7 +34,7 @@ class Template:
         choices = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
         self._closing = re.compile(rf"(\s*({choices}))?" if choices else "")
 
-    def write(self, chat: Chat) -> tuple[str, list[Span]]:
+    def write(self, chat: Chat, warn: Warn) -> tuple[str, list[Span]]:
         """Each span runs from what the model would write first to the token that ends its turn."""
         if not self._tokenizer.chat_template:
             if chat.needs_template:
@@ -38,9 +45,37 @@ class Template:
             return _with_headings(chat.messages)
         text = self._render(chat, chat.messages)
         check_whole_characters(text, "the chat")
+        self._check_nothing_is_lost(chat, text, warn)
         answers = [at for at, message in enumerate(chat.messages) if is_answer(message)]
         spans = [self._appended(chat, at, text) or self._replaced(chat, at, text) for at in answers]
         return text, spans
+
+    def join(self, parts: Completion, warn: Warn) -> tuple[str, list[Span]]:
+        """As they stand. A prompt with a special token has been through a template already."""
+        if self._tokenizer.chat_template and not any(t in parts.prompt for t in self._special):
+            warn("untemplated", UNTEMPLATED)
+        text = "".join(parts)
+        return text, [(len(parts.prompt), len(text))]
+
+    def _check_nothing_is_lost(self, chat: Chat, text: str, warn: Warn) -> None:
+        """A template passes over what it does not know, without a word."""
+        if chat.tools and text == self._render(chat._replace(tools=None), chat.messages):
+            warn("tools", "the model's chat template leaves out the row's tools.")
+        for at, message in enumerate(chat.messages):
+            if message.get("tool_calls") and is_answer(message):
+                bare = {key: value for key, value in message.items() if key != "tool_calls"}
+                if text == self._render_with(chat, at, bare):
+                    raise RowError(
+                        f"the model's chat template leaves out the tool calls of message {at + 1}. "
+                        "Write them in its content, or set a model.chat_template that has them."
+                    )
+            elif (
+                message["role"] != "assistant"
+                and message["content"].strip() not in text  # or it is only escaped
+                and text == self._render_with(chat, at, message | {"content": STAND_IN})
+            ):
+                which = f"message {at + 1}, whose role is {message['role']}"
+                warn("message", f"the model's chat template leaves out {which}.")
 
     def _appended(self, chat: Chat, at: int, text: str) -> Span | None:
         """What the answer adds to the prompt for it, if later turns leave both as they are."""
@@ -57,15 +92,17 @@ class Template:
 
     def _replaced(self, chat: Chat, at: int, text: str) -> Span:
         """What changes if the answer is another. Qwen3, for one, writes a last turn its own way."""
-        messages = list(chat.messages)
-        messages[at] = {"role": "assistant", "content": STAND_IN}
-        before, found, after = self._render(chat, messages).partition(STAND_IN)
+        other = self._render_with(chat, at, {"role": "assistant", "content": STAND_IN})
+        before, found, after = other.partition(STAND_IN)
         start = _shared(before, text)
         stop = len(text) - _shared(after[::-1], text[start:][::-1])
         if not found or stop == start:
             raise RowError(f"the model's chat template leaves out message {at + 1}, an answer.")
         closing = self._closing.match(text, stop)
         return start, closing.end() if closing else stop
+
+    def _render_with(self, chat: Chat, at: int, message: Message) -> str:
+        return self._render(chat, [*chat.messages[:at], message, *chat.messages[at + 1 :]])
 
     def _render(self, chat: Chat, messages: list[Message], **options: bool) -> str:
         try:

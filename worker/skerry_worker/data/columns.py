@@ -93,5 +93,6 @@ def unknown_columns(names: list[str], given: dict[str, str]) -> str:
         return 'this is one message. Write each chat as a row: {"messages": [...]}.'
     return (
         f"{found}, but none of: text; prompt and completion; messages; instruction and output; "
-        "input_ids. Say which is which, as in data.columns: {prompt: question, completion: answer}."
+        "input_ids. Say which is which, as in data.columns: {text: body}, or "
+        "{instruction: question, output: answer}."
     )

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Encoder:
         for reading in readings:
             for line, document in read_documents(reading):
                 try:
-                    for piece in self._pieces(reading.source, line, document):
+                    for piece in self._pieces(reading, line, document):
                         batch.append(piece)
                         # Even a short piece takes memory.
                         size += len(piece.tokens.ids if piece.tokens else piece.text) + 64
@@ -88,7 +89,8 @@ class Encoder:
         if batch:
             yield batch
 
-    def _pieces(self, source: Source, line: int | None, document: Document) -> Iterable[Piece]:
+    def _pieces(self, reading: Reading, line: int | None, document: Document) -> Iterable[Piece]:
+        source = reading.source
         if isinstance(document, Tokens):
             self._check_id(max(document.ids))
             return [Piece(source, line, "", tokens=document)]
@@ -99,11 +101,11 @@ class Encoder:
                 return [Piece(source, line, document.text)]
             cuts = enumerate(pieces.cut(chain([document.text], document.more), self._tokenize))
             return (Piece(source, line, text, n, at == 0, last) for at, (text, n, last) in cuts)
+        warn, templated = partial(reading.note, line=line), False
         if isinstance(document, Completion):
-            text, templated = "".join(document), False
-            answers = [(len(document.prompt), len(text))]
+            text, answers = self._template.join(document, warn)
         else:
-            text, answers = self._template.write(document)
+            text, answers = self._template.write(document, warn)
             templated = bool(self._tokenizer.chat_template)
         if len(text) > (most := pieces.MAX_UNBROKEN_CHARACTERS):
             raise RowError(f"the example is longer than {most:,} characters. Shorten it.")

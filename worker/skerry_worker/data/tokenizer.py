@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 import transformers
 
@@ -29,7 +30,19 @@ def load_tokenizer(
         if tokenizer is None:
             raise InputError("model.chat_template", "it needs a tokenizer. Set model.tokenizer.")
         tokenizer.chat_template = CHATML if template == "chatml" else template
+        _check_syntax(tokenizer)
     return tokenizer
+
+
+def _check_syntax(tokenizer: "transformers.PreTrainedTokenizerBase") -> None:
+    """Here, since the template is exported even if no row goes through it."""
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        problem = f"line {error.lineno} is not Jinja: {error.message}"
+        raise InputError("model.chat_template", problem) from None
+    except Exception:  # it may want another chat than this one
+        return
 
 
 def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokenizerBase | None":
