@@ -123,3 +123,18 @@ def test_a_fault_in_a_later_part_has_its_line_in_the_whole_file(load, write, mon
     monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
     with pytest.raises(InputError, match=r"a\.jsonl, line 81: this is not JSON"):
         load(write("a.jsonl", '{"text": "fine"}\r\n\n' * 40 + "{\n"))
+
+
+def test_new_rules_tokenize_again_and_leave_older_jobs_their_samples(
+    load, write, storage, monkeypatch
+):
+    old, samples = load(source := write("a.txt", "words"))
+    monkeypatch.setattr("skerry_worker.data.cache.RULES", 0)
+    assert load(source)[0]["sources"][0]["key"] != old["sources"][0]["key"]
+    assert (Samples(old, storage).train(0, 1) == samples.train(0, 1)).all()
+
+
+def test_a_file_that_is_said_to_be_utf8_is_still_split(load, write, storage, monkeypatch):
+    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
+    load({"path": write("a.jsonl", [{"text": "words"}] * 20), "encoding": "UTF8"})
+    assert len(list(Path(storage).glob("tokens/parts/*"))) > 1

@@ -87,3 +87,10 @@ def test_a_file_on_the_hub_is_read_by_name_or_by_glob(tokens):
     assert tokens({"path": f"{repository}/conf*.json"} | row) == [*b"llama", 256]
     with pytest.raises(InputError, match=r"found no file at hf://.*absent\.json"):
         tokens(f"{repository}/absent.json")
+
+
+def test_an_evaluation_file_inside_the_training_folder_is_warned_of(load, write, tmp_path):
+    write("rows/a.jsonl", [{"text": "a"}])
+    held = write("rows/dev.jsonl", [{"text": "b"}])
+    [warning] = load(str(tmp_path / "rows"), eval=held)[0]["warnings"]
+    assert "dev.jsonl is also among the files of data.train" in warning

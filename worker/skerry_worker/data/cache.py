@@ -16,13 +16,16 @@ from skerry_worker.data.words import WORD, Block, Run
 from skerry_worker.storage import exists, fetch, join, open_file, publish
 
 VERSION = 1
-"""Goes up with any change to the stored words, or to the samples that the same input gives."""
+"""Of the files' format. A resumed job needs its entries, so every version must stay readable."""
+RULES = 1
+"""Goes up when the same input gives other samples or warnings. It is only part of the keys, so new
+jobs tokenize again while old ones keep their samples."""
 NUMBER = np.dtype("<i8")
 
 
 def key_of(recipe: Any) -> str:
     """`recipe` is plain data that holds all that a file of the cache depends on."""
-    return hashlib.sha256(json.dumps([VERSION, recipe]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([VERSION, RULES, recipe]).encode()).hexdigest()
 
 
 class Part:

@@ -60,10 +60,14 @@ def _stretches(source: Source) -> list[tuple[Source, int]]:
     found: Iterable[Stretch] = []
     if source.size > PART_BYTES and source.format == "parquet":
         found = _of_row_groups(source)
-    elif source.size > PART_BYTES and source.format == "jsonl" and not source.encoding:
+    elif source.size > PART_BYTES and source.format == "jsonl" and _may_be_utf8(source):
         found = _of_lines(source)
     stretches = [(replace(source, stretch=stretch), size) for stretch, size in found]
     return stretches or [(source, source.size)]
+
+
+def _may_be_utf8(source: Source) -> bool:
+    return codecs.lookup(source.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
 
 
 def _of_row_groups(source: Source) -> Iterator[Stretch]:

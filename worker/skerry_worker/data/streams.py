@@ -55,6 +55,7 @@ def find_streams(data: dict[str, Any], storage: str, *, apart: bool = False) -> 
     streams = [Stream.of(group, storage, "data.train") for group in groups]
     if not isinstance(data["eval"], float | None):
         streams.append(Stream.of(entries_of(data, "eval"), storage, "data.eval"))
+        streams[-1].cautions += _trained_on(streams[:-1], streams[-1].sources)
     formats = {source.format for stream in streams for source in stream.sources}
     if data["columns"] and formats == {"text"}:
         raise InputError("data.columns", NO_COLUMNS)
@@ -63,6 +64,15 @@ def find_streams(data: dict[str, Any], storage: str, *, apart: bool = False) -> 
 
 def is_mixed(data: dict[str, Any]) -> bool:
     return any(entry["weight"] for entry in entries_of(data, "train"))
+
+
+def _trained_on(train: list[Stream], held: list[Source]) -> list[str]:
+    """As when a folder to train on holds the file to evaluate on."""
+    trained = {source.uri for stream in train for source in stream.sources}
+    both = [source.name for source in held if source.uri in trained]
+    if not both or trained == {source.uri for source in held}:  # no one does that by mistake
+        return []
+    return [f"data.eval: {both[0]} is also among the files of data.train, so it is not held out."]
 
 
 def _mixed_splits(sources: list[Source]) -> list[str]:
