@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import combinations
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import tokenizers
 import transformers
 
+from skerry_worker.data.alignment import Alignment
 from skerry_worker.data.encoding import Encoder
 from skerry_worker.data.reading import Reading
 from skerry_worker.data.tokenizer import load_tokenizer
@@ -100,3 +102,20 @@ def test_a_bad_tokenizer_folder_names_its_field(write, tmp_path, file, cause):
     write(f"folder/{file}", "{")
     with pytest.raises(InputError, match=f"^model.tokenizer: .*{cause}"):
         load_tokenizer({"name": None, "tokenizer": str(tmp_path / "folder")}, "")
+
+
+@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
+def test_a_span_gets_the_tokens_that_the_tokenizers_offsets_give(make):
+    tokenizer = make()
+    backend, alignment = tokenizer.backend_tokenizer, Alignment(tokenizer)
+    backend.no_truncation()
+    assert alignment.needs_offsets == (make is llama_style)
+    encode = backend.encode_batch if alignment.needs_offsets else backend.encode_batch_fast
+    for text in [f"the  café{tokenizer.eos_token}\n日本🙂 class", "a byte \x04 that SmolLM2 lacks"]:
+        [encoding] = encode([text], add_special_tokens=False)
+        offsets = backend.encode(text, add_special_tokens=False).offsets
+        spans = list(combinations(range(len(text) + 1), 2))
+        assert alignment.tokens_in(spans, text, encoding.ids, encoding) == [
+            (sum(end <= start for _, end in offsets), sum(at < stop for at, _ in offsets))
+            for start, stop in spans
+        ]

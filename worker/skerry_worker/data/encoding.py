@@ -1,7 +1,7 @@
 """Documents to words, in batches of a bounded size however long a document is."""
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skerry_worker.data import pieces
+from skerry_worker.data.alignment import Alignment
 from skerry_worker.data.chat import Span, Template
 from skerry_worker.data.columns import RowError
 from skerry_worker.data.documents import Completion, Document, Text, Tokens
@@ -57,6 +58,7 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.post_processor = None  # some move offsets past a token's space
+            self._alignment = Alignment(tokenizer)
 
     def encode(self, readings: Iterable[Reading]) -> Iterator[Block]:
         """The tokenizer's threads work on one batch while this one reads the next."""
@@ -160,7 +162,7 @@ class Encoder:
         if self._start and piece.first and not piece.templated:
             ids.fromlist([] if own[: len(self._start)] == self._start else self._start)
         if piece.answers:
-            spans = [self._tokens_in(span, piece.text, encoding) for span in piece.answers]
+            spans = self._tokens_in(piece.answers, piece.text, own, encoding)
             for start, stop in spans:
                 masked.append((at, len(ids) + start))
                 at = len(ids) + stop
@@ -172,15 +174,10 @@ class Encoder:
             ids.append(self._end)
         return EXAMPLE if piece.answers else TEXT
 
-    def _tokens_in(self, span: Span, text: str, encoding: Any) -> Span:
-        """Those that hold any of the span's characters."""
-        if not self._backend:
-            return len(self._tokenize(text[: span[0]])), len(self._tokenize(text[: span[1]]))
-        tokens, characters = range(len(encoding)), encoding.token_to_chars
-        return (
-            bisect_right(tokens, span[0], key=lambda token: characters(token)[1]),
-            bisect_left(tokens, span[1], key=lambda token: characters(token)[0]),
-        )
+    def _tokens_in(self, spans: list[Span], text: str, ids: list[int], encoding: Any) -> list[Span]:
+        if self._backend:
+            return self._alignment.tokens_in(spans, text, ids, encoding)
+        return [(len(self._tokenize(text[:a])), len(self._tokenize(text[:b]))) for a, b in spans]
 
     def _check_id(self, token: int) -> None:
         if token >= self._vocab_size:
@@ -202,7 +199,6 @@ class Encoder:
         texts = [piece.text for piece in batch if not piece.tokens]
         if not self._backend:
             return list(map(self._tokenize, texts))
-        # The fast call skips offsets, which cost as much as the tokens.
-        with_offsets = any(piece.answers for piece in batch)
+        with_offsets = any(piece.answers for piece in batch) and self._alignment.needs_offsets
         encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         return list(encode(texts, add_special_tokens=False))

@@ -81,12 +81,16 @@ def _choice(model: dict[str, Any]) -> tuple[str, str]:
     return "model.name", model["name"] or BYTES
 
 
-def _byte_tokenizer() -> "transformers.PreTrainedTokenizerBase":
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
-    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
+def byte_symbols() -> list[str]:
+    """ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up."""
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
-    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+def _byte_tokenizer() -> "transformers.PreTrainedTokenizerBase":
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
+    vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {END_OF_TEXT: 256}, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=False
