@@ -94,3 +94,8 @@ def test_an_evaluation_file_inside_the_training_folder_is_warned_of(load, write,
     held = write("rows/dev.jsonl", [{"text": "b"}])
     [warning] = load(str(tmp_path / "rows"), eval=held)[0]["warnings"]
     assert "dev.jsonl is also among the files of data.train" in warning
+
+
+def test_an_uploaded_folder_is_reported_by_its_files(load, upload):
+    dataset, _ = load(f"upload://{upload({'a.txt': b'one', 'b.txt': b'two'})}/")
+    assert dataset["sources"][0]["name"] == "a.txt and 1 more"

@@ -47,10 +47,10 @@ def entries_of(data: dict[str, Any], split: str) -> list[Entry]:
     ]
 
 
-def name_of(entries: list[Entry]) -> str:
-    """What a report calls them. An upload's hash tells its reader nothing."""
-    first = re.sub(rf"^{SCHEME}\w+/(?=.)", "", entries[0]["path"])
-    return f"{first} and {len(entries) - 1:,} more" if len(entries) > 1 else first
+def name_of(entries: list[Entry], files: list[str]) -> str:
+    """What a report calls them. An upload's hash tells its reader nothing, so its files do."""
+    names = files if entries[0]["path"].startswith(SCHEME) else [each["path"] for each in entries]
+    return f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else names[0]
 
 
 def find_sources(entries: list[Entry], storage: str, field: str) -> list[Source]:
@@ -68,10 +68,10 @@ def find_sources(entries: list[Entry], storage: str, field: str) -> list[Source]
             raise InputError(field, f"found no file at {path}.")
         kinds = [entry["format"] or _format_of(name) for name in names]
         if entry["columns"] and set(kinds) == {"text"}:
-            raise InputError(field, f"{name_of([entry])}: {NO_COLUMNS}")
+            raise InputError(field, f"{name_of([entry], names)}: {NO_COLUMNS}")
         if entry["encoding"] and set(kinds) == {"parquet"}:
             problem = "Parquet is always UTF-8. Remove the source's encoding."
-            raise InputError(field, f"{name_of([entry])}: {problem}")
+            raise InputError(field, f"{name_of([entry], names)}: {problem}")
         settings = {key: entry[key] for key in ("encoding", "normalize")}
         settings["columns"] = entry["columns"] or entry["usual_columns"]
         for name, kind in zip(names, kinds, strict=True):

@@ -28,7 +28,8 @@ class Stream:
     def of(cls, entries: list[Entry], storage: str, field: str) -> Self:
         sources = find_sources(entries, storage, field)
         cautions = _mixed_splits(sources) if len(entries) == 1 else []
-        return cls(field, name_of(entries), entries[0]["weight"] or 1.0, sources, cautions)
+        name = name_of(entries, [source.name for source in sources])
+        return cls(field, name, entries[0]["weight"] or 1.0, sources, cautions)
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
