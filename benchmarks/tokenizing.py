@@ -101,7 +101,7 @@ def timed(cluster, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000])
     parser.add_argument("--chat-megabytes", type=int, nargs="*", default=[50])
     arguments = parser.parse_args()
     cases = [(size, as_text) for size in arguments.megabytes]
