@@ -13,8 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from skerry_worker.comm.group import Group
-from skerry_worker.comm.lanes import Lane, Ticket
+from skerry_worker.comm.group import Group, Pending
+from skerry_worker.comm.lanes import Ending, Lane, Ticket
 from skerry_worker.ranges import between, share, shifted, width
 
 Sharding = Literal["block", "all", "none"]
@@ -66,7 +66,7 @@ class Replicas:
     ) -> Ticket | None:
         """Sum over all replicas into this rank's shard, or into its part of it with `all`."""
         ticket = self._in_block("reduce_scatter", grad, wire, after=None)
-        collective = "reduce_scatter" if sharding == "all" else "all_reduce"
+        collective = "reduce_scatter" if sharding == "all" else "start_all_reduce"
         return self._cross_block(collective, grad, cross_wire, after=ticket)
 
     def start_gather(
@@ -95,8 +95,19 @@ class Replicas:
         return after
 
 
-def _on_wire(collective: Callable[[Tensor], None], flat: Tensor, wire: torch.dtype) -> None:
+def _on_wire(
+    collective: Callable[[Tensor], Pending | None], flat: Tensor, wire: torch.dtype
+) -> Ending | None:
     sent = flat.to(wire)
-    collective(sent)
-    if sent is not flat:
-        flat.copy_(sent)
+    pending = collective(sent)
+
+    def end() -> None:
+        if pending:
+            pending.wait()
+        if sent is not flat:
+            flat.copy_(sent)
+
+    if pending:
+        return end
+    end()
+    return None
