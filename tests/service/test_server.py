@@ -96,8 +96,9 @@ def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs
 
     jobs.resume(job_id)
     jobs.training(job_id, step=stopped["step"] + 1)
-    named(server, "gcs_server").kill()
-    named(server, "raylet").kill()
+    for process in [named(server, "gcs_server"), named(server, "raylet")]:
+        with suppress(psutil.NoSuchProcess):  # the server may be quicker to end the second
+            process.kill()
     lost = jobs.until(job_id, lambda job: job["state"] == "recovering")
     assert "Ray" in lost["reason"]
     jobs.training(job_id, step=lost["step"] + 10)

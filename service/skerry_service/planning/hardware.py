@@ -15,6 +15,8 @@ OVERLAP = 0.6
 """The share of a pass that hides communication: buckets are ready only as it goes."""
 BUCKETS = 16
 """Buckets to aim for, so that little is left to reduce when the backward pass ends."""
+BUCKETS_ACROSS_BLOCKS = 32
+"""Smaller ones start the slow link sooner, and keep its connections level with each other."""
 BUCKET_LATENCIES = 20
 """A bucket takes at least so many of its link's latencies to send."""
 BUCKET_MIB = (1, 128)
@@ -56,11 +58,11 @@ DEFAULTS: dict[Device, Hardware] = {
         cross_block=1.25e8,
         cross_block_latency_s=5e-4,
         latency_s=3e-4,
-        efficiency=0.75,
+        efficiency=0.8,
         fp32_slowdown=1,
         overhead_tokens=32,
         microbatch_tokens=2048,
-        updates_per_s=2e8,
+        updates_per_s=4e8,
         loss_logits=2**24,
         runtime_bytes=400 * MIB,
     ),

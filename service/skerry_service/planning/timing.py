@@ -45,13 +45,13 @@ class Timing:
         if given != "auto":
             return given
         in_transit = hardware.latency_s * self._shard_link / max(self.layout.island_sizes)
+        buckets = constants.BUCKETS
         if "twin" in self.traffic.kinds:
+            buckets = constants.BUCKETS_ACROSS_BLOCKS
             in_transit = max(in_transit, hardware.cross_block_latency_s * hardware.cross_block)
-        size = max(
-            4 * self.pieces.largest / constants.BUCKETS, constants.BUCKET_LATENCIES * in_transit
-        )
+        size = max(4 * self.pieces.largest / buckets, constants.BUCKET_LATENCIES * in_transit)
         least, most = constants.BUCKET_MIB
-        return float(min(max(round(size / MIB), least), most))
+        return float(min(max(round(size / MIB, 1), least), most))
 
     @cached_property
     def _slowest_stage(self) -> tuple[float, float, float]:

@@ -11,7 +11,7 @@ Ending = Callable[[], None]
 Task = Callable[[], Ending | None]
 """One that only starts its messages returns what waits for them."""
 
-IN_FLIGHT = 3
+IN_FLIGHT = 2
 """Tasks that a thread lane has started and not ended. Each may hold a buffer."""
 
 

@@ -77,7 +77,9 @@ def _fused(
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         k, v = _for_each_query(k, q), _for_each_query(v, q)  # that kernel has no grouped queries
     length, grouped = q.shape[2], k.shape != q.shape
-    attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=grouped)
+    attend = partial(
+        scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=grouped
+    )
     if q.is_cuda or not 2 * QUERY_RUN <= length <= LONGEST_IN_RUNS:
         return attend(q, k, v, mask, is_causal=mask is None)
     causal = q.new_full((QUERY_RUN, length + QUERY_RUN), -torch.inf).triu_(length + 1)
@@ -85,7 +87,9 @@ def _fused(
     for start, run in zip(range(0, length, QUERY_RUN), q.split(QUERY_RUN, dim=2), strict=True):
         stop = start + run.shape[2]
         rows = causal[: stop - start, length - start :] if mask is None else mask[:, :, start:stop]
-        outputs.append(attend(run, k[:, :, :stop], v[:, :, :stop], rows[..., :stop]).transpose(1, 2))
+        outputs.append(
+            attend(run, k[:, :, :stop], v[:, :, :stop], rows[..., :stop]).transpose(1, 2)
+        )
     return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
