@@ -15,6 +15,7 @@ from tests.rigs.blocks import HOSTS
 SPREAD = {"placement": "spread"}
 DATA_PARALLEL = {
     "DDP": peers.ddp,
+    "DDP, tuned buckets": partial(peers.ddp, bucket_cap_mb=6),
     "HSDP": peers.hsdp,
     "FSDP2": peers.fsdp2,
     "DeepSpeed ZeRO-1": peers.deepspeed,
@@ -31,6 +32,7 @@ def four_ranks(rig, client, workload, rounds):
     entrants[HALVED] = partial(entrants[EXACT], distopt={"cross_block_dtype": "bf16"})
     records = race(entrants, rounds, rig.uplink_bytes, rivals=[DATA_PARALLEL, halved])
     compare(records, [EXACT, HALVED, AUTO], DATA_PARALLEL)
+    compare(records, [EXACT, HALVED, AUTO], ["DDP", "HSDP"])
     compare(records, [HALVED], halved)
     compare(records, [AUTO], [PIPELINE])
     return records
@@ -38,7 +40,7 @@ def four_ranks(rig, client, workload, rounds):
 
 def two_ranks(rig, client, workload, rounds):
     """Two ranks, with a core and a block each"""
-    usual = {name: DATA_PARALLEL[name] for name in ("DDP", "FSDP2", "DeepSpeed ZeRO-1")}
+    usual = {name: build for name, build in DATA_PARALLEL.items() if name not in ("DDP", "HSDP")}
     entrants = _entrants(rig, client, workload, ["a0", "b0"], usual | {PIPELINE: peers.pipeline})
     records = race(entrants, rounds, rig.uplink_bytes, rivals=[usual])
     compare(records, [EXACT, AUTO], usual)

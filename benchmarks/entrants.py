@@ -25,9 +25,12 @@ TIMEOUT_S = 600
 
 
 def served(client, workload, **sections):
-    job = client.submit(workload.spec(**sections), upload=False)
+    spec = workload.spec(checkpoint={"every": None}, **sections)  # no peer saves either
+    job = client.submit(spec, upload=False)
     yield from (event.model_dump() for event in job.events() if event.type == "step")
     assert job.wait().state == "succeeded", job.reason
+    if sections.get("parallel") == "auto":
+        print(f"  (auto chose {job.plan.parallel}, microbatch {job.plan.device_microbatch_size})")
     job.delete()
 
 
@@ -42,10 +45,10 @@ def bare(spec, plan, workload):
     yield from _ranks([partial(_runtime, job | {"rank": r["rank"]}) for r in plan["ranks"]])
 
 
-def peer(build, workload, places, device="cpu"):
+def peer(build, workload, places, device="cpu", tune_malloc=True):
     """`places` has an entry for each rank: None, or what moves it to a host of a rig."""
     store = workload.folder / uuid.uuid4().hex
-    train = partial(_peer, build, workload, device, store, len(places))
+    train = partial(_peer, build, workload, device, tune_malloc, store, len(places))
     return _ranks([partial(train, rank, enter) for rank, enter in enumerate(places)])
 
 
@@ -56,14 +59,15 @@ def _runtime(job, emit):
     emit({"optimizer_bytes": sum(s.exp_avg.nbytes + s.exp_avg_sq.nbytes for s in states)})
 
 
-def _peer(build, workload, device, store, ranks, rank, enter, emit):
+def _peer(build, workload, device, tune_malloc, store, ranks, rank, enter, emit):
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if enter else "lo"
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(ranks)}
     if enter:
         enter()
     logging.disable_progress_bar()
     torch.set_num_threads(1)
-    keep_freed_memory()  # as Skerry's workers do
+    if tune_malloc:
+        keep_freed_memory()  # as Skerry's workers do
     if on_gpu := device == "cuda":
         torch.cuda.set_device(rank)
     backend = "nccl" if on_gpu else "gloo"

@@ -1,10 +1,7 @@
 """Contests on this machine alone, through a service with its own Ray."""
 
-import time
 from dataclasses import replace
 from functools import partial
-
-import psutil
 
 from benchmarks import peers
 from benchmarks.entrants import bare, peer, served
@@ -16,18 +13,10 @@ SERVED, BARE = "Skerry", "Skerry's bare runtime"
 
 def data_parallel(client, workload, rounds):
     """Two data-parallel ranks in one block"""
-    sections = {"parallel": {"data": 2}}
-    spec = JobSpec.parse(workload.spec(**sections))
-    plan = client.plan(spec, upload=False).model_dump(mode="json")
-    records = race(
-        {
-            SERVED: partial(served, client, workload, **sections),
-            "DDP": partial(peer, peers.ddp, workload, [None] * 2),
-            BARE: partial(bare, spec.model_dump(mode="json"), plan, workload),
-            "FSDP2": partial(peer, peers.fsdp2, workload, [None] * 2),
-        },
-        rounds,
-    )
+    entrants = _served_and_bare(client, workload, parallel={"data": 2})
+    for name, build in ("DDP", peers.ddp), ("FSDP2", peers.fsdp2):
+        entrants[name] = partial(peer, build, workload, [None] * 2)
+    records = race(entrants, rounds)
     for rival in ("DDP", "FSDP2", BARE):
         compare(records, [SERVED], [rival])
     share = records[BARE]["optimizer_bytes"] / records["DDP"]["optimizer_bytes"]
@@ -49,41 +38,32 @@ def one_worker(client, workload, rounds):
     """SmolLM2-135M on one worker, a sequence of 1,024 tokens a step"""
     smol = replace(workload, folder=workload.folder / "smol", steps=3, batch=1, seq_len=1024)
     smol.write(pretrained="HuggingFaceTB/SmolLM2-135M")
-    plain = "Plain transformers loop"
+    plain, tuned = "Plain transformers loop", "The same with Skerry's malloc"
     entrants = {
         SERVED: partial(served, client, smol),
-        plain: partial(peer, peers.Step, smol, [None]),
+        plain: partial(peer, peers.Step, smol, [None], tune_malloc=False),
+        tuned: partial(peer, peers.Step, smol, [None]),
     }
-    compare(records := race(entrants, rounds), [SERVED], [plain])
-    ours, theirs = (records[name]["peak_memory_bytes"] / 1e9 for name in entrants)
-    print(f"  Peak memory is {ours:.2f} GB against {theirs:.2f} GB: {1 - ours / theirs:.0%} less.")
+    records = race(entrants, rounds)
+    for rival in (plain, tuned):
+        compare(records, [SERVED], [rival])
+        ours, theirs = (records[name]["peak_memory_bytes"] / 1e9 for name in (SERVED, rival))
+        print(f"  Peak memory: {ours:.2f} GB against {theirs:.2f}, {1 - ours / theirs:.0%} less.")
     return records
 
 
 def service_cost(client, workload, rounds):
-    """The CPU time that the service and its Ray take from two ranks
-
-    A difference of 1% in step times is lost in their noise, so this counts it directly.
-    """
-    idle = _cpu_shares(set())[0]
-    job = client.submit(replace(workload, steps=1000).spec(parallel={"data": 2}), upload=False)
-    next(event for event in job.events() if event.type == "step")
-    others, ranks = _cpu_shares({worker.pid for worker in job.refresh().workers})
-    job.cancel().wait()
-    print(f"  All but the ranks use {others:.1%} of a core, and {idle:.1%} with no job.")
-    print(f"  That is {others / ranks:.2%} of the ranks' time, {(others - idle) / ranks:.2%} net.")
-    return {}
+    """One rank, so that the service has a core of its own"""
+    short = replace(workload, steps=13, batch=2)
+    records = race(_served_and_bare(client, short), 2 * rounds)
+    print(f"  The service adds {records[SERVED]['step_s'] / records[BARE]['step_s'] - 1:.1%}.")
+    return records
 
 
-def _cpu_shares(rank_pids, seconds=20):
-    """The cores that this process's descendants keep busy: the others, and the ranks."""
-    processes = psutil.Process().children(recursive=True)
-
-    def used():
-        return {p.pid: sum(p.cpu_times()[:2]) for p in processes if p.is_running()}
-
-    before = used()
-    time.sleep(seconds)
-    shares = {pid: (total - before[pid]) / seconds for pid, total in used().items()}
-    ranks = sum(shares[pid] for pid in rank_pids)
-    return sum(shares.values()) - ranks, ranks
+def _served_and_bare(client, workload, **sections):
+    spec = JobSpec.parse(workload.spec(checkpoint={"every": None}, **sections))
+    plan = client.plan(spec, upload=False).model_dump(mode="json")
+    return {
+        SERVED: partial(served, client, workload, **sections),
+        BARE: partial(bare, spec.model_dump(mode="json"), plan, workload),
+    }

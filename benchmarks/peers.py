@@ -20,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.workload import CLIP, OPTIMIZER
 
 BLOCKS = 2
-PIPELINE_MICROBATCH = 2
 
 
 class Step:
@@ -89,7 +88,7 @@ def deepspeed(model, wire=torch.float32):
     return step
 
 
-def pipeline(model):
+def pipeline(model, microbatch=2):
     """Laid out by hand: a stage in each block under `torch.distributed.pipelining`, DDP inside."""
     shape, device = (BLOCKS, dist.get_world_size() // BLOCKS), model.device
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("stage", "copy"))
@@ -101,7 +100,7 @@ def pipeline(model):
 
     def step(batch):
         ids, losses = batch.chunk(copies.size())[copies.get_local_rank()], []
-        if (count := len(ids) // PIPELINE_MICROBATCH) not in schedules:
+        if (count := len(ids) // microbatch) not in schedules:
             schedules[count] = Schedule1F1B(stage, count, _next_token_loss)
         if index == 0:
             schedules[count].step(ids)
@@ -122,8 +121,16 @@ def pipeline(model):
 def dtensor(model):
     """PyTorch's tensor parallelism, with the vocabulary and the loss split as well."""
     columns, rows = tp.ColwiseParallel, tp.RowwiseParallel
+    whole = {"hidden_states": Replicate()}
     plan = {
         "model.embed_tokens": rows(input_layouts=Replicate()),
+        # Without these two, each projection would reduce its own input gradient.
+        "model.layers.*.self_attn": tp.PrepareModuleInput(
+            input_kwarg_layouts=whole, desired_input_kwarg_layouts=whole
+        ),
+        "model.layers.*.mlp": tp.PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Replicate()
+        ),
         "model.layers.*.self_attn.[qkv]_proj": columns(),
         "model.layers.*.self_attn.o_proj": rows(),
         "model.layers.*.mlp.[gu]*_proj": columns(),

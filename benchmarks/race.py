@@ -5,7 +5,7 @@ from statistics import median
 
 WARM_UP_STEPS = 1
 """Left out of every figure."""
-OUT_OF_REACH = 1.25
+OUT_OF_REACH = 1.15
 EXACT, ROUNDED = 1e-4, 5e-3
 """How far the losses may differ, without and with bf16."""
 
@@ -25,7 +25,9 @@ class Record:
 
     def __str__(self):
         times = ", ".join(f"{seconds:.3f}" for seconds in self.rounds["step_s"])
-        across = f"{self['uplink_bytes'] / 1e6:6.1f} MB across" * ("uplink_bytes" in self.rounds)
+        across = ""
+        if "uplink_bytes" in self.rounds:
+            across = f"{self['uplink_bytes'] / 1e6:6.1f} MB across"
         return f"{self['step_s']:7.3f} s a step {across}  ({times})"
 
 

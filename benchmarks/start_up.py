@@ -22,6 +22,9 @@ STEPS = 2
 
 
 def skerry(client, workload):
+    with workload.rows.open("r+") as rows:  # other data each time, so that no token cache helps
+        lines = rows.readlines()
+        rows.writelines(lines[: workload.batch])
     spec = replace(workload, steps=STEPS).spec(
         parallel={"data": 2}, network={"placement": "spread"}
     )

@@ -113,6 +113,7 @@ class Agents:
                 name=name,
                 get_if_exists=True,
                 lifetime="detached",
+                enable_task_events=False,
                 num_cpus=0,
                 max_restarts=-1,  # supervisors keep its handle
                 max_task_retries=-1,

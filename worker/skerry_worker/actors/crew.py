@@ -50,6 +50,7 @@ class Crew:
                 self.actors[rank] = self._class.options(
                     name=f"{title} rank {rank} since attempt {attempt}",
                     lifetime="detached",  # to rescue its state if the supervisor dies
+                    enable_task_events=False,
                     num_cpus=int(not cuda),
                     num_gpus=int(cuda),
                     max_concurrency=4,  # a poll and an abort both wait

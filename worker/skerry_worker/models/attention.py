@@ -11,13 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from skerry_worker.comm.group import Group
+from skerry_worker.models import causal_runs
 from skerry_worker.mp.sequence import over_whole_samples
 
 IMPLEMENTATION = "skerry"
 # From this mean length, a kernel for each document beats one kernel with a mask.
 LONG_DOCUMENT = 128
-# The CPU kernel skips later keys only 512 at a time. Up to this length, runs of queries do better.
-QUERY_RUN, LONGEST_IN_RUNS = 64, 2048
 
 
 class Attend:
@@ -76,21 +75,11 @@ def _fused(
 ) -> Tensor:
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         k, v = _for_each_query(k, q), _for_each_query(v, q)  # that kernel has no grouped queries
-    length, grouped = q.shape[2], k.shape != q.shape
-    attend = partial(
-        scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=grouped
+    if not dropout and causal_runs.suits(q):
+        return causal_runs.CausalRuns.apply(q, k, v, mask, scale)
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=k.shape != q.shape
     )
-    if q.is_cuda or not 2 * QUERY_RUN <= length <= LONGEST_IN_RUNS:
-        return attend(q, k, v, mask, is_causal=mask is None)
-    causal = q.new_full((QUERY_RUN, length + QUERY_RUN), -torch.inf).triu_(length + 1)
-    outputs = []
-    for start, run in zip(range(0, length, QUERY_RUN), q.split(QUERY_RUN, dim=2), strict=True):
-        stop = start + run.shape[2]
-        rows = causal[: stop - start, length - start :] if mask is None else mask[:, :, start:stop]
-        outputs.append(
-            attend(run, k[:, :, :stop], v[:, :, :stop], rows[..., :stop]).transpose(1, 2)
-        )
-    return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
 def _capped(
