@@ -6,22 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.workload import LLAMA_12M, Workload
+from benchmarks.workload import LLAMA_500K, small_workload
 from skerry import Client
 from tests.rigs.blocks import two_blocks
 from tests.service.process import ServerProcess
-
-LLAMA_500K = LLAMA_12M | {
-    "vocab_size": 512,
-    "hidden_size": 128,
-    "intermediate_size": 384,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-}
-
-
-def small_workload(folder, steps=10**7):
-    return Workload(folder, steps, batch=8, seq_len=128)
 
 
 @contextmanager

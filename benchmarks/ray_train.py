@@ -29,8 +29,8 @@ def work(config):
     # Here, so that the driver and the controller don't pay for importing transformers.
     from transformers import AutoModelForCausalLM
 
-    from benchmarks.outages import small_workload
     from benchmarks.peers import ddp
+    from benchmarks.workload import small_workload
 
     torch.set_num_threads(1)
     workload = small_workload(Path(config["folder"]), config["steps"])

@@ -24,6 +24,13 @@ LLAMA_4M = LLAMA_12M | {
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
 }
+LLAMA_500K = LLAMA_12M | {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 OPTIMIZER = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 CLIP = 1.0
 
@@ -74,3 +81,7 @@ class Workload:
         for name, section in sections.items():
             spec[name] = spec[name] | section if name in spec else section
         return spec
+
+
+def small_workload(folder, steps=10**7):
+    return Workload(folder, steps, batch=8, seq_len=128)

@@ -24,7 +24,7 @@ def client(service):
 def trained(client, corpus):
     """A job that has succeeded, on two workers."""
     spec = tiny(corpus, name="[bold]tide[/red] :ship:", parallel={"data": 2})
-    spec["data"]["eval"] = corpus
+    spec["data"]["eval"], spec["train"]["profile"] = corpus, 2
     job = client.submit(spec).wait(timeout=240)
     assert job.state == "succeeded", job.reason
     return job

@@ -106,8 +106,13 @@ def test_a_name_is_never_taken_for_markup(skerry, trained):
 
 def test_download_and_logs_work_after_the_job(skerry, trained):
     assert Path(skerry("download", trained.id).out.strip(), "config.json").is_file()
+    Path("model").mkdir()
+    Path("model", "model-00009-of-00009.safetensors").touch()  # an earlier model's
     files = json.loads(skerry("download", trained.id, "--output", "model", "--json").out)
-    assert {file["path"] for file in files} == {file.name for file in Path("model").iterdir()}
+    there = {str(file.relative_to("model")) for file in Path("model").rglob("*.*")}
+    assert {file["path"] for file in files} == there
+    trace = Path(skerry("download", trained.id, "traces", "--traces").out.strip())
+    assert [*Path("traces").rglob("*.*")] == [trace] == [Path("traces/profile/step-2.json.gz")]
     lines = skerry("logs", trained.id, "--rank", "1").out.splitlines()
     assert lines == [f"[rank 1] {line.text}" for line in trained.logs(rank=1)] != []
 

@@ -56,4 +56,4 @@ def test_a_broken_download_leaves_the_earlier_file_and_no_part(trained, proxied,
     with pytest.raises(UnreachableError):
         proxied.job(trained.id).download(tmp_path)
     assert weights.read_text() == "an earlier model"
-    assert {file.name for file in tmp_path.iterdir()} <= names
+    assert {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.*")} <= names

@@ -19,7 +19,7 @@ def test_a_finished_job_gives_its_events_metrics_and_model(client, trained, tmp_
     assert (job.step, job.plan.parallel.data) == (4, 2)
 
     folder = job.download(tmp_path / "new" / "model")
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*.*")}
     assert sizes == {artifact.path: artifact.size for artifact in job.artifacts()}
     assert json.loads((folder / "config.json").read_text())["hidden_size"] == 32
 

@@ -102,6 +102,7 @@ def test_rotary_tables_that_depend_on_length_do_not_depend_on_the_layout(lab):
     lab.assert_reference(run)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model(lab):
     run = lab.train(parallel={"tensor": 2}, train={"compile": True}, body=_counting_graphs)
     lab.assert_reference(run)

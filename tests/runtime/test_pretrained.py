@@ -10,7 +10,11 @@ NO_DROPOUT = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
 @pytest.mark.parametrize(
     ("model", "parallel"),
     [
-        ({"name": "HuggingFaceTB/SmolLM2-135M"}, {"tensor": 2, "pipeline": 2}),
+        pytest.param(
+            {"name": "HuggingFaceTB/SmolLM2-135M"},
+            {"tensor": 2, "pipeline": 2},
+            marks=pytest.mark.exhaustive,
+        ),
         ({"name": "distilbert/distilgpt2", "config": NO_DROPOUT}, {"tensor": 2}),
     ],
     ids=["SmolLM2-135M", "distilgpt2"],

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from skerry_worker.data.samples import Samples
 from skerry_worker.models.blueprint import Blueprint
@@ -38,7 +39,7 @@ def initial_model(spec: dict[str, Any], storage: str) -> Any:
 
 
 def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Reference:
-    """Without dropout, in fp32."""
+    """Without dropout, in fp32 but for two long sums."""
     model, samples = initial_model(spec, storage).eval(), Samples(dataset, storage)
     adam, size, steps = spec["optimizer"], spec["train"]["global_batch_size"], dataset["steps"]
     groups: list[dict[str, Any]] = [
@@ -73,7 +74,8 @@ def mean_loss(model: Any, samples: np.ndarray) -> float:
     targets, total = max(1, int((labels >= 0).sum())), 0.0
     for start, stop in pairwise([*(positions == 0).nonzero().flatten().tolist(), len(ids)]):
         logits: Tensor = model(input_ids=ids[None, start:stop], use_cache=False).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits, labels[start:stop], reduction="sum")
+        # In fp64: over GPT-2's vocabulary, an fp32 softmax is soon off by more than the tolerance.
+        loss = cross_entropy(logits.double(), labels[start:stop], reduction="sum")
         if loss.requires_grad:
             (loss / targets).backward()
         total += loss.item()

@@ -1,5 +1,6 @@
 """Commands that submit a job, or look at and act on one."""
 
+import json
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,7 @@ from skerry.cli.terminal import (
 from skerry.faults import SkerryError
 from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
+from skerry.sdk.errors import JobError
 from skerry.spec import JobSpec
 
 
@@ -137,12 +139,19 @@ def download(
     job_id: JobId,
     folder: Annotated[Path | None, Argument(metavar="DIR", help="The same as --output.")] = None,
     output: Output = None,
+    traces: Annotated[bool, Option("--traces", help="Only the traces, of any job.")] = False,
     as_json: Json = False,
 ) -> None:
     """Download a job's model as a Hugging Face folder."""
     job = _served(job_id)
+    target = output or folder or default_output(job)
+    if traces:
+        if not (files := [str(file) for file in job.download_traces(target)]):
+            raise JobError(f"Job {job.id} has no trace. train.profile names the steps to trace.")
+        print(json.dumps(files) if as_json else "\n".join(files))
+        return
     with waiting("Downloading"):
-        saved = job.download(output or folder or default_output(job))
+        saved = job.download(target)
     if as_json:
         print_json(job.artifacts())
     else:

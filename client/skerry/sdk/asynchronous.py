@@ -17,7 +17,7 @@ from skerry.job import Artifact, JobInfo, JobState, LogLine, Page
 from skerry.plan import Plan
 from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.connection import Connection, Model
-from skerry.sdk.downloads import download
+from skerry.sdk.downloads import download, remove_earlier_weights
 from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
 from skerry.sdk.io import AsyncIo, Io
 from skerry.sdk.local import SpecLike, absent_paths, given_fields
@@ -86,9 +86,16 @@ class AsyncJob(JobInfo):
             raise JobError(f"There is no model to download: {self._standing()}")
         if not (artifacts := await self.artifacts()):
             raise JobError(f"The model of job {self.id} is gone from the service's storage.")
-        path = f"{_job_path(self.id)}/artifacts"
-        await download(self._connection, path, artifacts, Path(folder).expanduser())
-        return Path(folder).expanduser()
+        path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
+        await download(self._connection, path, artifacts, folder)
+        remove_earlier_weights(artifacts, folder)
+        return folder
+
+    async def download_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
+        traces = [each for each in await self.artifacts() if each.path.startswith("profile/")]
+        path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
+        await download(self._connection, path, traces, folder)
+        return [folder / trace.path for trace in traces]
 
     async def cancel(self) -> Self:
         return await self._update("POST", "/cancel")

@@ -49,13 +49,17 @@ class Job(JobInfo):
         return finish(self._job.logs(rank))
 
     def artifacts(self) -> list[Artifact]:
-        """The files of the exported model."""
+        """The traces, and the files of the exported model."""
         return finish(self._job.artifacts())
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
         """Put the exported model in `folder`. Raises `JobError` unless the job succeeded."""
         self._run(self._job.download(folder))
         return Path(folder).expanduser()
+
+    def download_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Put the traces of `train.profile` so far in `folder`, whatever the job's state."""
+        return finish(self._job.download_traces(folder))
 
     def cancel(self) -> Self:
         return self._run(self._job.cancel())

@@ -1,5 +1,6 @@
 """Fetching an exported model, so that no file is ever there in part."""
 
+import re
 import secrets
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from skerry.job import Artifact
 from skerry.sdk.connection import Connection
 from skerry.sdk.errors import UnreachableError
 
-WHOLE_WEIGHTS = "model.safetensors"
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 
 
 async def download(
@@ -21,10 +22,14 @@ async def download(
         if name.anchor or ".." in name.parts:
             raise SkerryError(f"The service lists {artifact.path!r}, which is outside the model.")
         await connection.retry(partial(_download_file, connection, path, artifact, folder / name))
-    names = {artifact.path for artifact in artifacts}
-    if f"{WHOLE_WEIGHTS}.index.json" in names and WHOLE_WEIGHTS not in names:
-        # transformers would load an earlier model's single file rather than these shards.
-        (folder / WHOLE_WEIGHTS).unlink(missing_ok=True)
+
+
+def remove_earlier_weights(artifacts: list[Artifact], folder: Path) -> None:
+    """transformers could load them in place of the new ones."""
+    kept = {artifact.path for artifact in artifacts}
+    for file in folder.iterdir():
+        if WEIGHTS.fullmatch(file.name) and file.name not in kept:
+            file.unlink()
 
 
 async def _download_file(

@@ -85,13 +85,13 @@ def _advice(search: Search, workers: int) -> Iterator[str]:
         work, settings = _changed(search.work, saving)
         if settings and Search(work, search.fixed, search.blocks).ranked(workers):
             yield f"It fits with {settings}."
-    yield from _other_layouts(search.work, search.blocks, "")
+    yield from _other_layouts(search.work, search.blocks, enlarged=False)
     if (size := sum(free_devices(search.blocks))) < LARGEST_ADVISED:
         larger = _enlarged(search.blocks, math.ceil(LARGEST_ADVISED / size))
-        yield from _other_layouts(search.work, larger, ", with more nodes like these")
+        yield from _other_layouts(search.work, larger, enlarged=True)
 
 
-def _other_layouts(work: Workload, blocks: Blocks, where: str) -> Iterator[str]:
+def _other_layouts(work: Workload, blocks: Blocks, enlarged: bool) -> Iterator[str]:
     fixed = {} if work.shape.splittable else dict.fromkeys(SPLITS, 1)
 
     def smallest(saving: dict[str, Any]) -> list[Candidate]:
@@ -105,6 +105,8 @@ def _other_layouts(work: Workload, blocks: Blocks, where: str) -> Iterator[str]:
             if work.spec.resources.workers:
                 saving = saving | {"resources.workers": degrees.workers}
             settings = ", ".join(filter(None, [_yaml(degrees), _changed(work, saving)[1]]))
+            nodes = len(found[0].layout.seating.runs)
+            where = f", with {nodes} nodes like these" if enlarged else ""
             yield f"It fits on {_devices(degrees.workers, work.device)}{where}, as {settings}."
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -17,6 +18,8 @@ from skerry_worker.mp.sequence import over_whole_samples
 IMPLEMENTATION = "skerry"
 # From this mean length, a kernel for each document beats one kernel with a mask.
 LONG_DOCUMENT = 128
+# Not cuDNN's kernel, which is planned anew for each length.
+FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attend:
@@ -50,10 +53,11 @@ class Attend:
             return _fused(q, k, v, self._mask(window, q), **options)
         # Each as [1, heads, the tokens of all samples, head size], cut at the documents' ends.
         cut = (x.transpose(1, 2).flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v))
-        outputs = [
-            _fused(a.transpose(1, 2), b.transpose(1, 2), c.transpose(1, 2), None, **options)
-            for a, b, c in zip(*cut, strict=True)
-        ]
+        with sdpa_kernel(FOR_ANY_LENGTH):
+            outputs = [
+                _fused(a.transpose(1, 2), b.transpose(1, 2), c.transpose(1, 2), None, **options)
+                for a, b, c in zip(*cut, strict=True)
+            ]
         joined = torch.cat([output[0].transpose(0, 1) for output in outputs])
         return joined.unflatten(0, (len(q), -1)).transpose(1, 2)
 

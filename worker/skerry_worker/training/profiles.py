@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,11 +31,13 @@ class Profiles:
         chosen = job["spec"]["train"].get("profile") or []
         self.steps = set(chosen if isinstance(chosen, list) else [chosen])
         self._recording: profile | None = None
+        self._began_ns = 0
         if late := sorted(step for step in self.steps if step > job["dataset"]["steps"]):
             warn(f"train.profile: the job ends before step {late[0]}, which so gets no trace.")
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        self._began_ns = time.time_ns() - 10**9  # a second early, for clocks that differ
         if self.mesh.rank not in traced_ranks(self.mesh.world.size):
             self.mesh.barrier()
             yield
@@ -50,7 +53,8 @@ class Profiles:
 
     def publish(self, step: int) -> None:
         recording, self._recording = self._recording, None
-        mine = _events(recording, self.mesh.place) if recording else []
+        origin_ns = self.mesh.world.from_first(lambda: self._began_ns)
+        mine = _events(recording, self.mesh.place, origin_ns) if recording else []
         everyones: Any = [None] * self.mesh.world.size if self.mesh.rank == 0 else None
         with self.mesh.world.blocking("gather"):
             dist.gather_object(mine, everyones, 0)
@@ -72,12 +76,12 @@ def traced_ranks(ranks: int) -> set[int]:
     return {number * (ranks - 1) // (MOST_RANKS - 1) for number in range(MOST_RANKS)}
 
 
-def _events(recording: profile, place: dict[str, Any]) -> list[Event]:
-    """With ids that no other rank uses, and times by the wall clock."""
+def _events(recording: profile, place: dict[str, Any], origin_ns: int) -> list[Event]:
+    """With ids that no other rank uses, and times from one origin on the wall clock."""
     with tempfile.TemporaryDirectory() as folder:
         recording.export_chrome_trace(str(file := Path(folder, "trace.json")))
         trace = json.loads(file.read_bytes())
-    rank, origin_us = place["rank"], trace.get("baseTimeNanoseconds", 0) / 1000
+    rank, origin_us = place["rank"], (trace["baseTimeNanoseconds"] - origin_ns) / 1000
     events, tracks = [], {}
     for event in trace["traceEvents"]:
         if isinstance(event.get("pid"), int) and not event["name"].startswith("process_"):
