@@ -178,3 +178,10 @@ def test_layers_that_are_dropped_at_random_are_not_taken_for_unused(lab):
     }
     run = lab.train(_held, model={"config": config})
     assert run.results[0] == tasks.probe(run.job, print)["parameters"]
+
+
+def test_a_model_trained_with_another_tokenizer_stops_at_that_ones_end(lab, tmp_path):
+    config = AutoConfig.for_model(**tiny("llama", vocab_size=257, eos_token_id=2))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    run = lab.train(model={"name": str(tmp_path), "tokenizer": "bytes"}, train={"steps": 2})
+    assert run.model().generation_config.eos_token_id == [256, 2]

@@ -57,6 +57,7 @@ class Jobs:
             options = actor_class("Supervisor").options(
                 name=f"{title} supervisor",
                 lifetime="detached",
+                enable_task_events=False,  # Ray would record every poll
                 num_cpus=0,
                 label_selector=gcs.own_node(),
             )
@@ -146,7 +147,6 @@ class Jobs:
             [{resource: 1} for _ in places],
             name=title,
             lifetime="detached",
-            enable_task_events=False,  # Ray would record every poll
             bundle_label_selector=[{gcs.NODE_ID_LABEL: node_id} for node_id in places],
         )
         if not group.wait(RESERVE_S):

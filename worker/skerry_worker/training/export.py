@@ -1,6 +1,7 @@
 """The trained model, as a folder that transformers loads."""
 
 import copy
+import json
 import shutil
 import tempfile
 from contextlib import AbstractContextManager
@@ -42,3 +43,22 @@ def _describe(trainer: Trainer, blueprint: Blueprint, folder: Path) -> None:
         shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
     if tokenizer := load_tokenizer(blueprint.spec, blueprint.storage):
         tokenizer.save_pretrained(folder)
+        if tokenizer.eos_token_id is not None:
+            _stop_at(tokenizer.eos_token_id, config, folder)
+
+
+def _stop_at(end: int, config: Any, folder: Path) -> None:
+    """The model has learned to end with its tokenizer's token, which may be another model's."""
+    file, names = (
+        folder / "generation_config.json",
+        ("bos_token_id", "eos_token_id", "pad_token_id"),
+    )
+    if file.exists():
+        settings = json.loads(file.read_text())
+    else:
+        settings = {name: getattr(config.get_text_config(), name, None) for name in names}
+    ends = settings.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if end not in ends:
+        settings["eos_token_id"] = [end, *ends]
+        file.write_text(json.dumps(settings, indent=2))
