@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-all test-gpu check-nccl bench bench-gpu
+.PHONY: install demo lint test test-service test-others test-all test-gpu check-nccl bench bench-gpu
 
 install: .venv/installed
 
@@ -21,8 +21,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest
+# Two halves at once, since the service's tests mostly wait and the others mostly compute.
+SERVICE_TESTS := tests/cluster tests/faults tests/service
+test: install
+	$(MAKE) -j3 --output-sync=line lint test-service test-others
+
+test-service: install
+	$(BIN)/pytest $(SERVICE_TESTS)
+
+test-others: install
+	$(BIN)/pytest $(addprefix --ignore=,$(SERVICE_TESTS))
 
 test-all: lint
 	$(BIN)/pytest -m 'not gpu'

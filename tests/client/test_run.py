@@ -83,6 +83,7 @@ def test_ctrl_c_pauses_a_run_and_the_command_that_it_prints_finishes_it(start, t
     assert survivors(tmp_path) == [] and not any((tmp_path / "home").iterdir())
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_fails_before_its_first_step_leaves_nothing(start, tmp_path):
     (tmp_path / "rows.jsonl").write_text("not JSON\n")
     run = start("run", "specs/job.json", "--set", "data.train=rows.jsonl")

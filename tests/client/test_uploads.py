@@ -61,7 +61,7 @@ def test_a_local_model_trains_on_and_a_plan_sends_no_weights(
     assert job.state == "succeeded", job.reason
     folder = job.spec["model"]["name"].split("/")[2]
     sent = json.loads(proxy.seen("PUT", folder)[0].body)
-    assert set(sent) == {artifact.path for artifact in trained.artifacts()}
+    assert set(sent) == {each.path for each in trained.artifacts() if "profile" not in each.path}
 
 
 def test_a_mistyped_path_is_told_as_missing_here(client, shelf):

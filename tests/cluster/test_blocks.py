@@ -211,6 +211,7 @@ print(store.internal_kv_get(b"autoscaler_resource_request", None).decode())
     return sum(map(Counter, bundles), Counter())
 
 
+@pytest.mark.exhaustive
 def test_the_real_runtime_trains_across_the_blocks(rig, cluster, private, storage):
     corpus = Path(storage, "corpus.txt")
     corpus.write_text("The tide goes out, and the skerries show. " * 50)
@@ -239,6 +240,7 @@ def test_the_real_runtime_trains_across_the_blocks(rig, cluster, private, storag
     assert Path(storage, "jobs/real/model/config.json").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_node_that_joins_later_is_welcomed_and_examined(rig, cluster, tmp_path):
     (tmp_path / "torch-1.0.dist-info").mkdir()
     (tmp_path / "torch-1.0.dist-info/METADATA").write_text("Name: torch\nVersion: 1.0\n")

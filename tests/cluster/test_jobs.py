@@ -253,6 +253,7 @@ def test_the_dashboard_wants_the_token(cluster, dashboard):
     assert page.status_code == 401
 
 
+@pytest.mark.exhaustive
 def test_a_dead_head_is_started_again(cluster, home, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ROOT)
     job = launch(cluster, cluster.info().nodes, {"others": "obey"})

@@ -82,6 +82,7 @@ def test_it_listens_on_loopback_and_contacts_nothing_outside(orphan):
     assert unroutable_attempts(head.pid) == 0
 
 
+@pytest.mark.exhaustive
 def test_a_second_server_runs_its_own_ray_beside_it(orphan, tmp_path):
     other = Cluster.start(tmp_path, 1, str(tmp_path), tied=True, tasks=TASKS)
     try:

@@ -124,6 +124,7 @@ def test_a_job_keeps_its_curve_through_a_killed_server(lab, undisturbed):
     assert (run.job.attempt, run.steps_redone()) == (1, 0)
 
 
+@pytest.mark.exhaustive
 def test_a_recovering_job_waits_for_an_interface_to_come_back(lab, undisturbed):
     def flap(run, process):
         lab.rig.run("ip", "link", "set", "ib0", "down", host="a1")

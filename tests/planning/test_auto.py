@@ -117,7 +117,7 @@ def test_buckets_are_many_unless_the_link_is_far():
     spec, nodes = job({"data": 2}), cluster([1], [1])
     near = plan(spec, SMOL, nodes, Speeds(cross_block_latency_s=1e-4))
     far = plan(spec, SMOL, nodes, Speeds(cross_block_latency_s=0.05))
-    assert 4 * SMOL.parameters / (near.bucket_cap_mb * 2**20) == pytest.approx(16, abs=1)
+    assert 4 * SMOL.parameters / (near.bucket_cap_mb * 2**20) == pytest.approx(32, abs=1)
     assert far.bucket_cap_mb > 2 * near.bucket_cap_mb
     assert plan(job(distopt={"bucket_cap_mb": 0.01}), SMOL, nodes).bucket_cap_mb == 0.01
 

@@ -136,6 +136,7 @@ def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
         assert jobs.cancel(job_id)["state"] == "cancelled" and jobs.free_slots() == 4
 
 
+@pytest.mark.exhaustive
 def test_an_embedded_server_answers_and_leaves_no_process_or_torch(tmp_path):
     script = """
 import sys, httpx, psutil
