@@ -23,14 +23,18 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("blocks", [[4], [2, 2]], ids=["one block", "two blocks"])
+@pytest.mark.parametrize(
+    "blocks",
+    [pytest.param([4], marks=pytest.mark.exhaustive), [2, 2]],
+    ids=["one block", "two blocks"],
+)
 def test_data_and_tensor_with_each_switch(lab, blocks, switch):
     run = lab.train(blocks=blocks, parallel={"data": 2, "tensor": 2}, **SWITCHES[switch])
     lab.assert_reference(run)
     assert (run.curve("cross_block_bytes")[-1] > 0) == (len(blocks) == 2)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @pytest.mark.parametrize("shard", ["block", "all", "none"])
 def test_blocks_of_three_and_one(lab, shard, overlap):
     distopt = {"shard": shard, "overlap_grad_sync": overlap, "overlap_param_sync": overlap}

@@ -1,4 +1,4 @@
-"""CI runs every twelfth job. `make test-all` runs them all."""
+"""CI runs every 20th job. `make test-all` runs them all."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def test_the_matrix_holds_every_pair_and_every_family():
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id=f"{n}-{name(case)}", marks=[pytest.mark.exhaustive] if n % 12 else [])
+        pytest.param(case, id=f"{n}-{name(case)}", marks=[pytest.mark.exhaustive] if n % 20 else [])
         for n, case in enumerate(CASES)
     ],
 )

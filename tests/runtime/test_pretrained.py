@@ -7,14 +7,11 @@ import pytest
 NO_DROPOUT = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "parallel"),
     [
-        pytest.param(
-            {"name": "HuggingFaceTB/SmolLM2-135M"},
-            {"tensor": 2, "pipeline": 2},
-            marks=pytest.mark.exhaustive,
-        ),
+        ({"name": "HuggingFaceTB/SmolLM2-135M"}, {"tensor": 2, "pipeline": 2}),
         ({"name": "distilbert/distilgpt2", "config": NO_DROPOUT}, {"tensor": 2}),
     ],
     ids=["SmolLM2-135M", "distilgpt2"],

@@ -58,6 +58,7 @@ def test_a_data_root_must_be_a_folder(tmp_path):
         pass
 
 
+@pytest.mark.exhaustive
 def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs):
     server = jobs.server
     job_id = jobs.submit(ENDLESS, priority=1, checkpoint={"every": 20})
