@@ -150,7 +150,7 @@ def test_speeds_are_measured_once(rig, cluster):
     speeds = cluster.speeds("cpu")
     assert 25e6 < speeds.cross_block * 8 < 55e6
     assert min(speeds.in_node, speeds.in_block) > speeds.cross_block
-    assert speeds.flops > 0 and speeds.cross_block_latency_s > 0
+    assert speeds.flops > 0 and speeds.cores > 0 and speeds.cross_block_latency_s > 0
     assert cluster.speeds("cpu") == speeds
 
 

@@ -127,3 +127,13 @@ def test_thousands_of_gpus_are_all_used():
     planned = plan(job("auto", workers=4096, batch=4096, seq_len=4096), LLAMA_70B, nodes)
     assert len(planned.ranks) == 4096
     assert crossing(planned) <= {"pipeline", "twin"}
+
+
+def test_bubbles_cost_less_where_ranks_share_cores():
+    def slowdown(parallel):
+        spec, nodes = job(parallel), cluster([4])
+        own = plan(spec, SMOL, nodes, Speeds(flops=4e10))
+        return plan(spec, SMOL, nodes, Speeds(flops=8e10, cores=2)).step_s / own.step_s
+
+    assert slowdown({"data": 4}) == pytest.approx(1)
+    assert slowdown({"pipeline": 4}) < 0.9

@@ -1,5 +1,6 @@
 """Every constant of the cost model. Measured speeds replace the defaults."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
@@ -26,13 +27,14 @@ UNEVEN_MICROBATCHES = 1.03
 
 @dataclass(frozen=True)
 class Hardware:
-    """The first five fields are those of `Speeds`."""
+    """The first six fields are those of `Speeds`."""
 
     flops: float
     in_node: float
     in_block: float
     cross_block: float
     cross_block_latency_s: float
+    cores: float
     latency_s: float
     """Of a collective inside a block."""
     efficiency: float
@@ -57,10 +59,11 @@ DEFAULTS: dict[Device, Hardware] = {
         in_block=1e9,
         cross_block=1.25e8,
         cross_block_latency_s=5e-4,
+        cores=math.inf,
         latency_s=3e-4,
         efficiency=0.8,
         fp32_slowdown=1,
-        overhead_tokens=32,
+        overhead_tokens=24,
         microbatch_tokens=2048,
         updates_per_s=4e8,
         loss_logits=2**24,
@@ -72,6 +75,7 @@ DEFAULTS: dict[Device, Hardware] = {
         in_block=2.5e10,
         cross_block=3e9,
         cross_block_latency_s=2e-4,
+        cores=math.inf,
         latency_s=2e-5,
         efficiency=0.6,
         fp32_slowdown=12,

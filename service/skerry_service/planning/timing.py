@@ -20,6 +20,7 @@ class Timing:
         self.work, self.hardware = pieces.workload, pieces.workload.hardware
         self.traffic = Traffic(pieces, layout)
         self.sharers = sharers(self.work, min(layout.island_sizes), len(layout.islands))
+        self.core_share = min(1, self.hardware.cores / layout.degrees.workers)
 
     def step_s(self, batches: Microbatches) -> float:
         distopt, traffic, uplink = self.work.spec.distopt, self.traffic, self.hardware.cross_block
@@ -29,7 +30,9 @@ class Timing:
         microbatch = busy / batches.number
         # Activations cross beside other microbatches' work, but for the first out and last back.
         crossing = traffic.between_stages.busiest / uplink
-        passes = max(busy, crossing) + bubble * microbatch + 2 * crossing / batches.number
+        # Where ranks share cores, a waiting one lends its own, and gives back most of the wait.
+        lent = (1 - self.core_share**2) * (busy * (1 - self._balance) + bubble * microbatch)
+        passes = max(busy - lent, crossing) + bubble * microbatch + 2 * crossing / batches.number
 
         reduce, gather = self._sync_s
         if distopt.overlap_grad_sync:
@@ -54,10 +57,16 @@ class Timing:
         return float(min(max(round(size / MIB, 1), least), most))
 
     @cached_property
+    def _balance(self) -> float:
+        """The mean stage's work, as a share of the slowest's."""
+        flops = self.pieces.flops
+        return sum(flops) / len(flops) / (max(flops) or 1)
+
+    @cached_property
     def _slowest_stage(self) -> tuple[float, float, float]:
         """Its seconds for a token and for a microbatch, and the bubble in its microbatches."""
         pieces, hardware, degrees = self.pieces, self.hardware, self.layout.degrees
-        rate = hardware.flops * hardware.efficiency
+        rate = hardware.flops * hardware.efficiency * self.core_share
         if self.work.precision == "fp32":
             rate /= hardware.fp32_slowdown
         flops = max(pieces.flops)

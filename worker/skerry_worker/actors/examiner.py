@@ -38,11 +38,11 @@ class Examiner:
         if not heard:
             return {}, False
         nodes = [node for node in nodes if self._sites[node["id"]] in heard]
-        flops = await (self._gpu_flops(nodes) if cuda else self._cpu_flops(nodes))
+        rates = {"flops": await self._gpu_flops(nodes)} if cuda else await self._cpu_rates(nodes)
         speeds, sound = await _link_speeds(heard, cuda)
-        return speeds | {"flops": flops}, sound and len(heard) == len(self._sites)
+        return speeds | rates, sound and len(heard) == len(self._sites)
 
-    async def _cpu_flops(self, nodes: list[dict[str, Any]]) -> float | None:
+    async def _cpu_rates(self, nodes: list[dict[str, Any]]) -> dict[str, Any]:
         # Slots may share cores, so all of them work at once. Those that are taken do so already.
         slots = [self._sites[n["id"]] for n in nodes[:16] for _ in range(max(n["free_cpus"], 1))]
 
@@ -53,8 +53,10 @@ class Examiner:
 
         # A fork server that is still importing would start its slots late.
         await on_each(list(set(slots)), f"{compute.__name__}:ready", None)
-        rates = await on_each(slots, MATMUL, {"device": "cpu"})
-        return statistics.fmean(rates) if rates else None
+        if not (found := await on_each(slots, MATMUL, {"device": "cpu"})):
+            return {"flops": None}
+        flops, share = map(statistics.fmean, zip(*found, strict=True))
+        return {"flops": flops, "cores": share * sum(node["cpus"] for node in nodes)}
 
     async def _gpu_flops(self, nodes: list[dict[str, Any]]) -> float | None:
         if not (real := [node for node in nodes if node["gpu_name"]]):

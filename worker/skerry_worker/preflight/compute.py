@@ -19,10 +19,11 @@ def listed_flops(gpu_name: str) -> float | None:
     return peak and peak * SUSTAINED
 
 
-def matmul_flops(request: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> float:
-    """A task for a child process."""
+def matmul_flops(request: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> Any:
+    """A task for a child process. On a CPU: the rate of a whole core, and its share of one."""
     import torch
 
+    torch.set_num_threads(1)
     cuda = request["device"] == "cuda"
     size, dtype = (8192, torch.bfloat16) if cuda else (512, torch.float32)
     left, right, product = torch.randn(3, size, size, dtype=dtype, device=request["device"])
@@ -37,9 +38,11 @@ def matmul_flops(request: dict[str, Any], emit: Callable[[dict[str, Any]], None]
         return count * 2 * size**3 / elapsed
 
     work(SETTLE_S)
+    began, used = time.perf_counter(), time.thread_time()
     flops = work(MEASURE_S)
+    share = min(1, (time.thread_time() - used) / (time.perf_counter() - began))
     work(SETTLE_S)
-    return flops
+    return flops if cuda else [flops / share, share]
 
 
 def ready(request: None, emit: Callable[[dict[str, Any]], None]) -> None:
