@@ -70,6 +70,11 @@ class Artifact(Response):
     path: str
     size: int
 
+    @property
+    def is_trace(self) -> bool:
+        """Whether it comes from `train.profile`, and is no part of the model."""
+        return self.path.startswith("profile/step-")
+
 
 class Page(Response, Generic[Item]):
     items: list[Item]

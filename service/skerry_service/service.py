@@ -115,7 +115,7 @@ class Service:
         job = self.store.get(job_id)
         is_whole = job.state == JobState.SUCCEEDED
         found = self.storage.artifacts(job.id)
-        return [each for each in found if is_whole or each.path.startswith("profile/step-")]
+        return [each for each in found if is_whole or each.is_trace]
 
     def artifact(self, job_id: str, path: str) -> Artifact:
         # Only a listed path is ever opened, so none can lead out of the export.

@@ -92,7 +92,7 @@ class AsyncJob(JobInfo):
         return folder
 
     async def download_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
-        traces = [each for each in await self.artifacts() if each.path.startswith("profile/")]
+        traces = [each for each in await self.artifacts() if each.is_trace]
         path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
         await download(self._connection, path, traces, folder)
         return [folder / trace.path for trace in traces]

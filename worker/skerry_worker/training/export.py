@@ -49,13 +49,11 @@ def _describe(trainer: Trainer, blueprint: Blueprint, folder: Path) -> None:
 
 def _stop_at(end: int, config: Any, folder: Path) -> None:
     """The model has learned to end with its tokenizer's token, which may be another model's."""
-    file, names = (
-        folder / "generation_config.json",
-        ("bos_token_id", "eos_token_id", "pad_token_id"),
-    )
+    file = folder / "generation_config.json"
     if file.exists():
         settings = json.loads(file.read_text())
     else:
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
         settings = {name: getattr(config.get_text_config(), name, None) for name in names}
     ends = settings.get("eos_token_id")
     ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
