@@ -7,7 +7,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from skerry.cli import cluster, data, jobs, run, serve, token, verify
+from skerry.cli import (
+    cluster,
+    dashboard,
+    data,
+    jobs,
+    metrics,
+    node,
+    run,
+    schema,
+    serve,
+    token,
+    verify,
+    web,
+)
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
@@ -24,13 +37,16 @@ for command in (
     run.run,
     verify.verify,
     serve.serve,
+    node.node,
     jobs.submit,
     jobs.plan,
     data.data,
+    schema.schema,
     jobs.ls,
     jobs.show,
     jobs.watch,
     jobs.logs,
+    metrics.metrics,
     jobs.cancel,
     jobs.pause,
     run.resume,
@@ -38,6 +54,8 @@ for command in (
     jobs.rm,
     cluster.cluster,
     cluster.doctor,
+    web.web,
+    dashboard.dashboard,
 ):
     app.command()(command)
 app.add_typer(token.app, name="token")

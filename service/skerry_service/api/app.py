@@ -9,7 +9,19 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
 from skerry.spec import JobSpec
-from skerry_service.api import access, cluster, files, jobs, outputs, previews, problems
+from skerry_service.api import (
+    access,
+    charts,
+    cluster,
+    exports,
+    files,
+    jobs,
+    outputs,
+    page,
+    previews,
+    problems,
+    prometheus,
+)
 from skerry_service.api.callers import identify
 from skerry_service.api.rates import Rates
 from skerry_service.service import Service
@@ -33,9 +45,11 @@ def create_app(service: Service) -> FastAPI:
     problems.install(app)
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(identify)], responses=problems.RESPONSES)
-    for routes in (jobs, previews, outputs, files, cluster, access):
+    for routes in (jobs, previews, outputs, charts, exports, files, cluster, access):
         v1.include_router(routes.router)
     app.include_router(v1)
+    app.include_router(prometheus.router)
+    page.install(app)
 
     @app.get("/healthz", tags=["cluster"])
     async def healthz() -> dict[str, str]:

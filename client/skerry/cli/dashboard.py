@@ -1,0 +1,5 @@
+"""`skerry dashboard`."""
+
+
+def dashboard() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`skerry metrics`."""
+
+
+def metrics() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`skerry node`."""
+
+
+def node() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`skerry schema`."""
+
+
+def schema() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`skerry web`."""
+
+
+def web() -> None:
+    raise NotImplementedError

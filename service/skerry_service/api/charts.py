@@ -1,0 +1,5 @@
+"""What the web page draws."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

@@ -1,0 +1,5 @@
+"""A job's metrics as files."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
