@@ -39,6 +39,12 @@ class Store:
         self.tokens = Tokens(self._sessions, self._writing)
         self.uploaders = Uploaders(self._sessions, self._writing)
 
+    @contextmanager
+    def reading(self) -> Iterator[Session]:
+        """A session for other modules' queries. It is never flushed or committed."""
+        with self._sessions(autoflush=False) as session:
+            yield session
+
     def get(self, job_id: str) -> Job:
         with self._sessions() as session:
             return _find(session, job_id)
