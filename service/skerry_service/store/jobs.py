@@ -17,6 +17,8 @@ from skerry.spec import JobSpec
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
+from skerry_service.store.series import Series
+from skerry_service.store.summaries import Summaries
 from skerry_service.store.tables import Job, JobEvent, JobUpload
 from skerry_service.store.tokens import Tokens
 from skerry_service.store.transitions import FINISHED, UNFINISHED
@@ -38,6 +40,8 @@ class Store:
         self._writing = threading.Lock()
         self.tokens = Tokens(self._sessions, self._writing)
         self.uploaders = Uploaders(self._sessions, self._writing)
+        self.series = Series(self._sessions)
+        self.summaries = Summaries(self._sessions)
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
