@@ -54,6 +54,11 @@ class JobInfo(Response):
     """Counts the starts: the first, and each after a fault, a pause or a preemption."""
     workers: list[Worker] = []
     warnings: list[str] = []
+    dashboard_url: str | None = None
+    """Its supervisor's page in Ray's dashboard, or until it has one the list of actors.
+
+    Null without a dashboard, and for a job that finished on an earlier Ray.
+    """
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None

@@ -15,6 +15,7 @@ from skerry.preview import DataPreview
 from skerry.spec import JobSpec
 from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import QUIET, Head, credentials
+from skerry_service.cluster.links import Links, overriding_url
 from skerry_service.cluster.reports import ClusterError, Report
 from skerry_service.planning.facts import ModelShape, Speeds
 
@@ -53,6 +54,7 @@ class Cluster:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._refusal, self._refused_until = "", 0.0
+        self.links = Links()
         (self._folder / "driver.log").unlink(missing_ok=True)
         self._channel = self._connect()
 
@@ -68,6 +70,7 @@ class Cluster:
         tasks: str = TASKS,
     ) -> Self:
         """Runs Skerry's own Ray. Unless `tied`, it outlives a killed server, for the next one."""
+        overriding_url()  # a bad one is refused before Ray starts
         owner = _folder(home) / "identity"
         if head := Head.find(_folder(home)):
             if owner.exists() and owner.read_text() != identity:
@@ -97,6 +100,7 @@ class Cluster:
     ) -> Self:
         if address != "auto" and ("://" in address or not address.rpartition(":")[2].isdigit()):
             raise ClusterError(f"{address!r} is not a Ray address. Give the head's HOST:PORT.")
+        overriding_url()
         try:
             return cls(address, storage, home, identity, tasks)
         except ClusterError as error:
@@ -200,7 +204,8 @@ class Cluster:
             "dataset": dataset,
             "reported": reported or {"step": 0, "eval": -1},
         }
-        self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
+        supervisor = self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
+        self.links.supervisors[job_id] = supervisor
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         """Acknowledges events up to `after`, and waits for later ones. Raises `SupervisorLost`."""
@@ -268,6 +273,7 @@ class Cluster:
         channel = Channel(environment, self._folder / "driver.log")
         try:
             channel.call(CALL_S if self._head else 20, "connect", self._address, *self._arguments)
+            self.links = channel.call(CALL_S, "jobs.links")
         except BaseException:
             channel.close()
             raise

@@ -9,6 +9,8 @@ from ray._private.worker import global_worker
 from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
+from skerry_service.cluster.links import overriding_url
+
 TIMEOUT_S = 10
 NODE_ID_LABEL = "ray.io/node-id"
 
@@ -69,6 +71,8 @@ def autoscaling() -> bool:
 
 
 def dashboard_url() -> str | None:
+    if url := overriding_url():
+        return url
     address = global_worker.gcs_client.internal_kv_get(b"webui:url", b"dashboard", TIMEOUT_S)
     return f"http://{address.decode()}" if address else None
 
@@ -94,6 +98,11 @@ class Table:
 
     def remove(self, key: str) -> None:
         self._store.internal_kv_del(key.encode(), False, self._name, TIMEOUT_S)
+
+    def as_dict(self) -> dict[str, str]:
+        keys = [key.encode() for key in self.keys()]
+        found = self._store.internal_kv_multi_get(keys, self._name, TIMEOUT_S) if keys else {}
+        return {key.decode(): value.decode() for key, value in found.items()}
 
     def keys(self) -> list[str]:
         return [key.decode() for key in self._store.internal_kv_keys(b"", self._name, TIMEOUT_S)]

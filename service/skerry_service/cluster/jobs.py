@@ -14,6 +14,7 @@ from skerry.job import Worker
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents, actor_class
 from skerry_service.cluster.attendance import Attendance
+from skerry_service.cluster.links import Links
 from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.nodes import RESOURCE
@@ -36,12 +37,14 @@ class Jobs:
         self._tasks = tasks
         # Written before anything is reserved and removed last, so that nothing can be orphaned.
         self._titles = gcs.Table(f"{service}-jobs")
+        self._pages = gcs.Table(f"{service}-pages")
         self._supervisors: dict[str, Any] = {}
         self._rescues: dict[str, list[Any]] = {}
 
     def launch(
         self, name: str, request: dict[str, Any], restarts: int, cause: dict[str, Any] | None
-    ) -> None:
+    ) -> str:
+        """Returns the supervisor's actor id."""
         job_id, plan = request["job_id"], request["plan"]
         self.release(job_id)  # whatever an earlier attempt left
         places = [place["node_id"] for place in sorted(plan["ranks"], key=lambda p: p["rank"])]
@@ -61,7 +64,7 @@ class Jobs:
                 num_cpus=0,
                 label_selector=gcs.own_node(),
             )
-            self._supervisors[job_id] = options.remote(
+            self._supervisors[job_id] = supervisor = options.remote(
                 title=title,
                 tasks=self._tasks,
                 request=request | uris | {"storage": self._storage, "attempt": attempt},
@@ -73,10 +76,15 @@ class Jobs:
                 marker=place_marker(self._storage, job_id),
                 version=self._agents.version,
             )
+            self._pages.put(job_id, actor_id := supervisor._actor_id.hex())
         except BaseException:
             self.release(job_id)
             raise
         _wait(lambda: _holders(group) >= set(places), 1.0)
+        return actor_id
+
+    def links(self) -> Links:
+        return Links(gcs.dashboard_url(), self._pages.as_dict())
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         try:
