@@ -1,0 +1,96 @@
+"""A job's steps as a TensorBoard event file.
+
+The file takes three small protobuf messages, which are written here as bytes:
+
+    Event   {double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5}
+    Summary {repeated Value value = 1}
+    Value   {string tag = 1; float simple_value = 2}
+"""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from skerry_service.exports.tfrecords import framed
+from skerry_service.store.steps import Step
+
+TAGS = {
+    "loss": "train/loss",
+    "grad_norm": "train/grad_norm",
+    "lr": "train/lr",
+    "tokens": "train/tokens",
+    "tokens_per_s": "speed/tokens_per_s",
+    "step_s": "time/step_s",
+    "data_s": "time/data_s",
+    "compute_s": "time/compute_s",
+    "comm_wait_s": "time/comm_wait_s",
+    "update_s": "time/update_s",
+    "in_block_bytes": "network/in_block_bytes",
+    "cross_block_bytes": "network/cross_block_bytes",
+    "peak_memory_bytes": "memory/peak_memory_bytes",
+}
+_TAGS_ON_GPUS = TAGS | {"mfu": "speed/mfu"}
+_EVAL_TAGS = {"loss": "eval/loss"}
+
+_VARINT, _DOUBLE, _BYTES, _FLOAT = 0, 1, 2, 5
+_float32 = struct.Struct("<f").pack
+
+
+def event_chunks(created: datetime, batches: Iterable[list[Step]]) -> Iterator[bytes]:
+    yield framed([_wall_time(created) + _nested(3, b"brain.Event:2")])
+    for batch in batches:
+        yield framed([event for step in batch for event in _events(step)])
+
+
+def _events(step: Step) -> Iterator[bytes]:
+    number, event, evaluation = step
+    if event:
+        tags = TAGS if event["mfu"] is None else _TAGS_ON_GPUS
+        yield _scalars(datetime.fromisoformat(event["time"]), number, tags, event)
+    if evaluation and evaluation.time:
+        yield _scalars(evaluation.time, number, _EVAL_TAGS, dict(evaluation))
+
+
+def _scalars(time: datetime, step: int, tags: dict[str, str], values: Mapping[str, Any]) -> bytes:
+    summary = b"".join([_value_head(tag) + _float(values[name]) for name, tag in tags.items()])
+    return _wall_time(time) + _key(2, _VARINT) + _varint(step) + _nested(5, summary)
+
+
+@cache
+def _value_head(tag: str) -> bytes:
+    """A `Summary.value`, all but its number."""
+    return _nested(1, _nested(1, tag.encode()) + _key(2, _FLOAT) + bytes(4))[:-4]
+
+
+def _float(value: float | None) -> bytes:
+    if value is None:
+        return _float32(math.nan)
+    try:
+        return _float32(value)
+    except OverflowError:
+        return _float32(value * math.inf)
+
+
+def _wall_time(time: datetime) -> bytes:
+    return _key(1, _DOUBLE) + struct.pack("<d", time.timestamp())
+
+
+def _nested(field: int, content: bytes) -> bytes:
+    return _key(field, _BYTES) + _varint(len(content)) + content
+
+
+@cache
+def _key(field: int, wire_type: int) -> bytes:
+    return _varint(field << 3 | wire_type)
+
+
+def _varint(number: int) -> bytes:
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
