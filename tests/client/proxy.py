@@ -56,10 +56,15 @@ class _Forward(BaseHTTPRequestHandler):
         for name in ("Content-Type", "Content-Length"):
             if value := answer.getheader(name):
                 self.send_header(name, value)
+        chunked = answer.chunked and "event-stream" not in answer.getheader("Content-Type")
+        if chunked:
+            self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         while left and (chunk := answer.read1(min(left, 2**16))):
-            self.wfile.write(chunk)
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
             left -= len(chunk)
+        if chunked and left:
+            self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *_):
         pass

@@ -1,5 +1,108 @@
 """`skerry metrics`."""
 
+import csv
+import json
+import math
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
 
-def metrics() -> None:
-    raise NotImplementedError
+from typer import Option
+
+from skerry.cli.jobs import _served
+from skerry.cli.options import JobId, Json
+from skerry.cli.terminal import counted, duration, print_json, size, table, terminal, waiting
+from skerry.faults import SkerryError
+from skerry.sdk.blocking import Job
+
+ROWS = 20
+STANDARD_OUTPUT = Path("-")
+COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step": ("Step", "{:.0f}".format),
+    "loss": ("Loss", "{:.4f}".format),
+    "eval_loss": ("Held-out", "{:.4f}".format),
+    "grad_norm": ("Grad norm", "{:.3g}".format),
+    "lr": ("LR", "{:.2e}".format),
+    "tokens_per_s": ("Tokens/s", "{:,.0f}".format),
+    "mfu": ("MFU", "{:.0%}".format),
+    "step_s": ("Time", duration),
+    "cross_block_bytes": ("Across blocks", size),
+}
+
+Row = dict[str, str]
+
+
+def metrics(
+    job_id: JobId,
+    file: Annotated[
+        Path | None,
+        Option("--csv", metavar="FILE", help="Write every step as CSV. - is standard output."),
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        Option("--tensorboard", metavar="DIR", help="Write every step as a TensorBoard run."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a job's steps so far, or write them for a spreadsheet or TensorBoard."""
+    if file == STANDARD_OUTPUT and (as_json or folder):
+        raise SkerryError(
+            "--csv - needs standard output to itself. With --json or --tensorboard, name a file."
+        )
+    job = _served(job_id)
+    if file == STANDARD_OUTPUT:
+        with _opened_csv(job) as text:
+            shutil.copyfileobj(text, sys.stdout)
+    elif file or folder:
+        with waiting("Downloading"):
+            written = [str(job.download_csv(file))] if file else []
+            written += [str(job.download_tensorboard(folder))] if folder else []
+        print(json.dumps(written) if as_json else "\n".join(written))
+    elif as_json:
+        print_json(job.metrics())
+    else:
+        _show(job)
+
+
+@contextmanager
+def _opened_csv(job: Job) -> Iterator[TextIO]:
+    with tempfile.TemporaryDirectory(prefix="skerry-") as folder:
+        with waiting("Downloading"):
+            file = job.download_csv(Path(folder, "metrics.csv"))
+        with file.open() as text:
+            yield text
+
+
+def _show(job: Job) -> None:
+    with _opened_csv(job) as text:
+        rows = [{name: row[name] for name in COLUMNS} for row in csv.DictReader(text)]
+    if not rows:
+        terminal(stderr=True).print(f"Job {job.id} is {job.state}, and has done no step.")
+        return
+    shown = _spread(rows)
+    names = [name for name in COLUMNS if any(row[name] for row in shown)]
+    cells = [[_cell(name, row[name]) for name in names] for row in shown]
+    terminal().print(table([COLUMNS[name][0] for name in names], cells), soft_wrap=False)
+    if len(shown) < len(rows):
+        steps = counted(int(rows[-1]["step"]), "step")
+        terminal(stderr=True).print(
+            f"For all {steps}, add --csv FILE, --tensorboard DIR or --json."
+        )
+
+
+def _spread(rows: list[Row]) -> list[Row]:
+    """The first and the last, steps at even spaces, and a few of those that were evaluated."""
+    stride = math.ceil(int(rows[-1]["step"]) / ROWS) or 1
+    evaluated = [row["step"] for row in rows if row["eval_loss"]]
+    wanted = {"0", "1", rows[-1]["step"], *evaluated[:: -math.ceil(len(evaluated) / 5) or 1]}
+    return [row for row in rows if row["step"] in wanted or int(row["step"]) % stride == 0]
+
+
+def _cell(name: str, text: str) -> str:
+    if text == "NaN":
+        return "not finite"
+    return text and COLUMNS[name][1](float(text))

@@ -16,8 +16,8 @@ from skerry.faults import SpecError
 from skerry.job import Artifact, JobInfo, JobState, LogLine, Page
 from skerry.plan import Plan
 from skerry.preview import SAMPLES, DataPreview
-from skerry.sdk.connection import Connection, Model
-from skerry.sdk.downloads import download, remove_earlier_weights
+from skerry.sdk.connection import Connection, Model, timeout_within
+from skerry.sdk.downloads import download, download_file, remove_earlier_weights
 from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
 from skerry.sdk.io import AsyncIo, Io
 from skerry.sdk.local import SpecLike, absent_paths, given_fields
@@ -62,8 +62,9 @@ class AsyncJob(JobInfo):
         # Polling costs the same for any job, where the stream would replay every step.
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
-            patience_s = min(self._connection.reconnect_s, deadline - time.monotonic())
-            await self._update("GET", patience_s=patience_s)
+            left_s = deadline - time.monotonic()
+            patience_s = min(self._connection.reconnect_s, left_s)
+            await self._update("GET", patience_s=patience_s, timeout=timeout_within(left_s))
             if self.state.at_rest:
                 return self
             if time.monotonic() >= deadline:
@@ -96,6 +97,17 @@ class AsyncJob(JobInfo):
         path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
         await download(self._connection, path, traces, folder)
         return [folder / trace.path for trace in traces]
+
+    async def download_csv(self, file: str | os.PathLike[str]) -> Path:
+        file, path = Path(file).expanduser(), f"{_job_path(self.id)}/metrics.csv"
+        await download_file(self._connection, path, Path(os.path.realpath(file)))  # a link stays
+        return file
+
+    async def download_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+        # Always one name, so that a second download does not give TensorBoard each step twice.
+        file = Path(folder).expanduser() / f"events.out.tfevents.{quote(self.id, safe='')}"
+        await download_file(self._connection, f"{_job_path(self.id)}/metrics.tfevents", file)
+        return file
 
     async def cancel(self) -> Self:
         return await self._update("POST", "/cancel")

@@ -61,6 +61,14 @@ class Job(JobInfo):
         """Put the traces of `train.profile` so far in `folder`, whatever the job's state."""
         return finish(self._job.download_traces(folder))
 
+    def download_csv(self, file: str | os.PathLike[str]) -> Path:
+        """Write each step so far, with the held-out loss, to `file`."""
+        return finish(self._job.download_csv(file))
+
+    def download_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+        """Make `folder` a TensorBoard run of the steps so far. Returns the event file's path."""
+        return finish(self._job.download_tensorboard(folder))
+
     def cancel(self) -> Self:
         return self._run(self._job.cancel())
 

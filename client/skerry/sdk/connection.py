@@ -21,11 +21,19 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=Response)
 
 # Reading is slow to time out because a submit may wait for a model's config to download.
-TIMEOUT = httpx.Timeout(300, connect=10)
+READ_S = 300.0
+CONNECT_S = 10.0
+SHORTEST_S = 5.0
+"""What a request gets even when its caller's time is up."""
 BRIEF_PATIENCE_S = 1.0
 SILENT_PATIENCE_S = 5.0
 RATE_PATIENCE_S = 60.0
 PASSING_STATUSES = (429, 502, 503, 504)
+
+
+def timeout_within(seconds: float) -> httpx.Timeout:
+    seconds = max(seconds, SHORTEST_S)
+    return httpx.Timeout(min(seconds, READ_S), connect=min(seconds, CONNECT_S))
 
 
 class Patience:
@@ -62,8 +70,9 @@ class Connection:
         self.io = io(
             base_url=f"{settings.url}/v1",
             headers={"Authorization": f"Bearer {settings.token}"} if settings.token else {},
-            timeout=TIMEOUT,
+            timeout=timeout_within(READ_S),
             trust_env=not settings.is_local,  # HTTP_PROXY is not meant for this machine
+            verify=httpx.create_ssl_context(),  # but SSL_CERT_FILE is
         )
 
     @asynccontextmanager
@@ -75,10 +84,7 @@ class Connection:
                     raise self._refusal(reply, await reply.read())
                 yield reply
         except httpx.RequestError as error:
-            raise UnreachableError(
-                f"No answer from {self.settings.url} ({str(error) or type(error).__name__}). "
-                "Start the service with `skerry serve`, or set SKERRY_URL to where it runs."
-            ) from None
+            raise self._silence(error) from None
 
     async def retry(
         self, attempt: Callable[[], Awaitable[T]], patience_s: float = BRIEF_PATIENCE_S
@@ -93,7 +99,11 @@ class Connection:
     async def send(
         self, method: str, path: str, patience_s: float = BRIEF_PATIENCE_S, **options: Any
     ) -> bytes:
-        """A retry never acts twice: a submit has its key, and a second resume is refused."""
+        """A retry never acts twice: a submit has its key, and a second resume is refused.
+
+        So if the answer to a resume, a delete or a new token is lost, the call raises that refusal
+        although it has worked.
+        """
 
         async def attempt() -> bytes:
             async with self.open(method, path, **options) as reply:
@@ -120,6 +130,15 @@ class Connection:
             if page.next is None or (limit is not None and len(items) >= limit):
                 return items[:limit]
             params["cursor"] = page.next
+
+    def _silence(self, error: httpx.RequestError) -> UnreachableError:
+        cause = str(error) or type(error).__name__
+        advice = (
+            "Set SSL_CERT_FILE to the certificate of the authority that signed the server's."
+            if "CERTIFICATE_VERIFY_FAILED" in cause
+            else "Start the service with `skerry serve`, or set SKERRY_URL to where it runs."
+        )
+        return UnreachableError(f"No answer from {self.settings.url} ({cause}). {advice}")
 
     def _refusal(self, reply: Reply, body: bytes) -> SkerryError:
         status = reply.status

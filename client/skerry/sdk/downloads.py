@@ -1,4 +1,4 @@
-"""Fetching an exported model, so that no file is ever there in part."""
+"""Fetching a job's model and metrics, so that no file is ever there in part."""
 
 import re
 import secrets
@@ -21,7 +21,8 @@ async def download(
         name = Path(artifact.path)
         if name.anchor or ".." in name.parts:
             raise SkerryError(f"The service lists {artifact.path!r}, which is outside the model.")
-        await connection.retry(partial(_download_file, connection, path, artifact, folder / name))
+        source = f"{path}/{quote(artifact.path)}"
+        await download_file(connection, source, folder / name, artifact.size)
 
 
 def remove_earlier_weights(artifacts: list[Artifact], folder: Path) -> None:
@@ -32,18 +33,24 @@ def remove_earlier_weights(artifacts: list[Artifact], folder: Path) -> None:
             file.unlink()
 
 
-async def _download_file(
-    connection: Connection, path: str, artifact: Artifact, target: Path
+async def download_file(
+    connection: Connection, path: str, target: Path, size: int | None = None
 ) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    part = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
-    try:
-        async with connection.open("GET", f"{path}/{quote(artifact.path)}") as reply:
+    if target.exists() and not target.is_file():
+        raise SkerryError(f"{target} is a folder, a pipe or a device. Give the name of a file.")
+    await connection.retry(partial(_attempt, connection, path, target, size))
+
+
+async def _attempt(connection: Connection, path: str, target: Path, size: int | None) -> None:
+    async with connection.open("GET", path) as reply:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        part = target.with_name(f".{secrets.token_hex(8)}.part")
+        try:
             with part.open("wb") as file:
                 async for chunk in reply.chunks:
                     await connection.io.offload(file.write, chunk)
-        if (size := part.stat().st_size) != artifact.size:
-            raise UnreachableError(f"{artifact.path} came with {size} of {artifact.size} bytes.")
-        part.replace(target)
-    finally:
-        part.unlink(missing_ok=True)
+            if size not in (None, got := part.stat().st_size):
+                raise UnreachableError(f"{target.name} came with {got} of {size} bytes.")
+            part.replace(target)
+        finally:
+            part.unlink(missing_ok=True)
