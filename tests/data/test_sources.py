@@ -44,9 +44,41 @@ def test_a_link_that_leads_out_is_refused_by_name(corpus, write, tmp_path, entry
 
 def test_links_inside_a_folder_are_read_and_loops_end(corpus):
     (corpus / "a/loop").symlink_to(corpus)
-    (corpus / "self.txt").symlink_to("self.txt")
     (corpus / "inside.txt").symlink_to("a.txt")
     assert found(corpus, ".") == [*VISIBLE, "inside.txt"]
+    assert found(corpus, "a*") == ["a.txt", "a/z.txt"]
+    assert found(corpus, "**/z.txt") == ["a/z.txt"]
+
+
+@pytest.mark.parametrize(
+    ("target", "entry", "expected"),
+    [
+        (".git", ".", [*VISIBLE[:1], "Link/c.txt", *VISIBLE[1:]]),
+        (".git", "**/*", [*VISIBLE[:1], "Link/c.txt", *VISIBLE[1:]]),
+        ("a", "L*", ["Link/z.txt"]),
+        ("a", ".", VISIBLE),
+        ("a", "**/z.txt", ["a/z.txt"]),
+    ],
+)
+def test_a_linked_subfolder_is_read_unless_it_is_read_anyway(corpus, target, entry, expected):
+    (corpus / "Link").symlink_to(target)
+    assert found(corpus, entry) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "entry", "cause"),
+    [
+        (".git", "**/*.txt", r"a folder, which \*\* does not enter"),
+        ("../private", "**/*.txt", r"a folder, which \*\* does not enter"),
+        ("absent", ".", "nothing"),
+        ("Link", ".", "nothing"),
+    ],
+)
+def test_a_link_that_would_be_passed_over_is_refused_by_name(corpus, write, target, entry, cause):
+    write("private/secret.txt", "secret")
+    (corpus / "Link").symlink_to(target)
+    with pytest.raises(InputError, match=f"/Link is a link to {cause}"):
+        found(corpus, entry)
 
 
 @pytest.mark.parametrize(

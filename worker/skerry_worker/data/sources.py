@@ -1,13 +1,12 @@
 """The files that `data.train` or `data.eval` stands for, in their order."""
 
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skerry_worker.data import remote
 from skerry_worker.data.reading import Source, stamp_of
+from skerry_worker.data.walk import visible_files
 from skerry_worker.errors import InputError
 from skerry_worker.storage import join, size_of
 from skerry_worker.uploads import SCHEME, folder_map, not_uploaded, parse_upload
@@ -134,32 +133,14 @@ def _on_disk(path: Path, field: str) -> tuple[Found, bool]:
     try:
         if path.is_file():
             return {path.name: describe(path)}, True
-        root, matches = _matches(path, field)
-        files = {file for match in matches for file in _visible_files(match, root, field)}
+        root = _root_of(path)
+        files = visible_files(root, path.relative_to(root), field)
         return {str(file.relative_to(root)): describe(file) for file in files}, False
     except PermissionError as error:
         raise InputError(field, f"the worker may not read {error.filename}.") from None
 
 
-def _matches(path: Path, field: str) -> tuple[Path, list[Path]]:
-    if path.is_dir() or not remote.WILDCARD.search(str(path)):
-        return path, [path]
-    root = next(p for p in path.parents if p.is_dir() or not remote.WILDCARD.search(str(p)))
-    try:
-        return root, list(root.glob(str(path.relative_to(root))))
-    except ValueError as error:
-        raise InputError(field, f"{path} is not a valid glob. {error}.") from None
-
-
-def _visible_files(path: Path, root: Path, field: str) -> Iterator[Path]:
-    if any(part.startswith(".") for part in path.relative_to(root).parts):
-        return
-    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
-        # Passing over it would train on part of the data without a word.
-        problem = f"{path} leads out of {root} by a link. Remove the link, or list its target."
-        raise InputError(field, problem)
-    if path.is_file():
-        yield path
-    elif path.is_dir() and (path == root or not path.is_symlink()):  # a link could loop
-        for child in path.iterdir():
-            yield from _visible_files(child, root, field)
+def _root_of(path: Path) -> Path:
+    """A folder is its own root. A glob's is the folder before its first wildcard."""
+    places = (path, *path.parents)
+    return next(p for p in places if p.is_dir() or not remote.WILDCARD.search(str(p)))
