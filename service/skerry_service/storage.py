@@ -50,13 +50,18 @@ class Storage:
         self._fs.rm_file(self._upload(sha256))
 
     def artifacts(self, job_id: str) -> list[Artifact]:
-        """The export's plain files, by path. Links are left out: they could point anywhere."""
+        """The export's plain files, by path.
+
+        Links are left out, since they could point anywhere. So are hidden files, which are the
+        drafts of a worker that is writing or was killed.
+        """
         folder = self._export(job_id)
         self._fs.invalidate_cache()
         return [
             Artifact(path=name.removeprefix(f"{folder}/"), size=info["size"])
             for name, info in sorted(self._fs.find(folder, detail=True).items())
             if info["type"] == "file" and not info.get("islink")
+            if "/." not in name.removeprefix(folder)
         ]
 
     def read_artifact(self, job_id: str, artifact: Artifact) -> Iterator[bytes]:

@@ -59,8 +59,10 @@ def test_artifacts_are_the_export_and_nothing_else(jobs, done, service):
     job_id = done[0]["id"]
     export, path = service.storage / "jobs" / job_id / "model", f"/jobs/{job_id}/artifacts"
     (export / "link").symlink_to(jobs.corpus)
+    (export / ".draft-of-a-killed-worker").mkdir()
+    (export / ".draft-of-a-killed-worker/new").write_text("half of the weights")
     listed = {item["path"] for item in jobs.api.get(path).json()["items"]}
-    assert "config.json" in listed and "link" not in listed
+    assert "config.json" in listed and "link" not in listed and "draft" not in str(listed)
     for name in listed:
         assert jobs.api.get(f"{path}/{name}").content == (export / name).read_bytes()
     for name in ("link", "%2e%2e/%2e%2e/%2e%2e/layout.json", str(jobs.corpus), "*.json"):
