@@ -30,16 +30,6 @@ def test_a_file_appears_only_when_its_block_ends_well(root):
     assert fetch(uri).read_text() == "whole"
 
 
-def test_a_folder_replaces_the_one_before(root):
-    put(join(root, "model", "stale"), "old")
-    with publish(join(root, "model")) as draft:
-        (draft / "inner").mkdir(parents=True)
-        (draft / "inner" / "file").write_text("new")
-    assert names(root) == ["model"]
-    assert names(join(root, "model")) == ["inner"]
-    assert fetch(join(root, "model/inner/file")).read_text() == "new"
-
-
 def test_a_file_is_fetched_once_until_it_changes(root):
     put(uri := join(root, "file"), "one")
     assert fetch(uri).stat().st_ino == fetch(uri).stat().st_ino

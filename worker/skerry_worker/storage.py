@@ -105,10 +105,9 @@ def borrow(uri: str) -> Iterator[Path]:
 
 @contextmanager
 def publish(uri: str) -> Iterator[Path]:
-    """Yield a path at which to make a file or a folder, which then replaces what is at `uri`.
+    """Yield a path at which to make a file, which then replaces the one at `uri`.
 
-    Nothing is published if the block raises, and a file appears whole or not at all. So does a
-    local folder. Object stores cannot rename, so there a folder appears file by file.
+    It appears whole or not at all, and not if the block raises.
     """
     target = _local(uri)
     # A rename cannot cross file systems, and the temporary folder may be in RAM.
@@ -118,18 +117,12 @@ def publish(uri: str) -> Iterator[Path]:
         draft = Path(scratch, "new")
         yield draft
         if target:
-            _move(draft, target)
+            _sync(draft)
+            draft.replace(target)
+            _sync(target.parent)
         else:
-            _upload(draft, uri)
-
-
-def _move(draft: Path, target: Path) -> None:
-    for path in [*draft.rglob("*"), draft]:
-        _sync(path)
-    if target.is_dir():
-        target.rename(draft.with_name("old"))
-    draft.replace(target)
-    _sync(target.parent)
+            filesystem, key = remote(uri)
+            filesystem.put_file(str(draft), key)
 
 
 def _sync(path: Path) -> None:
@@ -138,16 +131,6 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _upload(draft: Path, uri: str) -> None:
-    filesystem, key = remote(uri)
-    if draft.is_file():
-        filesystem.put_file(str(draft), key)
-        return
-    remove(uri)
-    for path in sorted(filter(Path.is_file, draft.rglob("*"))):
-        filesystem.put_file(str(path), join(key, path.relative_to(draft).as_posix()))
 
 
 def _local(uri: str) -> Path | None:
