@@ -4,9 +4,9 @@ from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
+from skerry_worker.bootstrap.nccl_conf import SYSTEM_CONF, from_files
 from skerry_worker.errors import InputError
 
-SYSTEM_CONF = Path("/etc/nccl.conf")
 MOST_SOCKETS = 64
 
 Environment = MutableMapping[str, str]
@@ -19,7 +19,7 @@ def configure(
     if plan["device"] != "cuda":
         return []
     me = plan["ranks"][rank]
-    files = _conf_files(environ)
+    files = from_files(environ, SYSTEM_CONF)
     warnings = _free_the_network(plan, me["node"], environ, files)
     _name_the_interface(spec, plan, me, environ, files)
     _check_socket_count(me["node"], {k: value for k, (value, _) in files.items()} | dict(environ))
@@ -38,22 +38,6 @@ def configure(
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environ:  # its older name
         environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder names a hang
     return warnings
-
-
-def _conf_files(environ: Mapping[str, str]) -> dict[str, tuple[str, Path]]:
-    """Each setting of NCCL's files, and where it stands. The user's file wins."""
-    own = Path(environ.get("NCCL_CONF_FILE") or Path(environ.get("HOME", "/"), ".nccl.conf"))
-    settings = {}
-    for path in (SYSTEM_CONF, own):
-        try:
-            lines = path.read_text(errors="replace").splitlines()
-        except OSError:
-            continue
-        for line in lines:
-            key, equals, value = line.partition("=")
-            if equals and not key.startswith("#"):
-                settings[key.strip()] = value.strip(), path
-    return settings
 
 
 def _free_the_network(

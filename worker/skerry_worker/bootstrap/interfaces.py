@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from skerry_worker.bootstrap.nccl_conf import socket_ifname
 from skerry_worker.errors import InputError
 from skerry_worker.preflight.interfaces import matching
 
@@ -16,7 +17,7 @@ SIOCGIFADDR = 0x8915
 def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
     """The one that reaches every node: as named for NCCL, or else by the node's address."""
     addresses = _addresses()
-    if pattern := place["socket_ifname"] or environ.get("NCCL_SOCKET_IFNAME"):
+    if pattern := place["socket_ifname"] or socket_ifname(environ):
         names = matching(pattern, addresses)
     else:
         pattern = "127.0.0.1" if place["node"].startswith("127.") else place["node"]
@@ -31,6 +32,7 @@ def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
 
 
 def _addresses() -> dict[str, str]:
+    """Asked of the kernel, since the runtime starts without psutil."""
     found = {}
     with socket.socket() as handle:
         for _, name in socket.if_nameindex():

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import socket
 import subprocess
 import uuid
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from skerry_worker.bootstrap.nccl_conf import socket_ifname
 
 PACKAGES = ("skerry", "ray", "torch", "transformers")
 
@@ -40,15 +41,7 @@ def interfaces() -> dict[str, str | None]:
 
 
 def nccl_ifname() -> str | None:
-    """`NCCL_SOCKET_IFNAME`, from wherever NCCL would take it."""
-    if pattern := os.environ.get("NCCL_SOCKET_IFNAME"):
-        return pattern
-    for file in (os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf", "/etc/nccl.conf"):
-        with suppress(OSError):
-            text = Path(file).expanduser().read_text(errors="replace")
-            if line := re.search(r"^NCCL_SOCKET_IFNAME=(\S+)", text, re.MULTILINE):
-                return line[1]
-    return None
+    return socket_ifname(os.environ)
 
 
 def storage_fault(marker: str) -> str | None:
