@@ -67,12 +67,13 @@ class Connection:
     def __init__(self, io: type[Io], settings: Settings, reconnect_s: float) -> None:
         self.settings = settings
         self.reconnect_s = reconnect_s
+        is_tls = httpx.URL(settings.url).scheme == "https"
         self.io = io(
             base_url=f"{settings.url}/v1",
             headers={"Authorization": f"Bearer {settings.token}"} if settings.token else {},
             timeout=timeout_within(READ_S),
             trust_env=not settings.is_local,  # HTTP_PROXY is not meant for this machine
-            verify=httpx.create_ssl_context(),  # but SSL_CERT_FILE is
+            verify=httpx.create_ssl_context(trust_env=is_tls),  # but SSL_CERT_FILE is
         )
 
     @asynccontextmanager

@@ -96,7 +96,7 @@ class Census:
 
     def take(self, session: Session, now: datetime) -> Standing:
         counted = session.execute(select(Job.state, func.count()).group_by(Job.state))
-        counts = dict.fromkeys(JobState, 0) | {state: count for state, count in counted}
+        counts = dict.fromkeys(JobState, 0) | dict(counted.all())
         queued = Job.state == JobState.QUEUED
         followed = self._follow(session, Job.state.in_(LIVE) | (queued & ~_NEVER_LEFT_THE_QUEUE))
         since = [record.state_since for job, record in followed if job.state not in LIVE]
