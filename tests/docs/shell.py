@@ -1,0 +1,116 @@
+"""The commands of a shell example, and checks of those that cannot run in a test."""
+
+import re
+import shlex
+import subprocess
+import tomllib
+from functools import cache
+from importlib.util import find_spec
+
+from typer.main import get_command
+
+from skerry.cli import app
+from tests.docs.pages import ROOT
+
+LOCAL = "http://127.0.0.1:8470"
+OWN_SERVICE = ("serve", "run", "verify", "node")
+"""Commands of Skerry that start a Ray, which the session's service stands in for."""
+PLAIN_TOOLS = {"api", "cat", "curl", "cut", "sha256sum"}
+"""They touch only the working folder and the service. `api` is the function of api.md."""
+
+
+def commands(text):
+    """Each simple command as its words, those inside `$(...)` too."""
+    text = re.sub(r"^\w+\(\) \{(.*)\}$", r"\1", text.replace("\\\n", " "), flags=re.MULTILINE)
+    inner = re.findall(r"\$\(([^()]*)\)", text)
+    text = re.sub(r"\$\([^()]*\)", "1", text)
+    text = re.sub(r"(?m)(^|\s)#\s.*", "", "\n".join([*inner, text]))
+    lexer = shlex.shlex(text + "\n", posix=True, punctuation_chars="\n;&|<>")
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " ", True, ""
+    words = []
+    for word in lexer:
+        if word in ("<", ">", ">>"):
+            next(lexer)
+        elif word and not word.strip("\n;&|"):
+            if words:
+                yield words
+            words = []
+        elif words or not re.match(r"\w+=|sudo$", word):
+            words.append(word)
+
+
+def runs_here(text):
+    """Whether the example needs nothing but the service and a folder."""
+    addresses = re.findall(r"\w+://[\w.:-]+", text)
+    elsewhere = [each for each in addresses if each != LOCAL and not each.startswith("upload:")]
+    programs = {words[0] for words in commands(text)}
+    if "curl" in programs and LOCAL not in text and "$SKERRY_URL" not in text:
+        return False
+    writes_outside = re.search(r"(>|-o|--output) *[/~]", text)
+    return programs <= {"skerry", *PLAIN_TOOLS} and not elsewhere and not writes_outside
+
+
+def check(words):
+    program, *arguments = words
+    if program not in PLAIN_TOOLS:
+        name = "script" if "/" in program else program
+        assert name in CHECKS, f"nothing checks {program}: add it to tests/docs/shell.py"
+        CHECKS[name](words if name == "script" else arguments)
+
+
+def skerry_command(arguments):
+    """The command that the first words name, and the other words."""
+    command = _skerry()
+    while arguments and not arguments[0].startswith("-") and hasattr(command, "commands"):
+        assert arguments[0] in command.commands, f"skerry has no command {arguments[0]}"
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    return command, arguments
+
+
+@cache
+def _skerry():
+    return get_command(app)
+
+
+def _parse_skerry(arguments):
+    command, rest = skerry_command(arguments)
+    command.make_context("skerry", rest)
+
+
+def _parse_ray(arguments):
+    from ray.scripts.scripts import cli
+
+    cli.commands[arguments[0]].make_context("ray", arguments[1:])
+
+
+def _make(arguments):
+    subprocess.run(["make", "--dry-run", "-C", ROOT, *arguments], check=True, capture_output=True)
+
+
+def _pip(arguments):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)):
+        assert set(extras.split(",")) <= set(project["optional-dependencies"])
+
+
+def _python(arguments):
+    if arguments[0] == "-m":
+        assert find_spec(arguments[1]), f"there is no module {arguments[1]}"
+    else:
+        _in_the_repository(arguments)
+
+
+def _in_the_repository(words):
+    for word in words:
+        if re.match(r"(benchmarks|deploy|docs|examples|tests)/", word):
+            assert list(ROOT.glob(word.rstrip("/"))), f"there is no {word}"
+
+
+CHECKS = {
+    "skerry": _parse_skerry,
+    "ray": _parse_ray,
+    "make": _make,
+    "pip": _pip,
+    "python": _python,
+    "script": _in_the_repository,
+}

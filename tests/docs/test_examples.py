@@ -1,0 +1,105 @@
+"""The manual's code: run where the session's service is enough, and otherwise parsed."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from skerry import JobSpec
+from skerry.spec.syntax import parse
+from tests.docs import shell
+from tests.docs.pages import PAGES, ROOT, blocks
+from tests.service.process import missing
+
+SKERRY = f"{shlex.quote(sys.executable)} -m skerry"
+PRELUDE = f"""
+set -euo pipefail
+curl() {{ command curl --fail-with-body "$@"; }}
+skerry() {{ case $1 in {"|".join(shell.OWN_SERVICE)}) ;; *) {SKERRY} "$@" ;; esac; }}
+"""
+
+
+def runnable(page):
+    return [b for b in page.blocks if b.language == "sh" and shell.runs_here(b.text)]
+
+
+def test_each_language_has_its_check():
+    checked = ("sh", "python", "yaml", "json", "text")  # the last two in test_outputs.py
+    assert [str(block) for block in blocks() if block.language not in checked] == []
+
+
+@pytest.mark.parametrize("block", blocks("yaml"), ids=str)
+def test_a_spec_or_a_part_of_one_is_valid(block):
+    given, faults = parse(block.text, str(block))
+    assert not faults
+    least = {"model": {"name": "a/b"}, "data": {"train": "a.txt"}, "train": {"steps": 1}}
+    JobSpec.parse(least | given)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda p: p.name)
+def test_an_example_spec_is_valid(path):
+    JobSpec.from_file(path)
+
+
+@pytest.mark.parametrize("block", blocks("sh"), ids=str)
+def test_a_shell_example_parses(block):
+    subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
+    for words in shell.commands(block.text):
+        shell.check(words)
+
+
+@pytest.mark.parametrize("page", filter(runnable, PAGES.values()), ids=str)
+def test_a_pages_shell_examples_run(page, reader, localized, client, tiny_job):
+    if not shutil.which("curl"):
+        missing("curl is not installed")
+    script = PRELUDE
+    for block in runnable(page):
+        job = tiny_job
+        if re.search(r"(pause|cancel|rm) JOB|JOB/(pause|cancel)", block.text):
+            job = client.submit(JobSpec.from_file("job.yaml", ["parallel.data=64"]))  # it waits
+        script += re.sub(r"\bJOB\b", job.id, localized(block.text))
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+
+
+@pytest.mark.parametrize("name", sorted({block.page for block in blocks("python")}))
+def test_a_pages_python_examples_run(name, reader, localized):
+    names = {}
+    for block in PAGES[name].blocks:
+        if block.language == "python":
+            exec(compile(localized(block.text), str(block), "exec"), names)
+            if "download(" in block.text:
+                assert (reader / "model/config.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_the_readmes_run_trains_with_no_service(reader, monkeypatch):
+    monkeypatch.setenv("SKERRY_HOME", str(reader / "home"))
+    lines = (
+        words
+        for b in PAGES["README.md"].blocks
+        if b.language == "sh"
+        for words in shell.commands(b.text)
+    )
+    (words,) = (words for words in lines if words[:2] == ["skerry", "run"])
+    subprocess.run([sys.executable, "-m", *words], check=True, timeout=240)
+    assert (reader / "model/config.json").exists()
+
+
+def test_commands_are_found_wherever_they_stand():
+    text = "a=$(skerry ls | cut -f1)  # it's a note\nB=1 skerry serve \\\n  --port 1 > log &\n"
+    found = [["skerry", "ls"], ["cut", "-f1"], ["skerry", "serve", "--port", "1"]]
+    assert list(shell.commands(text)) == found
+
+
+@pytest.mark.parametrize(
+    "line", ["skerry sreve", "skerry serve --prot 1", "skerry ls --limit x", "make tset", "frob"]
+)
+def test_a_wrong_command_is_caught(line):
+    with pytest.raises(
+        Exception, match=r"no command|No such option|Invalid|valid|status 2|nothing"
+    ):
+        shell.check(line.split())
