@@ -44,6 +44,7 @@ def test_an_example_spec_is_valid(path):
     JobSpec.from_file(path)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 @pytest.mark.parametrize("block", blocks("sh"), ids=str)
 def test_a_shell_example_parses(block):
     subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
@@ -51,7 +52,7 @@ def test_a_shell_example_parses(block):
         shell.check(words)
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES.values()), ids=str)
+@pytest.mark.parametrize("page", [p for p in PAGES.values() if runnable(p)], ids=str)
 def test_a_pages_shell_examples_run(page, reader, localized, client, tiny_job):
     if not shutil.which("curl"):
         missing("curl is not installed")

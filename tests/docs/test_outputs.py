@@ -88,7 +88,7 @@ def test_the_live_view(client, tiny_job):
 
 
 def test_the_plan():
-    spec = job("auto", workers=8, batch=64, seq_len=4096)
+    spec = job("auto", workers=8, batch=64, seq_len=4096, network={"in_block": "IB"})
     real = drawn(draw_plan(plan(spec, LLAMA_8B, cluster([4], [4], gpu_gib=80))))
     assert words(shown("plan")) <= words(real)
 

@@ -8,7 +8,7 @@ import httpx
 from docs.spec_reference import PAGE, page
 from skerry import AsyncClient, AsyncJob, Client, Job, events
 from skerry.job import JobInfo
-from tests.docs.pages import PAGES, code
+from tests.docs.pages import PAGES, code, within
 from tests.docs.shell import skerry_command
 
 
@@ -29,14 +29,17 @@ def test_the_spec_reference_is_current():
 
 def test_every_command_has_a_row_with_its_options():
     rows = [row for row in PAGES["cli.md"].rows if "Does" in row]
+    usages = {usage: row for row in rows for usage in code(row["Command"])}
     for name, command in leaves(skerry_command([])[0]):
-        mine = [r for r in rows if any(f"{c} ".startswith(f"{name} ") for c in code(r["Command"]))]
-        assert mine, f"cli.md has no row for {name}"
-        documented = re.findall(
-            r"--[\w-]+", " ".join(c for cell in mine[0].values() for c in code(cell))
-        )
+        usage = next((each for each in usages if f"{each} ".startswith(f"{name} ")), None)
+        assert usage, f"cli.md has no row for {name}"
+        spans = [usage, *code(usages[usage]["Does"])]
+        if "[OPTIONS]" in usage:  # they are on the page that the row links to
+            link = within(usages[usage]["Does"], "link")[-1].attrs["href"]
+            spans += PAGES[link.partition("#")[0]].code
+        documented = {"--set", "--json", *re.findall(r"--[\w-]+", " ".join(spans))}
         options = {option for each in command.params for option in each.opts if "--" in option}
-        assert options - {"--set", "--json"} <= set(documented), name
+        assert options <= documented, name
 
 
 def test_both_clients_have_the_methods_of_the_manual():
