@@ -48,7 +48,7 @@ def create_app(service: Service) -> FastAPI:
     for routes in (jobs, previews, outputs, charts, exports, files, cluster, access):
         v1.include_router(routes.router)
     app.include_router(v1)
-    app.include_router(prometheus.router)
+    prometheus.install(app, service)
     page.install(app)
 
     @app.get("/healthz", tags=["cluster"])
