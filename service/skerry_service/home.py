@@ -1,9 +1,16 @@
-"""SKERRY_HOME and the token in it."""
+"""SKERRY_HOME, and the token and database that are in it unless the operator gives others."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
 
 from skerry_service.errors import StartError
 from skerry_service.store.tokens import new_secret
+
+SHORTEST_TOKEN = 32
 
 
 def make_home(home: Path) -> Path:
@@ -13,6 +20,32 @@ def make_home(home: Path) -> Path:
     except OSError as error:
         raise StartError(f"SKERRY_HOME: cannot make {home}: {error.strerror}.") from None
     return home
+
+
+def database_url(home: Path, url: str | None, password_file: Path | None) -> str | URL:
+    if password_file is None:
+        return url or URL.create("sqlite", database=str(home / "skerry.db"))
+    password = _read_secret("--database-password-file", password_file)
+    with suppress(ArgumentError, ValueError):
+        parts = make_url(url or "")
+        if parts.get_backend_name() == "postgresql" and parts.username and not parts.password:
+            return parts.set(password=password)
+    raise StartError(
+        "--database-password-file needs a --database with a user and no password, "
+        "such as postgresql://skerry@host/skerry."
+    )
+
+
+def admin_token(home: Path, file: Path | None) -> str:
+    if file is None:
+        return read_token(home)
+    token = _read_secret("--token-file", file).strip()
+    if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
+        raise StartError(
+            f"--token-file: {file} must hold {SHORTEST_TOKEN} or more ASCII characters, and no "
+            "space. Make one with `openssl rand -hex 32`."
+        )
+    return token
 
 
 def read_token(home: Path) -> str:
@@ -27,3 +60,13 @@ def read_token(home: Path) -> str:
         token = new_secret()
         path.write_text(f"{token}\n")
     return token
+
+
+def _read_secret(option: str, file: Path) -> str:
+    try:
+        secret = file.read_text("utf-8-sig", "replace").rstrip("\r\n")
+    except OSError as error:
+        raise StartError(f"{option}: cannot read {file}: {error.strerror}.") from None
+    if not secret:
+        raise StartError(f"{option}: {file} is empty.")
+    return secret

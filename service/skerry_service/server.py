@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
-from sqlalchemy import URL
 
 from skerry.access import Limits
 from skerry_service.admission import Admission
@@ -22,7 +21,7 @@ from skerry_service.api import create_app
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.errors import StartError
 from skerry_service.feed import Feed
-from skerry_service.home import make_home, read_token
+from skerry_service.home import admin_token, database_url, make_home
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.service import Service
 from skerry_service.sources import SCHEMES, Sources
@@ -56,6 +55,8 @@ class _Options:
     limits: Limits = field(default_factory=Limits)
     ray_address: str | None = None
     database: str | None = None
+    database_password_file: Path | None = None
+    token_file: Path | None = None
     storage: str | None = None
     tied: bool = False
     """Whether Skerry's own Ray dies with this process, rather than wait for the next server."""
@@ -69,6 +70,8 @@ def serve(
     ray_address: str | None = None,
     slots: int | None = None,
     database: str | None = None,
+    database_password_file: Path | None = None,
+    token_file: Path | None = None,
     storage: str | None = None,
     data_roots: Iterable[Path] = (),
     uris: Sequence[str] = (),
@@ -91,13 +94,15 @@ def serve(
         data_roots,
         uris,
         limits or Limits(),
-        ray_address,
-        database,
-        storage,
+        ray_address=ray_address,
+        database=database,
+        database_password_file=database_password_file,
+        token_file=token_file,
+        storage=storage,
     )
     with _running(options) as server:
         print(f"Skerry is serving at {server.url}", flush=True)
-        print(f"Its token is in {home / 'token'}", flush=True)
+        print(f"Its token is in {token_file or home / 'token'}", flush=True)
         with suppress(ClusterError):
             if dashboard := server.service.cluster.info().dashboard_url:
                 print(f"Ray's dashboard is at {dashboard}", flush=True)
@@ -126,10 +131,10 @@ def _running(options: _Options) -> Iterator[Server]:
     uris = [_uri_prefix(uri) for uri in options.uris]
     with ExitStack() as stack:
         # What can be refused quickly comes before Ray, which takes seconds to start.
-        url = options.database or URL.create("sqlite", database=str(home / "skerry.db"))
+        url = database_url(home, options.database, options.database_password_file)
         database = stack.enter_context(open_database(url))
         stack.enter_context(file_lease(home / "server.lease", str(home), "SKERRY_HOME"))
-        token = read_token(home)
+        token = admin_token(home, options.token_file)
         storage = Storage(options.storage or str(home / "storage"))
         listener = stack.enter_context(_bind(options.host, options.port))
 
@@ -139,7 +144,7 @@ def _running(options: _Options) -> Iterator[Server]:
         store = Store(database.engine, feed.publish)
         store.tokens.set_home_token(token)
         # An embedded server has one user, from whom it has nothing to hide.
-        private = [] if options.tied else [(home / name).resolve() for name in ("token", "ray")]
+        private = [] if options.tied else _private_paths(options, home)
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, admission.confine)
         scheduler.start()
@@ -151,6 +156,12 @@ def _running(options: _Options) -> Iterator[Server]:
         host = f"[{options.host}]" if ":" in options.host else options.host
         port = listener.getsockname()[1]
         yield Server(f"http://{host}:{port}", token, service, database.renew_lease)
+
+
+def _private_paths(options: _Options, home: Path) -> list[Path]:
+    """What no spec may read, even under a data root."""
+    secrets = options.token_file, options.database_password_file, os.getenv("RAY_AUTH_TOKEN_PATH")
+    return [Path(path).resolve() for path in (home / "token", home / "ray", *secrets) if path]
 
 
 def _data_root(root: Path) -> Path:

@@ -28,7 +28,8 @@ def missing(reason):
 
 
 class ServerProcess:
-    def __init__(self, home, *options):
+    def __init__(self, home, *options, token_file=None):
+        self.token_file = token_file or home / "token"
         self.home, self.storage = home, home.resolve() / "storage"
         self.command = [sys.executable, "-m", "skerry", "serve", "--port", "0", *map(str, options)]
         self.environment = {**os.environ, "SKERRY_HOME": str(home)}
@@ -42,7 +43,7 @@ class ServerProcess:
                 self.command, env=self.environment, stdout=log, stderr=subprocess.STDOUT
             )
         self.url = eventually(self._announced, timeout=120)[1]
-        self.token = (self.home / "token").read_text().strip()
+        self.token = self.token_file.read_text().strip()
         self.api = httpx.Client(
             base_url=f"{self.url}/v1",
             headers={"Authorization": f"Bearer {self.token}"},

@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
-from typer import BadParameter, Option
+from typer import BadParameter, Context
 
 from skerry.access import Limits
 from skerry.cli.extras import require
+from skerry.cli.variables import refuse_unknown_variables, settable
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT, home
 
 DEFAULTS = Limits()
+_option = settable("serve")
 
 
 def _bytes(text: str) -> int:
@@ -21,45 +23,54 @@ def _bytes(text: str) -> int:
 
 
 def serve(
-    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = DEFAULT_HOST,
+    context: Context,
+    host: Annotated[str, _option("host", "H", "The address to listen on.")] = DEFAULT_HOST,
     port: Annotated[
-        int, Option(min=0, max=65535, metavar="P", help="0 takes a free one.")
+        int, _option("port", "P", "0 takes a free one.", min=0, max=65535)
     ] = DEFAULT_PORT,
     ray_address: Annotated[
-        str | None, Option(metavar="A", help="Join this Ray cluster. Default: start one here.")
+        str | None, _option("ray-address", "A", "Join this Ray cluster. Default: start one here.")
     ] = None,
     slots: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="CPU workers of its own Ray. Default: the cores, or 4."),
+        _option("slots", "N", "CPU workers of its own Ray. Default: the cores, or 4.", min=1),
     ] = None,
     database: Annotated[
-        str | None, Option(metavar="URL", help="Default: SQLite in SKERRY_HOME.")
+        str | None, _option("database", "URL", "Default: SQLite in SKERRY_HOME.")
+    ] = None,
+    database_password_file: Annotated[
+        Path | None, _option("database-password-file", "FILE", "Holds PostgreSQL's password.")
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        _option("token-file", "FILE", "Holds the admin's token. Default: made in SKERRY_HOME."),
     ] = None,
     storage: Annotated[
         str | None,
-        Option(metavar="URI", help="Storage that all nodes reach. Default: in SKERRY_HOME."),
+        _option("storage", "URI", "Storage that all nodes reach. Default: in SKERRY_HOME."),
     ] = None,
     data_root: Annotated[
         list[Path] | None,
-        Option(metavar="DIR", help="A folder that specs may read in place. Repeatable."),
+        _option("data-root", "DIR", "A folder that specs may read in place. Repeatable."),
     ] = None,
     allow_uri: Annotated[
         list[str] | None,
-        Option(
-            metavar="URI", help="s3://, hf:// or a folder there that specs may read. Repeatable."
+        _option(
+            "allow-uri", "URI", "s3://, hf:// or a folder there that specs may read. Repeatable."
         ),
     ] = None,
     max_upload: Annotated[
-        int, Option(parser=_bytes, metavar="SIZE", help="Of one file.", show_default="1TiB")
+        int, _option("max-upload", "SIZE", "Of one file.", parser=_bytes, show_default="1TiB")
     ] = DEFAULTS.upload_bytes,
     max_rate: Annotated[
-        int, Option(min=1, metavar="N", help="Requests a second, for each token.")
+        int, _option("max-rate", "N", "Requests a second, for each token.", min=1)
     ] = DEFAULTS.requests_per_s,
     max_queued: Annotated[
-        int, Option(min=1, metavar="N", help="Queued jobs, for each owner.")
+        int, _option("max-queued", "N", "Queued jobs, for each owner.", min=1)
     ] = DEFAULTS.queued_jobs,
 ) -> None:
     """Run the service."""
+    refuse_unknown_variables(context)
     # With its own Ray, this machine is also the one that trains.
     require("serve", *(["service"] if ray_address else ["service", "worker"]))
     from skerry_service import server
@@ -71,6 +82,8 @@ def serve(
         ray_address=ray_address,
         slots=slots,
         database=database,
+        database_password_file=database_password_file,
+        token_file=token_file,
         storage=storage,
         data_roots=data_root or [],
         uris=allow_uri or [],
