@@ -1,0 +1,20 @@
+// What can be charted, and in which colours. Each colour stands out on both themes.
+
+import { bytes, compact, duration, number, percent } from "../format.js";
+
+export const [BLUE, ORANGE, GREEN, PURPLE] = ["#2f81e0", "#e8821e", "#1fa67a", "#9b6be0"];
+export const COLORS = [BLUE, ORANGE, GREEN, PURPLE, "#e0527a", "#19aec6", "#b39b12", "#8492a6"];
+
+export const METRICS = {
+  loss: { label: "Loss", format: number },
+  eval_loss: { label: "Eval loss", format: number },
+  tokens_per_s: { label: "Tokens a second", format: compact },
+  step_s: { label: "Step time", format: duration },
+  comm_wait_s: { label: "Time spent waiting", format: duration },
+  cross_block_bytes: { label: "Bytes across blocks", format: bytes },
+  in_block_bytes: { label: "Bytes in blocks", format: bytes },
+  grad_norm: { label: "Gradient norm", format: number },
+  lr: { label: "Learning rate", format: number },
+  peak_memory_bytes: { label: "Peak memory", format: bytes },
+  mfu: { label: "Model FLOPs utilization", format: percent },
+};

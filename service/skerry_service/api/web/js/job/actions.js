@@ -1,0 +1,59 @@
+// Pause, resume and cancel.
+
+import { request } from "../api.js";
+import { h } from "../dom.js";
+import { ask } from "../widgets.js";
+
+const OFFERED = {
+  queued: ["Pause", "Cancel"],
+  starting: ["Pause", "Cancel"],
+  running: ["Pause", "Cancel"],
+  recovering: ["Pause", "Cancel"],
+  paused: ["Resume", "Cancel"],
+  failed: ["Resume"],
+  cancelled: ["Resume"],
+};
+
+/** Returns a function that gives the buttons for the job as it then stands. */
+export function actions(id, feed, redraw, showError) {
+  let isPausing = false;
+
+  async function post(verb, body) {
+    const headers = { "Content-Type": "application/json" };
+    await request(`jobs/${id}/${verb}`, { method: "POST", headers, body });
+    feed.wake();
+  }
+
+  const handlers = {
+    async Pause() {
+      if (isPausing) return;
+      isPausing = true;
+      redraw();
+      await post("pause").then(() => showError(null), showError);
+      isPausing = false;
+      redraw();
+    },
+    Cancel() {
+      const text = "It frees its devices without saving. It can be resumed from its last checkpoint.";
+      ask(`Cancel ${feed.job.name}?`, h("p", {}, text), "Cancel job", () => post("cancel"));
+    },
+    Resume() {
+      const changes = h("textarea.mono", { rows: 4, placeholder: '{"parallel": {"data": 4}}' });
+      const label = h("label.stacked", {}, "Changes to its spec, as JSON (optional)", changes);
+      ask(`Resume ${feed.job.name}`, label, "Resume job", () => post("resume", changes.value));
+    },
+  };
+
+  return () => {
+    const { state, owner } = feed.job;
+    const disabled = !feed.overview.may_change;
+    const title = disabled && `Only ${owner} or an admin may change this job.`;
+    return (OFFERED[state] ?? []).map((verb) =>
+      h(
+        { Resume: "button.primary", Cancel: "button.danger" }[verb] ?? "button",
+        { onclick: handlers[verb], disabled, title },
+        verb === "Pause" && isPausing ? "Pausing…" : verb,
+      ),
+    );
+  };
+}

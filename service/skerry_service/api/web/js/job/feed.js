@@ -1,0 +1,95 @@
+// All that the page knows of one job: an overview from the server, kept current by its events.
+
+import { json } from "../api.js";
+import { Buckets, POINTS } from "../charts/buckets.js";
+import { repeat } from "../repeat.js";
+import { events } from "../stream.js";
+
+const MAX_MILESTONES = 2000;
+
+export class Feed {
+  job = null;
+  overview = null;
+  #isStale = true;
+  #id;
+  #range;
+  #onChange;
+
+  /** `range()` gives the steps that the charts show. */
+  constructor(id, range, until, { onChange, onError }) {
+    [this.#id, this.#range, this.#onChange] = [id, range, onChange];
+    // What a hidden tab has missed can be days of steps, and an overview is cheaper than those.
+    document.addEventListener("visibilitychange", () => (this.#isStale = true), { signal: until });
+    // A stream ends when the job is at rest. Asking again finds a job that someone has resumed.
+    this.wake = repeat((signal) => this.#follow(signal, onError), until, onError);
+  }
+
+  reload() {
+    this.#isStale = true;
+    this.wake();
+  }
+
+  async #follow(signal, onError) {
+    do {
+      if (this.#isStale) await this.#load(signal);
+      onError(null);
+      for await (const event of events(this.#id, this.overview.seq, signal)) {
+        // Before the event is counted as taken, so that a failure here has it sent again.
+        if (["state", "plan", "warning", "data"].includes(event.type)) await this.#refresh(signal);
+        signal.throwIfAborted();
+        this.#isStale ||= !this.#take(event);
+        if (this.#isStale) break;
+        this.overview.seq = event.seq;
+        this.#onChange();
+      }
+    } while (this.#isStale);
+    return this.job.state !== "succeeded";
+  }
+
+  async #refresh(signal) {
+    this.job = await json(`jobs/${this.#id}`, { signal });
+  }
+
+  async #load(signal) {
+    const query = { points: POINTS, ...this.#range() };
+    const overview = await json(`jobs/${this.#id}/overview`, { query, signal });
+    await this.#refresh(signal); // second, so that it is no older than the overview
+    signal.throwIfAborted();
+    const [steps, evals] = [new Buckets(overview.steps), new Buckets(overview.evals)];
+    this.overview = { ...overview, steps, evals };
+    this.#isStale = false;
+    this.#onChange();
+  }
+
+  /** False where the server must be asked again: buckets cannot give back a step that is undone. */
+  #take(event) {
+    const { overview } = this;
+    const { type, step = overview.step, reason, message } = event;
+    switch (type) {
+      case "recovery":
+        return false;
+      case "step":
+        if (step <= overview.step) return false;
+        overview.step = step;
+        Object.assign(overview.latest, event);
+        return this.#plot(overview.steps, event);
+      case "eval":
+        if (step <= overview.evals.step.at(-1)) return false;
+        overview.latest.eval_loss = event.loss;
+        return this.#plot(overview.evals, event);
+      case "state":
+      case "checkpoint":
+      case "warning":
+        if (type === "state" && this.job.step < overview.step) return false; // it has fallen back
+        return overview.milestones.push({ ...event, step, text: reason ?? message }) < MAX_MILESTONES;
+      default:
+        return true;
+    }
+  }
+
+  #plot(buckets, event) {
+    const { first, last } = this.#range();
+    if (event.step >= (first ?? 0) && event.step <= (last ?? Infinity)) buckets.add(event);
+    return !buckets.isOverfull;
+  }
+}

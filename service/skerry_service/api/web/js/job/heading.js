@@ -1,0 +1,77 @@
+// The top of a job's page: what it is, how it stands, and its latest numbers.
+
+import { h } from "../dom.js";
+import { bytes, compact, counted, duration, number, percent, secondsBetween } from "../format.js";
+import { compareLink } from "../route.js";
+import { badge, outsideLink, progress, stepOf, when } from "../widgets.js";
+
+const OPEN_WARNINGS = 2;
+
+function layoutOf({ parallel, ranks, device, precision }) {
+  const degrees = Object.entries(parallel).filter(([, degree]) => degree > 1);
+  const blocks = new Set(ranks.map(({ block }) => block)).size;
+  return [
+    `${counted(ranks.length, device === "cuda" ? "GPU" : "CPU worker")} in ${counted(blocks, "block")}`,
+    degrees.map((pair) => pair.join(" ")).join(" × "),
+    precision,
+  ];
+}
+
+export function heading(job, buttons) {
+  const facts = [
+    h("span.mono", {}, job.id),
+    job.owner,
+    ["submitted ", when(job.created_at)],
+    ...(job.plan ? layoutOf(job.plan) : []),
+    job.attempt > 1 && `attempt ${job.attempt}`,
+  ];
+  const title = h("div.row", {}, h("h1", {}, job.name), h("span", { role: "status" }, badge(job.state)));
+  const line = h("p.facts", {}, facts.filter(Boolean).map((fact) => h("span", {}, fact)));
+  const compare = h("a.button", { href: compareLink([job.id]) }, "Compare");
+  const links = [outsideLink(job.dashboard_url, "Ray dashboard"), compare];
+  return h("div.row.heading", {}, h("div.grow", {}, title, line), h("div.row", {}, links, buttons));
+}
+
+export function notices({ state, reason, warnings }) {
+  const list = h("ul", {}, warnings.map((warning) => h("li", {}, warning)));
+  const summary = h("summary", {}, counted(warnings.length, "warning"));
+  return [
+    reason && h(state === "failed" ? "p.notice.bad" : "p.notice.plain", {}, reason),
+    warnings.length > 0 && h("details.notice", { open: warnings.length <= OPEN_WARNINGS }, summary, list),
+  ];
+}
+
+function timeNote(job, { step, steps, latest }) {
+  if (job.finished_at && job.started_at) {
+    return `in ${duration(secondsBetween(job.started_at, job.finished_at))}`;
+  }
+  if (job.state !== "running" || !job.steps || !step) return null;
+  const isShown = steps.step.at(-1) === step; // not if the charts are zoomed to earlier steps
+  const recent = isShown ? steps.columns.step_s.mean.slice(-20) : [latest.step_s];
+  const pace = recent.reduce((sum, each) => sum + each) / recent.length;
+  return `${duration(Math.ceil(pace * Math.max(0, job.steps - step)))} left`;
+}
+
+export function tiles(job, overview) {
+  const { step, latest } = overview;
+  const tile = (label, value, note, extra) =>
+    h("div.card.tile", {}, h("span.label", {}, label), h("strong", {}, value), h("small", {}, note), extra);
+  const ifStepped = (text) => step > 0 && text;
+  return h(
+    "div.tiles",
+    {},
+    tile("Step", stepOf(step, job.steps), timeNote(job, overview), progress(step, job.steps)),
+    tile("Loss", number(latest.loss), latest.eval_loss !== null && `eval ${number(latest.eval_loss)}`),
+    tile("Tokens a second", compact(latest.tokens_per_s), latest.mfu > 0 && `MFU ${percent(latest.mfu)}`),
+    tile(
+      "Step time",
+      duration(latest.step_s),
+      latest.step_s > 0 && `${Math.round((100 * latest.comm_wait_s) / latest.step_s)}% waiting`,
+    ),
+    tile(
+      "Across blocks, a step",
+      bytes(latest.cross_block_bytes),
+      ifStepped(`${bytes(latest.in_block_bytes)} in blocks`),
+    ),
+  );
+}

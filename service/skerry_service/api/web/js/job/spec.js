@@ -1,0 +1,22 @@
+// A job's spec, section by section.
+
+import { save } from "../api.js";
+import { h, update } from "../dom.js";
+import { fields } from "../views/differences.js";
+import { card } from "../widgets.js";
+
+function section([name, values]) {
+  const pairs = fields(values).map(([key, value]) => [h("dt", {}, key), h("dd", {}, value)]);
+  return card(name, h("dl.mono", {}, pairs));
+}
+
+export function specTab({ id, feed }) {
+  const sections = h("div.sections");
+  const text = () => JSON.stringify(feed.job.spec, null, 2);
+  const onclick = () => save(new Blob([text()], { type: "application/json" }), `${id}.json`);
+  const note = h("span.faint.grow", {}, "With every default filled in.");
+  const top = h("div.row", {}, note, h("button", { onclick }, "Download as JSON"));
+  const isSection = ([, value]) => value !== null && typeof value === "object";
+  const draw = () => update(sections, Object.entries(feed.job.spec).filter(isSection).map(section));
+  return { element: h("div.stack", {}, top, sections), draw };
+}

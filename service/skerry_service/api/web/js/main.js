@@ -1,0 +1,55 @@
+// Shows the view that the address names. A view is a function of a signal that aborts at its end.
+
+import { h } from "./dom.js";
+import { jobView } from "./job/view.js";
+import { current, isJobId, remember, setTitle, setting } from "./route.js";
+import * as session from "./session.js";
+import { installTheme } from "./theme.js";
+import { clusterView } from "./views/cluster.js";
+import { compareView } from "./views/compare.js";
+import { jobsView } from "./views/jobs.js";
+import { redeem, signInView } from "./views/sign-in.js";
+import { empty } from "./widgets.js";
+
+const main = document.querySelector("main");
+const signOut = document.getElementById("sign-out");
+let shown;
+
+function viewOf([name = "jobs", id, tab], signal) {
+  if (name === "jobs" && !id) return jobsView(signal);
+  if (name === "jobs" && isJobId(id)) return jobView(id, tab, signal);
+  if (name === "compare") return compareView(signal);
+  if (name === "cluster") return clusterView(signal);
+  setTitle("Not found");
+  return empty("There is no such page. ", h("a", { href: "#/" }, "See all jobs."));
+}
+
+async function show(why) {
+  shown?.abort();
+  const { signal } = (shown = new AbortController());
+  const code = setting("sign-in");
+  if (code) {
+    remember({ "sign-in": null });
+    why = await redeem(code);
+    if (signal.aborted) return; // signing in has shown the view
+  }
+  const { path } = current();
+  const isSignedIn = Boolean(session.token());
+  signOut.hidden = !isSignedIn;
+  for (const link of document.querySelectorAll(".top nav a")) {
+    link.ariaCurrent = isSignedIn && link.dataset.view === (path[0] ?? "jobs") ? "page" : null;
+  }
+  const hadFocus = main.contains(document.activeElement);
+  main.replaceChildren(isSignedIn ? viewOf(path, signal) : signInView(why));
+  const first = main.querySelector("[autofocus]") ?? (hadFocus && main);
+  if (first) first.focus({ preventScroll: true });
+}
+
+installTheme(document.getElementById("theme"));
+signOut.onclick = () => session.signOut();
+addEventListener("hashchange", () => {
+  show();
+  scrollTo(0, 0);
+});
+addEventListener("session", (event) => show(event.detail));
+show();

@@ -1,0 +1,69 @@
+// Pieces that several views show.
+
+import { h, update } from "./dom.js";
+import { ago, moment, whole } from "./format.js";
+
+export const isAtRest = (state) => ["paused", "succeeded", "failed", "cancelled"].includes(state);
+
+export const badge = (state) => h("span.badge", { "data-state": state }, state);
+
+export const card = (title, ...children) =>
+  h("section.card", { "aria-label": title }, h("h2", {}, title), children);
+
+export const empty = (...children) => h("p.empty", {}, children);
+
+export const when = (time) => h("time", { datetime: time, title: moment(time) }, ago(time));
+
+export const progress = (step, steps) =>
+  h("progress", { value: step, max: steps || 1, "aria-label": "Steps done" });
+
+export const stepOf = (step, steps) => [
+  whole(step),
+  steps !== null && h("span.faint", {}, ` / ${whole(steps)}`),
+];
+
+/** `columns` are titles. One that ends in ".number" is aligned to the right. */
+export function table(columns, rows) {
+  const heads = columns.map((column) => {
+    const [title, ...classes] = column.split(".");
+    return h(["th", ...classes].join("."), { scope: "col" }, title);
+  });
+  const head = h("thead", {}, h("tr", {}, heads));
+  return h("div.scroll", {}, h("table", {}, head, h("tbody", {}, rows)));
+}
+
+export function select(options, value, onchange) {
+  const items = options.map(([key, text]) =>
+    h("option", { value: key, selected: key === value }, text),
+  );
+  return h("select", { onchange: (event) => onchange(event.target.value) }, items);
+}
+
+/** A link out of the page, if the address is one that a browser only visits. */
+export const outsideLink = (url, text) =>
+  /^https?:\/\//.test(url ?? "") &&
+  h("a.button", { href: url, target: "_blank", rel: "noopener noreferrer" }, `${text} ↗`);
+
+/** An element, and a function that shows an error in it, or clears it when given null. */
+export function errorBox() {
+  const box = h("p.notice.bad", { role: "alert" });
+  return [box, (error) => update(box, error?.message)];
+}
+
+/** A modal question. It stays open, with the error, for as long as `act` throws. */
+export function ask(title, body, verb, act) {
+  const [errors, showError] = errorBox();
+  const submit = h("button.primary", {}, verb);
+  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
+  async function onsubmit(event) {
+    event.preventDefault();
+    submit.disabled = true;
+    await act().then(() => dialog.close(), showError);
+    submit.disabled = false;
+  }
+  const buttons = h("div.row.end", {}, back, submit);
+  const form = h("form.stack", { onsubmit }, h("h2", {}, title), body, errors, buttons);
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  document.querySelector("main").append(dialog);
+  dialog.showModal();
+}
