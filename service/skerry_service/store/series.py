@@ -5,14 +5,14 @@ The first request for a job reads all of its events. Later ones read only those 
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import Any, Literal, get_args
 
 from pydantic_core import from_json
 from sqlalchemy import select
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import Session
 
 from skerry.job import JobState
 from skerry.response import Response
@@ -125,7 +125,7 @@ class History:
 
 
 class Series:
-    def __init__(self, sessions: sessionmaker[Session]) -> None:
+    def __init__(self, sessions: Callable[[], AbstractContextManager[Session]]) -> None:
         self._sessions = sessions
         self._histories: dict[int, History] = {}  # the least recently used first
         self._lock = threading.Lock()

@@ -1,0 +1,80 @@
+"""Chromium, and tabs that note whatever a page should not do."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from skerry.sdk.settings import find_settings
+from skerry.sdk.sign_in import sign_in_link
+from tests.service.process import missing
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@contextmanager
+def chromium():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        missing("Chromium is not installed: apt-get install chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+class Tab:
+    """`server` has a `url` and a `token`. Leaving the block fails if the page has misbehaved."""
+
+    def __init__(self, browser, server, **options):
+        self.server = server
+        self.context = browser.new_context(viewport={"width": 1360, "height": 900}, **options)
+        self.context.set_default_timeout(PATIENCE_MS)
+        self.page = page = self.context.new_page()
+        self.requests, self.errors = [], []
+        self.may_be_refused = False
+        """Chromium logs each failed request as an error, also those that a test asks for."""
+        self.context.on("request", lambda request: self.requests.append(request))
+        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
+
+    def sign_in(self, view="", token=None):
+        link, _ = sign_in_link(find_settings(self.server.url, token or self.server.token), None)
+        self.page.goto(link.replace("#/?", f"#/{view}{'&' if '?' in view else '?'}"))
+        expect(self.page.get_by_role("button", name="Sign out")).to_be_visible()
+        return self.page
+
+    def visit(self, view):
+        self.page.goto(f"{self.server.url}/#/{view}")
+
+    def asked(self, route):
+        return [each for each in self.requests if each.url.partition("?")[0].endswith(route)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.context.close()
+        excused = "Failed to load resource" if self.may_be_refused else ()
+        assert [error for error in self.errors if not error.startswith(excused)] == []
+        urls = [request.url for request in self.requests]
+        assert [url for url in urls if not url.startswith((f"{self.server.url}/", "blob:"))] == []
+        assert [url for url in urls if "skt_" in url] == []
+
+
+def chart(page, title):
+    return page.locator(f'.plot[aria-label^="{title}."]')
+
+
+def card(page, title):
+    return page.get_by_role("region", name=title, exact=True)
