@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from skerry_worker.data.chat import Span
+from skerry_worker.data.frames import Span
 from skerry_worker.data.tokenizer import byte_symbols
 
 

@@ -6,18 +6,20 @@ without each.
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
 from skerry_worker.data.cells import check_whole_characters
 from skerry_worker.data.columns import RowError
 from skerry_worker.data.documents import Chat, Completion
+from skerry_worker.data.frames import Frame, Span, blank
 from skerry_worker.data.messages import Message, is_answer
 
-Span = tuple[int, int]
 Warn = Callable[[str, str], None]
 """Takes a kind of note, and its message."""
 
+REMEMBERED_FRAMES = 256
 STAND_IN = "\ue000answer\ue001"
 HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 UNTEMPLATED = (
@@ -33,6 +35,7 @@ class Template:
         self._special = tuple({*map(str, added), *tokenizer.all_special_tokens})
         choices = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
         self._closing = re.compile(rf"(\s*({choices}))?" if choices else "")
+        self._frame = lru_cache(REMEMBERED_FRAMES)(self._find_frame)
 
     def write(self, chat: Chat, warn: Warn) -> tuple[str, list[Span]]:
         """Each span runs from what the model would write first to the token that ends its turn."""
@@ -45,10 +48,10 @@ class Template:
             return _with_headings(chat.messages)
         text = self._render(chat, chat.messages)
         check_whole_characters(text, "the chat")
+        if spans := self._framed(chat, text):
+            return text, spans
         self._check_nothing_is_lost(chat, text, warn)
-        answers = [at for at, message in enumerate(chat.messages) if is_answer(message)]
-        spans = [self._appended(chat, at, text) or self._replaced(chat, at, text) for at in answers]
-        return text, spans
+        return text, self._answers(chat, text)
 
     def join(self, parts: Completion, warn: Warn) -> tuple[str, list[Span]]:
         """As they stand. A prompt with a special token has been through a template already."""
@@ -56,6 +59,28 @@ class Template:
             warn("untemplated", UNTEMPLATED)
         text = "".join(parts)
         return text, [(len(parts.prompt), len(text))]
+
+    def _framed(self, chat: Chat, text: str) -> list[Span] | None:
+        """The quick way, for a chat that has nothing but contents for a template to lose."""
+        if chat.tools or any(message.get("tool_calls") for message in chat.messages):
+            return None
+        frame = self._frame(tuple((each["role"], is_answer(each)) for each in chat.messages))
+        return frame and frame.answers_in(text, [each["content"] for each in chat.messages])
+
+    def _find_frame(self, turns: tuple[tuple[str, bool], ...]) -> Frame | None:
+        messages = [
+            {"role": role, "content": blank(at), "weight": int(counts)}
+            for at, (role, counts) in enumerate(turns)
+        ]
+        try:
+            text = self._render(chat := Chat(messages), messages)
+            return Frame.of(text, self._answers(chat, text), len(messages))
+        except RowError:  # the row's own contents may suit the template better
+            return None
+
+    def _answers(self, chat: Chat, text: str) -> list[Span]:
+        answers = [at for at, message in enumerate(chat.messages) if is_answer(message)]
+        return [self._appended(chat, at, text) or self._replaced(chat, at, text) for at in answers]
 
     def _check_nothing_is_lost(self, chat: Chat, text: str, warn: Warn) -> None:
         """A template passes over what it does not know, without a word."""

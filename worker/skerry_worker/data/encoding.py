@@ -12,10 +12,11 @@ import numpy as np
 
 from skerry_worker.data import pieces
 from skerry_worker.data.alignment import Alignment
-from skerry_worker.data.chat import Span, Template
+from skerry_worker.data.chat import Template
 from skerry_worker.data.columns import RowError
 from skerry_worker.data.documents import Completion, Document, Text, Tokens
 from skerry_worker.data.formats import read_documents
+from skerry_worker.data.frames import Span
 from skerry_worker.data.reading import Reading, Source
 from skerry_worker.data.words import EXAMPLE, NO_TARGET, STARTS, TEXT, UNENDED, WORD, Block, Run
 
