@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skerry_worker.preflight.interfaces import block_interface, socket_interface
-from skerry_worker.preflight.sites import Finding, Site, finding, grouped, listed, listed_by_block
+from skerry_worker.preflight.sites import (
+    Finding,
+    Site,
+    cause_of,
+    finding,
+    grouped,
+    listed,
+    listed_by_block,
+)
 from skerry_worker.preflight.wire import CONNECT_S
 
 
@@ -29,7 +37,7 @@ class Link:
         except TimeoutError:
             self.result = {"error": "timed out"}
         except Exception as error:  # a node was lost meanwhile
-            self.result = {"error": str(error).strip().splitlines()[-1]}
+            self.result = {"error": cause_of(error)}
 
 
 def links_among(sites: list[Site]) -> list[Link]:
@@ -85,7 +93,7 @@ async def explain_silence(silent: list[Site], heard: list[Site], waited: float) 
         endpoint = (silent[0].address, silent[0].port, b"")
         try:
             outcome = await witness.ask(CONNECT_S + 1, "reach", None, endpoint, False)
-        except Exception:
+        except Exception:  # it was lost too, so it proves nothing
             witness = None
     detail = f"No answer from {listed_by_block(silent)} in {waited:g} s."
     error = outcome.get("error")

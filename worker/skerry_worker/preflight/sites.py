@@ -26,7 +26,7 @@ class Site:
     """This and `block_ifname` are the node's labels."""
     spec_ifname: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
-    """What the agent reported: `versions`, `interfaces`, `nccl_ifname`, `storage_fault`."""
+    """What the agent's `facts` returned."""
 
     async def ask(self, timeout: float, method: str, *arguments: Any) -> Any:
         return await asyncio.wait_for(self.call(method, *arguments), timeout)
@@ -34,6 +34,11 @@ class Site:
 
 def finding(name: str, ok: bool, sites: Iterable[Site], detail: str) -> Finding:
     return Finding(name=name, ok=ok, nodes=_addresses(sites), detail=detail)
+
+
+def cause_of(error: BaseException) -> str:
+    """Ray puts a remote traceback before it. An error may also have no text at all."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def listed(sites: Iterable[Site]) -> str:

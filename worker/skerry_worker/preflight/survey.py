@@ -4,7 +4,7 @@ import asyncio
 
 from skerry_worker.preflight.interfaces import check_interfaces
 from skerry_worker.preflight.links import check_links, explain_silence
-from skerry_worker.preflight.sites import Finding, Site, finding, grouped, listed
+from skerry_worker.preflight.sites import Finding, Site, cause_of, finding, grouped, listed
 
 ANSWER_S = 12.0
 """Long enough for an agent to start on a busy node, and still name a fault within 30 s."""
@@ -38,7 +38,7 @@ async def hear(
         if isinstance(answer, TimeoutError | ConnectionError):
             silent.append(site)
         elif isinstance(answer, BaseException):
-            cause = str(answer).strip().splitlines()[-1]
+            cause = cause_of(answer)
             detail = (
                 f"Skerry's agent failed on {site.address}: {cause.rstrip('.')}. "
                 "Install the service's version of skerry[worker] there."
