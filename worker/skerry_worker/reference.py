@@ -51,7 +51,8 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
     )
     losses, norms = [], []
     for step in range(1, steps + 1):
-        losses.append(mean_loss(model, samples.train((step - 1) * size, step * size)))
+        batch = samples.train((step - 1) * size, step * size)
+        losses.append(mean_loss(model, batch))
         limit = adam["clip_grad_norm"] or torch.inf
         # In fp64: an fp32 norm of a large matrix is itself off by more than the tolerance.
         squares = [p.grad.double().square().sum() for p in model.parameters() if p.grad is not None]
@@ -60,7 +61,8 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
         norms.append(norm.item())
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(adam, step, steps)
-        optimizer.step()
+        if (batch[2] >= 0).any():  # a step without a target is skipped
+            optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
         count = dataset["eval_samples"]

@@ -1,5 +1,6 @@
 """Compares a finished job with the one-process reference, for `skerry verify`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,9 @@ def differences(
 
 
 def _relative(value: float | None, expected: float) -> float:
-    return torch.inf if value is None else abs(value - expected) / (abs(expected) or 1)
+    if value is None or not math.isfinite(expected):  # max() would pass over a NaN
+        return math.inf
+    return abs(value - expected) / (abs(expected) or 1)
 
 
 def _largest(gaps: dict[str, float]) -> dict[str, Any]:
