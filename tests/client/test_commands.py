@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -172,3 +173,26 @@ def test_a_name_prints_in_an_ascii_locale(skerry, client, corpus, monkeypatch):
     monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
     skerry("show", job.id, "--json")
     assert json.loads(out.buffer.getvalue())["name"] == "skär"
+
+
+def test_resume_checks_a_kept_runs_output_and_blames_no_option(
+    skerry, failed, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SKERRY_HOME", str(tmp_path / "home"))
+    Path("model").touch()
+    with KeptRun.new() as kept:
+        kept.note(failed, Path("model"))
+    refusal = skerry("resume", failed.id, status=2).err.splitlines()[-1]
+    assert refusal.startswith(f"The model is to go to {tmp_path}/model, but")
+
+
+def test_resume_of_a_kept_run_that_has_succeeded_takes_no_change(
+    skerry, client, trained, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SKERRY_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("skerry.cli.run.local_service", lambda *_: nullcontext(client))
+    with KeptRun.new() as kept:
+        kept.note(trained, Path("model"))
+    assert "has succeeded" in skerry("resume", trained.id, "--set", "train.steps=9", status=2).err
+    skerry("resume", trained.id)
+    assert Path("model/config.json").is_file() and not kept.home.exists()

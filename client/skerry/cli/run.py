@@ -29,8 +29,9 @@ def run(
 ) -> None:
     """Train one job here, with no set-up, and save the model. Ctrl-C pauses it."""
     job_spec = read_local_spec(spec, overrides or ())
-    _check_writable(output or Path("out"))
-    require("run", "service", "worker")
+    if fault := _unwritable(output or Path("out")):
+        raise SpecError.at("--output", f"{fault} Name another.")
+    require("run", "service", "worker")  # before a folder is made for it
     with KeptRun.new() as kept, local_service("run", fewest_workers(job_spec), kept.home) as client:
         with waiting("Reading the model"):
             check_room(job_spec, client)
@@ -53,7 +54,8 @@ def resume(
 
 def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
     spec, _ = apply_changes(kept.job.spec, changes)
-    _check_writable(kept.output)
+    if fault := _unwritable(kept.output):
+        raise SkerryError(f"The model is to go to {kept.output}, but {fault} Make it one.")
     with kept, local_service("resume", fewest_workers(spec), kept.home) as client:
         check_room(spec, client)
         job = client.job(kept.job.id)
@@ -61,6 +63,10 @@ def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
             job.pause(PAUSE_S)
         if job.state != JobState.SUCCEEDED:
             job.resume(changes)
+        elif changes:  # only the download is left
+            raise SpecError.at(
+                "--set", f"job {job.id} has succeeded. Leave it out to get the model."
+            )
         _see_through(job, kept, kept.output, as_json)
 
 
@@ -77,7 +83,7 @@ def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
         kept.note(job, output)
         raise
     except Exit:
-        # The logs are gone with the service. Before the first attempt, the reason says it all.
+        # Shown now, since `skerry logs` has no service to ask afterwards.
         for line in job.logs()[-LOG_LINES_ON_FAILURE:] if job.attempt else []:
             notes.print(plain(f"[rank {line.rank}] {line.text}", "dim"))
         kept.needed = job.step > 0
@@ -86,9 +92,10 @@ def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
     terminal(stderr=as_json).print(plain(f"The model is in {folder}"))
 
 
-def _check_writable(folder: Path) -> None:
-    """Now, rather than after the training."""
+def _unwritable(folder: Path) -> str | None:
+    """Why the model could not be saved there. Better found out now than after the training."""
     folder = folder.expanduser().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise SpecError.at("--output", f"{nearest} is not a folder that you can write to.")
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return None
+    return f"{nearest} is not a folder that you can write to."
