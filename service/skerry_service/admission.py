@@ -52,6 +52,7 @@ class Admission:
         return reason
 
     def uploads(self, spec: JobSpec, *, has_data: bool = False) -> set[str]:
+        """The uploads that the spec needs. Raises `SpecError` for whatever it cannot read."""
         faults, uploads = self._check(spec, has_data)
         if faults:
             raise SpecError(faults)
@@ -88,7 +89,7 @@ def _to_read(spec: JobSpec, has_data: bool) -> dict[str, Any]:
 
 
 def _refuse_secrets(document: Any) -> None:
-    """Alone, since another fault's message might quote the secret."""
+    """Raised without the spec's other faults, whose messages might quote the secret."""
     if faults := list(dict.fromkeys(secrets_in(document))):
         raise SpecError(faults)
 

@@ -22,7 +22,7 @@ def redact(text: str) -> str:
 
 
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[Fault]:
-    """A fault for each field of a spec that holds one. A short one may be there by chance."""
+    """A fault for each field that holds a secret. One under 16 characters may be chance."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from secrets_in([key], path)

@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class _Unreachable(Exception):
-    """Says why, to the user."""
+    """A source cannot be read. The message is for the user."""
 
 
 class _OutOfBounds(_Unreachable):

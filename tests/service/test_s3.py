@@ -47,11 +47,8 @@ def s3(tmp_path_factory, environment):
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = [
         *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
-        *(
-            "-master.telemetry=false",
-            "-master.electionTimeout=100ms",
-            "-master.raftHashicorp=false",
-        ),
+        *("-master.telemetry=false", "-master.electionTimeout=100ms"),
+        "-master.raftHashicorp=false",
         *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"),
         *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),

@@ -17,6 +17,8 @@ def main() -> None:
     def emit(event: dict[str, Any]) -> None:
         print(json.dumps(event), flush=True)
 
+    if len(sys.argv) != 2 or "WORLD_SIZE" not in os.environ:
+        sys.exit("Start it as: torchrun --nproc-per-node N -m skerry_worker JOB.json")
     job = json.loads(Path(sys.argv[1]).read_bytes())
     if (planned := len(job["plan"]["ranks"])) != int(os.environ["WORLD_SIZE"]):
         sys.exit(f"The plan has {planned} ranks, but torchrun started {os.environ['WORLD_SIZE']}.")

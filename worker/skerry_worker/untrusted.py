@@ -27,7 +27,7 @@ def refuse_loaders(overrides: dict[str, Any], field: str = "model.config") -> No
 
 
 def check_tokenizer_settings(folder: Path, name: str, field: str) -> None:
-    """A tokenizer's class gets these as arguments, and takes text in them for a path."""
+    """Refuse settings that a tokenizer's class would take for the path of a file to open."""
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
         try:
             settings = dict(json.loads((folder / file).read_bytes()))

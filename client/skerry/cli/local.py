@@ -22,7 +22,10 @@ def fewest_workers(spec: JobSpec) -> int:
 
 
 def check_room(spec: JobSpec, client: Client, *, upload: bool = False) -> None:
-    """Refuse what the queue would keep for ever. Only local CPU slots are made to measure."""
+    """Refuse a job that the queue would keep for ever.
+
+    A local service gets as many CPU slots as the job needs, so only other cases are planned.
+    """
     on_gpus = spec.resources.device == "cuda" or client.cluster().gpus > 0
     if upload or on_gpus or spec.network.gpus_per_block is not None:
         client.plan(spec, upload=upload)

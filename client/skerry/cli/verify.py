@@ -19,6 +19,7 @@ from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
 
 EXACT, SIXTEEN_BITS = 1e-4, 5e-2
+"""The relative tolerance in fp32, and where anything is computed or sent in bf16."""
 
 
 class Difference(BaseModel):

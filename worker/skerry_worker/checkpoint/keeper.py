@@ -106,7 +106,7 @@ class Keeper:
             folder.write_part(self.mesh.rank, records, progress)
         except Exception as error:  # each file system has errors of its own
             fault = f"rank {self.mesh.rank} on {self.mesh.place['node']}: {error}"
-        records.clear()
+        records.clear()  # frees the copy before the wait for the other ranks
         store = self.mesh.own_store(folder.name)
         store.set(str(self.mesh.rank), fault)
         if self.mesh.rank > 0:

@@ -50,7 +50,10 @@ class Shards:
 
 
 def _is_writer(bucket: int, duplicates: list[tuple[int, int]], copies: int) -> bool:
-    """Writers are evenly spaced, since neighbours share a node and are lost together."""
+    """Whether this rank is among the `copies` holders that write the bucket.
+
+    Writers are evenly spaced, since neighbours share a node and are lost together.
+    """
     for index, count in duplicates:
         bucket, turn = divmod(bucket - index, count)
         if turn * copies % count >= copies:

@@ -15,7 +15,7 @@ BOM = "\ufeff"
 HEAD_BYTES = 1024
 
 # Bytes that Windows-1252 lacks; the commonest UTF-8; and whole words of another script.
-# Not all valid UTF-8, since Spaß“ is that by chance.
+# It does not match all valid UTF-8, since the Windows-1252 bytes of ß“ happen to be valid UTF-8.
 NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9e][\x80-\xbf]|\xf0\x9f"
     rb"|[\xc0-\xff]{4}|[\x80-\xff]{6}"

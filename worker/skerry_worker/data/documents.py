@@ -18,7 +18,7 @@ REMEMBERED_HEADERS = 1024
 class Text(NamedTuple):
     text: str
     more: Iterable[str] = ()
-    """So that a large file streams."""
+    """The rest of the text, in blocks, so that a large file streams."""
 
 
 class Completion(NamedTuple):
@@ -30,7 +30,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     needs_template: bool = True
-    """An instruction has a customary form without one."""
+    """False for an instruction, which gets headings where the model has no chat template."""
 
 
 class Tokens(NamedTuple):

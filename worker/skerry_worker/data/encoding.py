@@ -36,13 +36,13 @@ class Piece(NamedTuple):
     last: bool = True
     answers: list[Span] | None = None
     templated: bool = False
-    """Then it has whatever start token it should have."""
+    """Whether a chat template wrote it, and with it any start token."""
     tokens: Tokens | None = None
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        """It takes the tokenizer for its own, and changes its settings."""
+        """Turns the tokenizer's truncation, padding and post-processing off, for good."""
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._backend: Any = None
         self._start: list[int] = []
@@ -118,7 +118,7 @@ class Encoder:
         ids, encoded = array("I"), iter(encodings)
         offsets: list[int] = []
         masked: list[Span] = []
-        runs: list[list[int]] = []
+        runs: list[Run] = []
         for piece in batch:
             offsets.append(at := len(ids))
             try:
@@ -129,10 +129,11 @@ class Encoder:
             except RowError as error:
                 raise piece.source.error(str(error), piece.line) from None
             given = piece.tokens.given if piece.tokens else 0
-            if kind == TEXT and not given and runs and runs[-1][0] == TEXT and not runs[-1][2]:
-                runs[-1][1] += len(ids) - at
+            run = Run(kind, len(ids) - at, given, piece.source.number, piece.line or 0)
+            if runs and _is_plain_text(runs[-1]) and _is_plain_text(run):
+                runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)
             else:
-                runs.append([kind, len(ids) - at, given, piece.source.number, piece.line or 0])
+                runs.append(run)
         words = np.asarray(ids).astype(WORD, copy=False)
         if words.max(initial=0) >= self._vocab_size:
             wrong = int(np.argmax(words >= self._vocab_size))
@@ -142,7 +143,7 @@ class Encoder:
             words[start:stop] |= NO_TARGET
         firsts = [at for at, piece in zip(offsets, batch, strict=True) if piece.first]
         words[[at for at in firsts if at < len(words)]] |= STARTS | NO_TARGET
-        return Block([Run(*run) for run in runs], words)
+        return Block(runs, words)
 
     def _add_ids(self, tokens: Tokens, ids: array, masked: list[Span]) -> int:
         at = len(ids)
@@ -203,3 +204,8 @@ class Encoder:
         with_offsets = any(piece.answers for piece in batch) and self._alignment.needs_offsets
         encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         return list(encode(texts, add_special_tokens=False))
+
+
+def _is_plain_text(run: Run) -> bool:
+    """A row of ids stays a run of its own, since it may be exactly a sample."""
+    return run.kind == TEXT and not run.given

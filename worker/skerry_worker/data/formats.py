@@ -21,7 +21,7 @@ ROW_READERS = {
 EMPTY_ROW = "the row has no text, instruction or answer. It is left out."
 BLANK = " \t\n"
 HELD_CHARACTERS = 32
-"""More than a letter has accents, which the next block may bring."""
+"""Kept back from a block's end, since the next may bring accents that compose with them."""
 
 
 def read_documents(reading: Reading) -> Iterator[tuple[int | None, Document]]:

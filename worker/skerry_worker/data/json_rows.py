@@ -27,7 +27,7 @@ def read_json(reading: Reading) -> Iterator[tuple[int, Any]]:
 
 
 def _lines(blocks: Iterator[str], source: Source) -> Iterator[tuple[int, Any]]:
-    decode = json.JSONDecoder(strict=False).decode  # a bare tab in a string is no riddle
+    decode = json.JSONDecoder(strict=False).decode  # allows a bare tab in a string
     for number, line in split_lines(blocks, source):
         if not (line := line.lstrip(BOM)) or line.isspace():
             continue
@@ -83,6 +83,7 @@ class _Values:
             try:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as error:
+                # The window may end in a string, or in a word such as `true` or an escape.
                 unfinished = error.msg.startswith("Unterm") or error.pos > len(self._text) - 16
                 if unfinished and self._read_more():
                     continue
@@ -120,6 +121,7 @@ def _fault(error: json.JSONDecodeError, column: int) -> str:
 
 
 def _slip(text: str, at: int) -> str:
+    """Advice for a common mistake at this place, or nothing."""
     if text.startswith("```", at):
         return "Remove this Markdown fence."
     if text.startswith(("//", "/*", "#"), at):

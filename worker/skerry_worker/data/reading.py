@@ -49,7 +49,7 @@ class Source:
             raise self.error(f"the worker cannot read it ({remote.cause_of(error)}).") from None
 
     def check_unchanged(self) -> None:
-        """Or new tokens would be cached under the old content's key."""
+        """The tokens of a changed file would be cached under the old content's key."""
         try:
             same = self.stamp is None or self.stamp == stamp_of(self.uri)
         except FileNotFoundError:

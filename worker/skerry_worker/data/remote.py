@@ -57,4 +57,5 @@ def cause_of(error: Exception) -> str:
 def _stamp(info: dict[str, Any]) -> str:
     """The store's own hash of the content, which saves reading it."""
     digest = info.get("ETag") or info.get("blob_id") or info["xet_hash"]
-    return f"{digest.strip(chr(34))} {info['size']}"
+    digest = digest.strip('"')  # an ETag comes in quotes
+    return f"{digest} {info['size']}"

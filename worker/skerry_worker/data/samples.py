@@ -63,7 +63,7 @@ class Samples:
     def _gather(self, rows: list[np.ndarray]) -> np.ndarray:
         words = np.empty((len(rows), self._train[0].words.shape[1]), WORD)
         for at, row in enumerate(rows):
-            # Unlike an assignment, this always lets other threads run while a page comes in.
+            # Unlike an assignment, this always frees the GIL while a page is read from disk.
             np.take(row[None], [0], axis=0, out=words[at : at + 1], mode="clip")
         return unpack(words)
 

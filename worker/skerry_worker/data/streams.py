@@ -50,7 +50,7 @@ class Stream:
 
 
 def find_streams(data: dict[str, Any], storage: str, *, apart: bool = False) -> list[Stream]:
-    """Sources to train on are kept `apart` anyway if one has a weight."""
+    """With `apart`, or if any has a weight, each source to train on is a stream of its own."""
     train = entries_of(data, "train")
     groups = [[entry] for entry in train] if apart or is_mixed(data) else [train]
     streams = [Stream.of(group, storage, "data.train") for group in groups]
@@ -71,7 +71,7 @@ def _trained_on(train: list[Stream], held: list[Source]) -> list[str]:
     """As when a folder to train on holds the file to evaluate on."""
     trained = {source.uri for stream in train for source in stream.sources}
     both = [source.name for source in held if source.uri in trained]
-    if not both or trained == {source.uri for source in held}:  # no one does that by mistake
+    if not both or trained == {source.uri for source in held}:  # the very same files: meant
         return []
     return [f"data.eval: {both[0]} is also among the files of data.train, so it is not held out."]
 

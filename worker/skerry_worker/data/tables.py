@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 def read_table(reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
     source = reading.source
-    csv.field_size_limit(decoding.MAX_LINE_CHARACTERS)
+    csv.field_size_limit(decoding.MAX_LINE_CHARACTERS)  # for the process: a reader takes none
     lines = split_lines(read_blocks(reading), source)
     top = list(islice(lines, HEADER_LINES))
     if not any(text.strip() for _, text in top):
@@ -63,13 +63,13 @@ def _find_header(top: list[Line], reading: Reading) -> Header:
             raise source.error("this is a Markdown fence. Keep only what is inside it.", number)
         if FOR_EXCEL.fullmatch(text):
             continue
-        readings = sorted((_as_header(number, text, each) for each in SEPARATORS), key=_filled)
+        guesses = sorted((_as_header(number, text, each) for each in SEPARATORS), key=_filled)
         try:
-            known = [one for one in readings if find_columns(one.names, source.columns)]
+            known = [one for one in guesses if find_columns(one.names, source.columns)]
         except RowError as error:
             raise source.error(str(error), number) from None
         if not known:
-            above.append(readings[-1])
+            above.append(guesses[-1])
             continue
         # Right under a line as full as itself, this is a row in which a cell happens to say "text".
         if above and _filled(above[-1]) >= max(2, _filled(known[-1])):
@@ -98,6 +98,7 @@ def _as_header(number: int, text: str, separator: str) -> Header:
 
 
 def _records(lines: Iterator[Line], header: Header, source: Source) -> Iterator[tuple[int, Any]]:
+    """Each row's first line and its cells. After a stray quote, the lines are read `again`."""
     again: deque[Line] = deque()
     taken: list[Line] = []
 
