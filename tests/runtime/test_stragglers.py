@@ -1,0 +1,28 @@
+"""A rank that is always the slow one is named."""
+
+import time
+
+from skerry_worker import tasks
+from skerry_worker.training.stragglers import Stragglers
+
+
+def test_a_rank_that_is_always_slow_is_named_once(lab):
+    stragglers = Stragglers(lab.job(parallel={"data": 3})["plan"], global_batch_size=9)
+    now_and_then = [[1, 1, 3], [1, 1.2, 1]] * 30
+    assert not [warning for step in now_and_then for warning in stragglers.observe(step)]
+    (warning,) = [warning for _ in range(50) for warning in stragglers.observe([1, 2, 1])]
+    assert warning.startswith("Rank 1 on 127.0.0.1 has been the slow one for 20 steps")
+
+
+def with_a_slow_rank(request, emit):
+    loop = tasks.start(request, emit)
+    if loop.mesh.rank == 1:
+        loop.trainer.model.layers[0].register_forward_hook(lambda *_: time.sleep(0.15))
+    loop.run()
+
+
+def test_the_warning_names_the_rank_that_computes_long_and_not_those_that_wait(lab):
+    run = lab.train(
+        with_a_slow_rank, train={"steps": 40, "global_batch_size": 2}, parallel={"data": 2}
+    )
+    assert [warning[:6] for warning in run.warnings] == ["Rank 1"]
