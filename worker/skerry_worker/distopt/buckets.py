@@ -99,7 +99,8 @@ def make_buckets(
                 cut[number].members[parameter] = shifted(place, -number * cap)
         buckets += [bucket for bucket in cut if bucket.members]
     position = {parameter: number for number, (parameter, _) in enumerate(parameters)}
-    return sorted(buckets, key=lambda bucket: position[next(iter(bucket.members))])
+    # A bucket of norms and biases spans the layers, so it is needed first and finished last.
+    return sorted(buckets, key=lambda bucket: (bucket.decays, position[next(iter(bucket.members))]))
 
 
 def _round_up(number: int, multiple: int) -> int:
