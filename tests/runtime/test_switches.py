@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from skerry_worker import tasks
+from skerry_worker.comm.gloo import GlooGroup
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import held_back, settle, traced
 
@@ -36,6 +37,26 @@ def test_a_layer_costs_two_all_reduces_each_way(lab):
     )
 
 
+def test_a_tensor_pair_on_one_host_sums_in_shared_memory_to_the_same_bits(lab):
+    job = {"parallel": {"tensor": 2}, "mp": {"async_allreduce": True}}
+    near, far = (lab.train(_largest_message, blocks, **job) for blocks in ([2], [1, 1]))
+    assert near.curve("grad_norm") == far.curve("grad_norm")
+    assert near.curve("in_block_bytes")[-1] == far.curve("cross_block_bytes")[-1]
+    assert near.results[0] == 1 < far.results[0]
+
+
+def _largest_message(request, emit):
+    loop, sizes, start = tasks.start(request, emit), [], GlooGroup._start
+
+    def recording(group, sends, receives):
+        sizes.extend(tensor.nbytes for _, tensor in sends if group.kind == "tensor")
+        return start(group, sends, receives)
+
+    GlooGroup._start = recording
+    loop.run()
+    return max(sizes)
+
+
 @pytest.mark.parametrize(("overlap", "expected"), [(False, 0), (True, 2 * LAYERS)])
 def test_async_allreduce_computes_weight_gradients_while_it_reduces(lab, overlap, expected):
     mp = {"async_allreduce": overlap}
@@ -50,6 +71,14 @@ def test_overlap_grad_sync_starts_buckets_in_the_last_backward_pass(lab, paralle
         assert trace.index("start reduce") > trace.last("product")
         assert (trace.index("start reduce") < trace.last("weight gradient")) == overlap
         assert trace.count("start reduce") == trace.count("start gather")
+
+
+def test_the_bucket_of_norms_holds_back_no_other(lab):
+    """It is finished last, and buckets leave in one order."""
+    trace = traces(lab, parallel={"data": 2}, train=ONE_MICROBATCH)[0]
+    products = [at for at, entry in enumerate(trace) if entry == "weight gradient"]
+    first_layers_attention = slice(products[-5], products[-4])  # between its MLP's and its own
+    assert "start reduce" in trace[first_layers_attention]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

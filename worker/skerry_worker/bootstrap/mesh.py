@@ -130,6 +130,8 @@ class Mesh:
             sends, receives = ([(peer, ones(1)) for peer in edges] for _ in range(2))
             group.exchange(sends, receives).wait()
         self.backend.confirm(planned)
+        if len({self.plan["ranks"][rank]["node_id"] for rank in group.ranks}) == 1:
+            group.share_memory()
 
     def _within_timeout(self, group: Group, network: str, task: Callable[[], None]) -> None:
         """A wrong network makes NCCL wait for ever, in a call that nothing can interrupt."""

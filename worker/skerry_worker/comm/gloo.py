@@ -13,14 +13,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from skerry_worker.comm.group import Group, Message, Pending
+from skerry_worker.comm.window import SLOT_BYTES, open_window
 
 
 class GlooGroup(Group):
     receives_ahead = True
+    _window: Tensor | None = None
+    _turn = 0
+
+    def share_memory(self) -> None:
+        # Only a tensor group ends each all-reduce before it starts the next, as turns need.
+        if self.kind == "tensor" and self.size == 2:
+            self._window, self._turn = open_window(self), 0
 
     def start_all_reduce(self, tensor: Tensor) -> Pending:
         if self.size != 2:
             return super().start_all_reduce(tensor)
+        if self._window is not None and tensor.nbytes <= SLOT_BYTES:
+            return self._sum_in(self._window, tensor)
         # One round instead of a ring's two. a + b is b + a, so both get the same bits.
         (peer,), theirs = self._peers, torch.empty_like(tensor)
         pending = self.exchange([(peer, tensor)], [(peer, theirs)], "all_reduce")
@@ -44,6 +54,17 @@ class GlooGroup(Group):
         parts = self.parts(flat)
         sends = [(peer, parts[self.index]) for peer in self._peers]
         self.exchange(sends, [(peer, parts[peer]) for peer in self._peers], "all_gather").wait()
+
+    def _sum_in(self, window: Tensor, tensor: Tensor) -> Pending:
+        """Only a signal crosses the socket. It also says that the other turn's slot is free."""
+        self._turn = 1 - self._turn
+        slots = window[self._turn, :, : tensor.nbytes].view(tensor.dtype)
+        (peer,), (ours, theirs) = self._peers, torch.zeros(2, 1, dtype=torch.uint8)
+        slots[self.index].copy_(tensor.view(-1))
+        self._count([(peer, tensor)])
+        with self._failing("all_reduce"):
+            signals = self._start([(peer, ours)], [(peer, theirs)])
+        return Pending(self, "all_reduce", signals, lambda: tensor.view(-1).add_(slots[peer]))
 
     def _start(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
         return [self.backend.recv([tensor], peer, 0) for peer, tensor in receives] + [

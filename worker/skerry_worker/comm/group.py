@@ -68,6 +68,9 @@ class Group:
         shown = self.ranks if self.size <= 8 else [*self.ranks[:3], "...", self.ranks[-1]]
         return f"the {self.kind} group of ranks {', '.join(map(str, shown))}"
 
+    def share_memory(self) -> None:
+        """All members call this if they are on one host. NCCL finds that out by itself."""
+
     def parts(self, flat: Tensor) -> list[Tensor]:
         """Each member's run of a flat tensor."""
         return [flat[share(len(flat), member, self.size)] for member in range(self.size)]
