@@ -1,6 +1,6 @@
 """Time the planner on large clusters with `parallel: auto`.
 
-python benchmarks/planning.py [--repeats 7]
+python -m benchmarks.planning [--repeats 7]
 """
 
 import argparse
@@ -9,29 +9,10 @@ import time
 
 from skerry.cluster import Node
 from skerry.spec import JobSpec
-from skerry_service.planning import ModelShape, plan
+from skerry_service.planning import plan
+from tests.planning.cases import LLAMA_70B
 
 BLOCKS, NODES_PER_BLOCK, GPUS_PER_NODE = 32, 16, 8
-
-LLAMA_70B = ModelShape(
-    model_type="llama",
-    splittable=True,
-    layers=80,
-    hidden=8192,
-    heads=64,
-    kv_heads=8,
-    head_dim=128,
-    mlp=28672,
-    vocab=128256,
-    tied=False,
-    max_positions=None,
-    parameters=70_553_706_496,
-    layer_query_parameters=2 * 8192 * 8192,
-    layer_kv_parameters=2 * 8192 * 1024,
-    layer_mlp_parameters=3 * 8192 * 28672,
-    layer_replicated_parameters=2 * 8192,
-    position_parameters=0,
-)
 
 
 def cluster(busy: bool) -> list[Node]:

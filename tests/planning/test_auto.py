@@ -25,7 +25,8 @@ def test_device_and_precision_follow_the_cluster():
     assert (on_cpus.device, on_cpus.precision) == ("cpu", "fp32")
 
     spec = job(resources={"device": "cpu"})
-    assert plan(spec, SMALL, mixed, Speeds(flops=1e15)).step_s == on_cpus.step_s
+    assert plan(spec, SMALL, mixed, Speeds(flops=1e15)).step_s < on_cpus.step_s
+    assert plan(spec, SMALL, mixed).step_s == on_cpus.step_s
 
 
 def test_data_takes_what_the_workers_leave_over():
@@ -88,7 +89,7 @@ def test_a_fraction_fixes_the_sequence_degree():
         ({"sequence": 3}, 8, 8192, 1 / 3),
     ],
 )
-def test_the_microbatch_on_cpus(parallel, batch, seq_len, size):
+def test_a_microbatch_on_cpus_is_as_large_as_helps(parallel, batch, seq_len, size):
     planned = plan(job(parallel, batch=batch, seq_len=seq_len), SMALL, cluster([4]))
     assert planned.device_microbatch_size == size
 
@@ -137,3 +138,11 @@ def test_bubbles_cost_less_where_ranks_share_cores():
 
     assert slowdown({"data": 4}) == pytest.approx(1)
     assert slowdown({"pipeline": 4}) < 0.9
+
+
+def test_two_stages_that_share_their_cores_do_not_shrink_microbatches_for_a_bubble():
+    spec = job({"data": 2, "pipeline": 2}, batch=16, seq_len=256)
+    speeds = Speeds(flops=9e10, cross_block=2.4e7, cores=2)
+    shared = plan(spec, SMALL, cluster([2], [2]), speeds)
+    own = plan(spec, SMALL, cluster([2], [2]), replace(speeds, cores=4))
+    assert (shared.device_microbatch_size, own.device_microbatch_size) == (2, 1)

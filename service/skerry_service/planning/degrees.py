@@ -14,9 +14,7 @@ SPLITS = ("tensor", "pipeline", "sequence")
 def fixed_degrees(work: Workload) -> dict[str, int]:
     """Those that the spec gives, or that follow from it. Raises `SpecError`."""
     spec = work.spec
-    fixed = {name: n for name in DEGREES if (n := getattr(spec.parallel, name)) != "auto"}
-    if isinstance(size := spec.train.device_microbatch_size, float):
-        fixed.setdefault("sequence", round(1 / size))
+    fixed = spec.given_degrees()
     if faults := list(_faults(work, fixed)):
         raise SpecError(faults)
     if not work.shape.splittable:

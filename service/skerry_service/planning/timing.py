@@ -30,15 +30,14 @@ class Timing:
         microbatch = busy / batches.number
         # Activations cross beside other microbatches' work, but for the first out and last back.
         crossing = traffic.between_stages.busiest / uplink
-        # Where ranks share cores, a waiting one lends its own, and gives back most of the wait.
-        lent = (1 - self.core_share**2) * (busy * (1 - self._balance) + bubble * microbatch)
+        lent = self._lending * (busy * (1 - self._balance) + bubble * microbatch)
         passes = max(busy - lent, crossing) + bubble * microbatch + 2 * crossing / batches.number
 
         reduce, gather = self._sync_s
         if distopt.overlap_grad_sync:
-            reduce = _exposed(reduce, microbatch * 2 / 3)
+            reduce = self._exposed(reduce, microbatch * 2 / 3)
         if distopt.overlap_param_sync and distopt.shard != "none":
-            gather = _exposed(gather, microbatch / 3)
+            gather = self._exposed(gather, microbatch / 3)
         update = self.pieces.largest / self.sharers / self.hardware.updates_per_s
         return passes + reduce + traffic.reconcile.busiest / uplink + update + gather
 
@@ -55,6 +54,24 @@ class Timing:
         size = max(4 * self.pieces.largest / buckets, constants.BUCKET_LATENCIES * in_transit)
         least, most = constants.BUCKET_MIB
         return float(min(max(round(size / MIB, 1), least), most))
+
+    def _exposed(self, seconds: float, beside: float) -> float:
+        """What is left of communication that runs beside a pass. One bucket's always is."""
+        return max(seconds - constants.OVERLAP * beside, seconds / self._buckets)
+
+    @cached_property
+    def _buckets(self) -> int:
+        return math.ceil(4 * self.pieces.largest / (self.bucket_cap_mb * MIB))
+
+    @cached_property
+    def _lending(self) -> float:
+        """Where ranks share cores, the share of a bubble in which others use the idle ones.
+
+        As a pipeline fills, 1, 2, 3... of its stages work, and only cores beyond those are wasted.
+        """
+        stages = self.layout.degrees.pipeline
+        wasted = sum(max(0, self.core_share - busy / stages) for busy in range(1, stages))
+        return 1 - 2 * wasted / (stages - 1) if stages > 1 else 0
 
     @cached_property
     def _balance(self) -> float:
@@ -99,7 +116,7 @@ class Timing:
         """To reduce the gradients, and to gather the parameters."""
         work, hardware, layout = self.work, self.hardware, self.layout
         members, islands = max(layout.island_sizes), len(layout.islands)
-        buckets = math.ceil(4 * self.pieces.largest / (self.bucket_cap_mb * MIB))
+        buckets = self._buckets
         per_byte = self.pieces.largest * (1 - 1 / members) / self._shard_link
         waits = buckets * hardware.latency_s * math.log2(members)
         reduce = per_byte * work.grad_sync_bytes + waits
@@ -124,8 +141,3 @@ class Timing:
     def _latency_s(self, kind: str) -> float:
         crosses = kind in self.traffic.kinds
         return self.hardware.cross_block_latency_s if crosses else self.hardware.latency_s
-
-
-def _exposed(seconds: float, beside: float) -> float:
-    """What is left of communication that runs beside a pass. One bucket's always is."""
-    return max(seconds - constants.OVERLAP * beside, seconds / constants.BUCKETS)

@@ -1,6 +1,6 @@
 """A job with its device and number types settled: all that is known before a layout is chosen."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
 
@@ -24,8 +24,6 @@ class Workload:
     def on(cls, nodes: list[Node], spec: JobSpec, shape: ModelShape, speeds: Speeds) -> Self:
         usual: Device = "cuda" if any(node.gpus for node in nodes) else "cpu"
         device = usual if spec.resources.device == "auto" else spec.resources.device
-        if device != usual:  # These two were measured on the other kind of device.
-            speeds = replace(speeds, flops=None, in_node=None)
         precision = spec.train.precision
         if precision == "auto":
             precision = "bf16" if device == "cuda" else "fp32"
