@@ -213,7 +213,7 @@ def test_unsharded_state_survives_the_loss_of_a_whole_block(lab):
 def test_a_failed_export_loses_no_step(lab):
     job = lab.job(**DATA_2)
     Path(job["output"]).write_text("a file where the folder should be")
-    with pytest.raises(RankError, match="FileExistsError") as failure:
+    with pytest.raises(RankError, match="NotADirectoryError") as failure:
         run_ranks(job, tasks.train, patient=True)
     resumed = lab.resume(failure.value.run, **DATA_2)
     assert resumed.from_step == 10

@@ -12,7 +12,7 @@ from skerry import SpecError
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.models.blueprint import Blueprint
-from tests.runtime.lab import RankError
+from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import settle
 
@@ -81,6 +81,14 @@ def test_the_export_is_sharded_and_generates_text(lab):
     assert set(index["weight_map"].values()) == {path.name for path in folder.glob("*.safetensors")}
     prompt = AutoTokenizer.from_pretrained(folder)("the tide", return_tensors="pt")
     assert run.model().generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape == (1, 11)
+
+
+def test_an_export_leaves_no_weights_of_an_earlier_one(lab):
+    job = lab.job(parallel={"pipeline": 2}, train={"steps": 1})
+    (folder := Path(job["output"])).mkdir()
+    (folder / "model.safetensors").write_text("transformers would load this one first")
+    run_ranks(job, tasks.train).model()
+    assert not (folder / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("model_type", OTHERS)

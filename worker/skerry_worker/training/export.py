@@ -1,6 +1,7 @@
 """The trained model, as a folder that transformers loads."""
 
 import copy
+import fnmatch
 import json
 import shutil
 import tempfile
@@ -22,6 +23,7 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
 
     mesh = trainer.mesh
     trainer.optimizer.free_gradients()  # the rest is rescued if this fails
+    mesh.world.from_first(lambda: _remove_weights(uri))
     if mesh.place["data"] == mesh.place["sequence"] == 0:
         trainer.model.write_weights(publish)
     if mesh.rank == 0:
@@ -30,6 +32,12 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
             for file in filter(Path.is_file, Path(folder).rglob("*")):
                 with publish(file.relative_to(folder).as_posix()) as path:
                     shutil.copyfile(file, path)
+
+
+def _remove_weights(uri: str) -> None:
+    """An export that was cut short may have left some, under names that this one will not use."""
+    for name in fnmatch.filter(storage.names(uri), "model*.safetensors*"):
+        storage.remove(storage.join(uri, name))
 
 
 def _describe(trainer: Trainer, blueprint: Blueprint, folder: Path) -> None:

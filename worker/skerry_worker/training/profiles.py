@@ -33,7 +33,7 @@ class Profiles:
         self._recording: profile | None = None
         self._began_ns = 0
         if late := sorted(step for step in self.steps if step > job["dataset"]["steps"]):
-            warn(f"train.profile: the job ends before step {late[0]}, which so gets no trace.")
+            warn(f"train.profile: the job ends before step {late[0]}, so that gets no trace.")
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Profiles:
         try:
             with storage.publish(uri) as path:
                 path.write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode(), 3))
-        except OSError as error:
+        except Exception as error:  # each file system has errors of its own
             self.warn(f"train.profile: the trace of step {step} could not be saved: {error}")
 
 
