@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # Two halves at once, since the service's tests mostly wait and the others mostly compute.
-SERVICE_TESTS := tests/cluster tests/faults tests/service
+SERVICE_TESTS := tests/cluster tests/deploy tests/faults tests/service
 test: install
 	$(MAKE) -j3 --output-sync=line lint test-service test-others
 
