@@ -13,15 +13,17 @@ from benchmarks.workload import LLAMA_4M
 from tests.rigs.blocks import HOSTS
 
 SPREAD = {"placement": "spread"}
+TUNED = "DDP, tuned buckets"
 DATA_PARALLEL = {
     "DDP": peers.ddp,
-    "DDP, tuned buckets": partial(peers.ddp, bucket_cap_mb=6),
+    TUNED: partial(peers.ddp, bucket_cap_mb=6),
     "HSDP": peers.hsdp,
     "FSDP2": peers.fsdp2,
     "DeepSpeed ZeRO-1": peers.deepspeed,
 }
 PIPELINE = "Hand-made pipeline"
 EXACT, HALVED, AUTO = "Skerry, data parallel", "Skerry, data parallel, bf16", "Skerry, auto"
+SHARDED = "Skerry, data parallel, shard: all"
 
 
 def four_ranks(rig, client, workload, rounds):
@@ -30,9 +32,12 @@ def four_ranks(rig, client, workload, rounds):
     builders = DATA_PARALLEL | halved | {PIPELINE: peers.pipeline}
     entrants = _entrants(rig, client, workload, list(HOSTS), builders)
     entrants[HALVED] = partial(entrants[EXACT], distopt={"cross_block_dtype": "bf16"})
-    records = race(entrants, rounds, rig.uplink_bytes, rivals=[DATA_PARALLEL, halved])
-    compare(records, [EXACT, HALVED, AUTO], DATA_PARALLEL)
-    compare(records, [EXACT, HALVED, AUTO], ["DDP", "HSDP"])
+    both_passes = {"shard": "all", "overlap_param_sync": True}  # each then hides half the bytes
+    entrants[SHARDED] = partial(entrants[EXACT], distopt=both_passes)
+    stock = [name for name in DATA_PARALLEL if name != TUNED]
+    records = race(entrants, rounds, rig.uplink_bytes, rivals=[stock, halved])
+    for rivals in (stock, [TUNED]):
+        compare(records, [EXACT, SHARDED, HALVED, AUTO], rivals)
     compare(records, [HALVED], halved)
     compare(records, [AUTO], [PIPELINE])
     return records
