@@ -19,7 +19,7 @@ def with_gradients(output, inputs):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
 @pytest.mark.parametrize("second_document", [None, 70])
-def test_attention_in_runs(dtype, tolerance, second_document):
+def test_attention_in_runs_equals_attention_at_once(dtype, tolerance, second_document):
     torch.manual_seed(0)
     length, mask = 150, None
     q, k, v = inputs = [
@@ -40,7 +40,7 @@ def test_attention_in_runs(dtype, tolerance, second_document):
     )
 
 
-def test_the_norm_and_the_mlp():
+def test_the_fused_norm_and_mlp_equal_the_stock_ones():
     torch.manual_seed(0)
     config = LlamaConfig(hidden_size=16, intermediate_size=24, num_attention_heads=2)
     stock = torch.nn.Sequential(LlamaRMSNorm(16), LlamaMLP(config))

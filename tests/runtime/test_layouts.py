@@ -28,7 +28,7 @@ SWITCHES = {
     [pytest.param([4], marks=pytest.mark.exhaustive), [2, 2]],
     ids=["one block", "two blocks"],
 )
-def test_data_and_tensor_with_each_switch(lab, blocks, switch):
+def test_no_switch_changes_the_result(lab, blocks, switch):
     run = lab.train(blocks=blocks, parallel={"data": 2, "tensor": 2}, **SWITCHES[switch])
     lab.assert_reference(run)
     assert (run.curve("cross_block_bytes")[-1] > 0) == (len(blocks) == 2)
@@ -36,17 +36,17 @@ def test_data_and_tensor_with_each_switch(lab, blocks, switch):
 
 @pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @pytest.mark.parametrize("shard", ["block", "all", "none"])
-def test_blocks_of_three_and_one(lab, shard, overlap):
+def test_blocks_of_three_and_one_give_the_reference_result(lab, shard, overlap):
     distopt = {"shard": shard, "overlap_grad_sync": overlap, "overlap_param_sync": overlap}
     lab.assert_reference(lab.train(blocks=[3, 1], parallel={"data": 4}, distopt=distopt))
 
 
-def test_three_unequal_blocks_and_a_batch_that_they_do_not_divide(lab):
+def test_three_unequal_blocks_need_not_divide_the_batch(lab):
     run = lab.train(blocks=[3, 2, 1], parallel={"data": 6}, distopt={"shard": "all"})
     lab.assert_reference(run)
 
 
-def test_more_replicas_than_samples(lab):
+def test_there_may_be_more_replicas_than_samples(lab):
     lab.assert_reference(lab.train(parallel={"data": 3}, train={"global_batch_size": 2}))
 
 
@@ -62,7 +62,7 @@ def test_pipelines_keep_one_order_when_only_some_of_them_cross_blocks(lab):
     lab.assert_reference(run)
 
 
-def test_tensor_pipeline_and_sequence_together(lab):
+def test_tensor_pipeline_and_sequence_work_together(lab):
     run = lab.train(
         blocks=[4, 4],
         parallel={"tensor": 2, "pipeline": 2, "sequence": 2},
@@ -74,12 +74,12 @@ def test_tensor_pipeline_and_sequence_together(lab):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
-def test_fewer_microbatches_than_stages_and_fewer_layers_too(lab, schedule):
+def test_stages_may_outnumber_microbatches_and_layers(lab, schedule):
     train = {"device_microbatch_size": 5, "pipeline_schedule": schedule}
     lab.assert_reference(lab.train(parallel={"pipeline": 4}, train=train))
 
 
-def test_a_third_of_a_sample_on_three_ranks(lab):
+def test_three_ranks_can_each_take_a_third_of_a_sample(lab):
     run = lab.train(parallel={"sequence": 3}, train={"device_microbatch_size": 0.3333})
     lab.assert_reference(run)
 
@@ -107,7 +107,7 @@ def test_rotary_tables_that_depend_on_length_do_not_depend_on_the_layout(lab):
 
 
 @pytest.mark.exhaustive
-def test_a_compiled_model(lab):
+def test_a_compiled_model_gives_the_reference_result(lab):
     run = lab.train(parallel={"tensor": 2}, train={"compile": True}, body=_counting_graphs)
     lab.assert_reference(run)
     assert all(run.results.values())

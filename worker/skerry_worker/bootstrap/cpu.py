@@ -3,7 +3,6 @@
 import ctypes
 import os
 import resource
-import sys
 from typing import Any
 
 import torch
@@ -52,8 +51,7 @@ class CpuBackend:
         return {}
 
     def peak_memory(self) -> int:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def keep_freed_memory() -> None:

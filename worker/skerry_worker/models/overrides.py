@@ -36,7 +36,8 @@ def unused_keys(overrides: Settings, config_class: Any, stored: Settings) -> lis
         declared |= {"rope_scaling", "rope_theta", "partial_rotary_factor"}
     unused = [key for key in overrides if key not in declared and not _is_read(key, config_class)]
     common = {*LlamaConfig.__dataclass_fields__, "rope_theta", "sliding_window"}
-    for key in set(unused) - common:
+    if unknown := set(unused) - common:
+        key = min(unknown)
         message = f"a {config_class.model_type} config has no such setting."
         raise InputError(f"model.config.{key}", message + did_you_mean(key, sorted(declared)))
     return unused

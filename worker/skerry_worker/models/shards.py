@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from skerry_worker.comm.group import Group
+from skerry_worker.inputs import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.models.families import Family
 from skerry_worker.models.pieces import Piece, Publish
-from skerry_worker.models.weights import INDEX, SINGLE_FILE
 from skerry_worker.ranges import width
 
 LARGEST_FILE = 4 * 2**30
@@ -42,7 +42,7 @@ def write_shards(
     names = [
         f"model-{n + 1:05}-of-{len(every_file):05}.safetensors" for n in range(len(every_file))
     ]
-    names = names if len(names) > 1 else [SINGLE_FILE]
+    names = names if len(names) > 1 else [WEIGHTS]
 
     wholes = (
         _assemble(same, [rank[number] for rank in runs], tensor)
@@ -56,7 +56,7 @@ def write_shards(
             "metadata": {"total_size": sum(sum(file.values()) for file in every_file)},
             "weight_map": {k: name for name, f in zip(names, every_file, strict=True) for k in f},
         }
-        with publish(INDEX) as path:
+        with publish(WEIGHTS_INDEX) as path:
             path.write_text(json.dumps(index, indent=2))
 
 

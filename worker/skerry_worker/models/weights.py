@@ -11,11 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from skerry_worker.errors import InputError
+from skerry_worker.inputs import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.models.families import Family
 from skerry_worker.models.pieces import Piece
-
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 
 
 def derive_seed(*parts: object) -> int:
@@ -28,11 +26,11 @@ class StoredWeights:
 
     def __init__(self, folder: Path, skeleton: Any, family: Family) -> None:
         self.folder, self.skeleton, self.family = folder, skeleton, family
-        if (folder / INDEX).exists():
-            self.files = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        if (folder / WEIGHTS_INDEX).exists():
+            self.files = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"]
         else:
-            with self._open(SINGLE_FILE) as file:
-                self.files = dict.fromkeys(file.keys(), SINGLE_FILE)
+            with self._open(WEIGHTS) as file:
+                self.files = dict.fromkeys(file.keys(), WEIGHTS)
 
     def read(self, piece: Piece) -> Tensor:
         first, *others = (self._read(key, piece) for key in self._keys(piece.name))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from skerry_worker.data.words import IGNORED_LABEL
 from skerry_worker.errors import InputError
-from skerry_worker.microbatch import NO_TARGET, Microbatch
+from skerry_worker.microbatch import Microbatch
 from skerry_worker.models.attention import seed_draws
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.pieces import Piece, Publish
@@ -109,7 +110,7 @@ def _unpack(batch: Microbatch) -> Iterator[tuple[Tensor, Tensor]]:
     for similar in by_size.values():
         yield (
             nn.utils.rnn.pad_sequence([ids for ids, _ in similar], True),
-            nn.utils.rnn.pad_sequence([labels for _, labels in similar], True, NO_TARGET),
+            nn.utils.rnn.pad_sequence([labels for _, labels in similar], True, IGNORED_LABEL),
         )
 
 
