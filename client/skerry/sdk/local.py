@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from skerry.faults import Fault, SpecError
+from skerry.faults import Fault
+from skerry.sdk.walk import visible_files
 from skerry.spec import JobSpec
 from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
 from skerry.spec.sections import Section
@@ -63,10 +64,7 @@ def matches(field: str, source: str) -> list[Path]:
     if field not in DATA_FIELDS or not glob.has_magic(source):
         return []
     root = glob_root(path)
-    try:
-        return _data_files(field, root, list(root.glob(str(path.relative_to(root)))))
-    except ValueError as error:
-        raise SpecError.at(field, f"{source} is not a valid glob. {error}.") from None
+    return sorted(visible_files(root, path.relative_to(root), field), key=str)
 
 
 def glob_root(path: Path) -> Path:
@@ -84,23 +82,6 @@ def absent_paths(spec: dict[str, Any]) -> Iterator[Fault]:
 def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
     """The files of `folder` that a job would read."""
     if field in DATA_FIELDS:
-        return _data_files(field, folder, [folder])
+        return sorted(visible_files(folder, Path(), field), key=str)
     patterns = [*MODEL_FILES, "*.safetensors"] if weights and field == "model.name" else MODEL_FILES
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-
-
-def _data_files(field: str, root: Path, found: list[Path]) -> list[Path]:
-    """The same files, in the same order, as a worker takes when it reads them in place."""
-    inside, files = root.resolve(), set()
-    while found:
-        path = found.pop()
-        if any(part.startswith(".") for part in path.relative_to(root).parts):
-            continue
-        if not Path(os.path.realpath(path)).is_relative_to(inside):
-            message = f"{path} leads out of {root} by a link. Remove the link, or list its target."
-            raise SpecError.at(field, message)
-        if path.is_file():
-            files.add(path)
-        elif path.is_dir() and (path == root or not path.is_symlink()):
-            found += path.iterdir()
-    return sorted(files, key=str)
