@@ -1,6 +1,9 @@
+import threading
+
 import pytest
 
 from skerry import UnreachableError
+from skerry.sdk import connection
 from skerry.sdk.stream import EventDecoder
 from tests.client.specs import never_starts
 
@@ -38,6 +41,15 @@ def test_wait_outlasts_lost_answers(trained, proxied, proxy):
     proxy.cut = lambda request: 0 if len(proxy.requests) == 2 else None
     assert job.wait().state == "succeeded"
     assert len(proxy.requests) == 3
+
+
+def test_wait_keeps_to_its_timeout_when_the_service_hangs(trained, proxied, proxy, monkeypatch):
+    job, thaw = proxied.job(trained.id), threading.Event()
+    monkeypatch.setattr(connection, "SHORTEST_S", 0.1)
+    proxy.cut = lambda request: 0 * thaw.wait(60)
+    with pytest.raises(UnreachableError, match="timed out"):
+        job.wait(timeout=0)
+    thaw.set()
 
 
 def test_a_submit_whose_answer_is_lost_makes_one_job(proxied, proxy, corpus):
