@@ -1,7 +1,7 @@
 """What a row means, whichever format it came in."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -52,6 +52,12 @@ class Rows:
         self._cells = Cells(reading)
         self._in_table = reading.source.format in ("csv", "tsv")
         self._find = lru_cache(REMEMBERED_HEADERS)(self._find_anew)
+        self._readers: dict[str, Callable[[Values], Document | None]] = {
+            "tokens": self._tokens,
+            "chat": self._chat,
+            "completion": self._completion,
+            "instruction": self._instruction,
+        }
 
     def document(self, row: Any, line: int) -> Document | None:
         """None for a row that holds nothing to learn. Raises `RowError`."""
@@ -68,8 +74,7 @@ class Rows:
             text = self._cells.text(row[names["text"]], names["text"])
             return Text(text) if _says(text) else None
         values = {column: (row[name], name) for column, name in names.items()}
-        document: Document | None = getattr(self, f"_{shape}")(values)
-        return document
+        return self._readers[shape](values)
 
     def _columns(self, row: dict[str, Any]) -> tuple[Columns, list[str]]:
         """A table of several shapes has every column in every row, so the filled ones decide.
