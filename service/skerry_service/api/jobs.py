@@ -1,4 +1,4 @@
-"""Making, finding stopping and resuming jobs."""
+"""Making, finding, stopping and resuming jobs."""
 
 import time
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from skerry.job import JobInfo, JobState, Page
 from skerry.plan import Plan
 from skerry_service.api.callers import OWNER_ONLY, Caller
+from skerry_service.api.listed import job_info, job_json, page_json
 from skerry_service.api.parameters import (
     CHANGES_BODY,
     SPEC_BODY,
@@ -38,7 +39,7 @@ def submit_job(
     """Queue a job. The same `Idempotency-Key` with the same spec gives the same job."""
     job = service.submit(spec, idempotency_key, caller.name)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return job.info()
+    return job_info(service, job)
 
 
 @router.post("/plans", openapi_extra=SPEC_BODY)
@@ -47,19 +48,18 @@ def plan_job(spec: Spec, service: TheService) -> Plan:
     return service.admission.preview(spec)
 
 
-@router.get("/jobs")
-def list_jobs(
+@router.get("/jobs", response_model=Page[JobInfo])
+async def list_jobs(
     service: TheService, state: JobState | None = None, cursor: Cursor = None, limit: Limit = 100
-) -> Page[JobInfo]:
+) -> Response:
     """The newest first."""
-    jobs = service.store.newest(state, cursor, limit + 1)
-    following = str(jobs[limit - 1].number) if len(jobs) > limit else None
-    return Page(items=[job.info() for job in jobs[:limit]], next=following)
+    return Response(await page_json(service, state, cursor, limit), media_type="application/json")
 
 
-@router.get("/jobs/{job_id}")
-def get_job(job_id: str, service: TheService) -> JobInfo:
-    return service.store.get(job_id).info()
+@router.get("/jobs/{job_id}", response_model=JobInfo)
+async def get_job(job_id: str, service: TheService) -> Response:
+    """The job as it stands, with its spec and its plan."""
+    return Response(await job_json(service, job_id), media_type="application/json")
 
 
 @router.post("/jobs/{job_id}/cancel", dependencies=OWNER_ONLY)
@@ -77,7 +77,7 @@ async def pause_job(job_id: str, service: TheService) -> JobInfo:
 @router.post("/jobs/{job_id}/resume", dependencies=OWNER_ONLY, openapi_extra=CHANGES_BODY)
 def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
     """Queue a paused, failed or cancelled job again. A body is merged into its spec."""
-    return service.resume(job_id, changes).info()
+    return job_info(service, service.resume(job_id, changes))
 
 
 @router.delete("/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY)
@@ -93,4 +93,4 @@ async def _stopped(service: Service, stop: Callable[[str], Job], job_id: str) ->
         while job.next_state and not service.feed.closed and time.monotonic() < deadline:
             await watch.next(deadline - time.monotonic())
             job = await run_in_threadpool(service.store.get, job_id)
-    return job.info()
+    return job_info(service, job)

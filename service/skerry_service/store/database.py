@@ -20,6 +20,8 @@ from skerry_service.store.lease import Renew, database_lease
 from skerry_service.store.tables import Identity
 
 _EXAMPLES = "Write sqlite:////path/to/skerry.db or postgresql://user@host/name."
+# Left to the kernel, a query to a host that has vanished would block for a quarter of an hour.
+_PATIENCE = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def _connect(url: str | URL) -> Engine:
         url = make_url(url)
         if url.get_backend_name() == "postgresql":
             url = url.set(drivername="postgresql+psycopg")
-            return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
+            return create_engine(url, pool_pre_ping=True, connect_args=_PATIENCE)
     except (ArgumentError, ValueError):
         raise StartError(f"--database: this is not a database URL. {_EXAMPLES}") from None
     except ImportError:

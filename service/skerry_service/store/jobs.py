@@ -17,6 +17,7 @@ from skerry.spec import JobSpec
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
+from skerry_service.store.listing import Listing
 from skerry_service.store.series import Series
 from skerry_service.store.summaries import Summaries
 from skerry_service.store.tables import Job, JobEvent, JobUpload
@@ -40,6 +41,7 @@ class Store:
         self._writing = threading.Lock()
         self.tokens = Tokens(self._sessions, self._writing)
         self.uploaders = Uploaders(self._sessions, self._writing)
+        self.listing = Listing(self._sessions)
         self.series = Series(self._sessions)
         self.summaries = Summaries(self._sessions)
 
@@ -62,15 +64,6 @@ class Store:
         if job and JobSpec.parse(job.first_spec or job.spec).model_dump() != spec.model_dump():
             raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
         return job
-
-    def newest(self, state: JobState | None, before: int | None, limit: int) -> Sequence[Job]:
-        query = select(Job).order_by(Job.number.desc()).limit(limit)
-        if state is not None:
-            query = query.where(Job.state == state)
-        if before is not None:
-            query = query.where(Job.number < before)
-        with self._sessions() as session:
-            return session.scalars(query).all()
 
     def unfinished(self) -> Sequence[Job]:
         query = select(Job).where(Job.state.in_(UNFINISHED)).order_by(Job.number)
@@ -142,6 +135,7 @@ class Store:
                 journal = Journal(job)
                 journal.enter(JobState.QUEUED, reason)
                 session.execute(insert(JobEvent), journal.rows())
+            self.listing.put(job)
         return job
 
     def explain_wait(self, job_id: str, why: str) -> None:
@@ -232,17 +226,23 @@ class Store:
         return journal.job
 
     def delete(self, job_id: str) -> None:
-        with self._writing, self._sessions.begin() as session:
-            session.execute(delete(Job).where(Job.id == job_id, Job.state.in_(FINISHED)))
+        query = delete(Job).where(Job.id == job_id, Job.state.in_(FINISHED))
+        with self._writing:
+            with self._sessions.begin() as session:
+                deleted = session.connection().execute(query).rowcount
+            if deleted:
+                self.listing.remove(job_id)
 
     @contextmanager
     def _change(self, job_id: str) -> Iterator[Journal]:
         with self._writing:
             with self._sessions.begin() as session:
-                journal = Journal(_find(session, job_id))
+                job = _find(session, job_id)
+                journal, spec, plan = Journal(job), job.spec, job.plan
                 yield journal
                 if journal.events:
                     session.execute(insert(JobEvent), journal.rows())
+            self.listing.put(job, same_setup=job.spec is spec and job.plan is plan)
             if journal.events:
                 self._listener(job_id, journal.events)
 

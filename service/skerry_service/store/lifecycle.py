@@ -52,7 +52,8 @@ def hear(journal: Journal, data: dict[str, Any]) -> None:
     else:
         event = StateEvent(state=data["state"], reason=data.get("reason"), time=data.get("time"))
         attempt = max(job.attempt, data.get("attempt", 0))
-        job.restarts += attempt > job.attempt and event.state == JobState.RECOVERING
+        if attempt > job.attempt and event.state == JobState.RECOVERING:
+            job.restarts += 1
         job.attempt = attempt
         job.step = min(job.step, data.get("from_step", job.step))
         if not event.state.at_rest:

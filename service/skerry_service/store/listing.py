@@ -1,0 +1,133 @@
+"""Jobs as the JSON that is sent, kept in memory so that listing them needs no query.
+
+The lease makes this process the only writer, and the store reports each commit here.
+"""
+
+import threading
+from bisect import bisect_left, insort
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from pydantic_core import to_json
+from sqlalchemy import select
+from sqlalchemy.orm import Session, sessionmaker
+
+from skerry.job import JobInfo, JobState
+from skerry.plan import Plan
+from skerry_service.store.tables import Job
+
+MAX_BYTES = 128 * 2**20
+"""Beyond this, the jobs that were read or changed longest ago are left to the database."""
+
+_BATCH = 100
+_PROGRESS = {name for name in JobInfo.model_fields if hasattr(Job, name)} - {"spec", "plan"}
+_NUMBER = attrgetter("number")
+
+
+class Rendered(NamedTuple):
+    """The members of a `JobInfo` object, without its braces."""
+
+    progress: bytes
+    setup: bytes
+    """The spec and the plan: most of the bytes, and seldom changed."""
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One version of a job. A change makes a new entry."""
+
+    number: int
+    id: str
+    state: JobState
+    rendered: Rendered | None = None
+
+
+class Listing:
+    def __init__(self, sessions: sessionmaker[Session], max_bytes: int = MAX_BYTES) -> None:
+        self._sessions, self._room = sessions, max_bytes
+        self._lock = threading.Lock()  # never held over a query, so the event loop may take it
+        self._entries: dict[str, Entry] = {}
+        self._by_state: dict[JobState | None, list[Entry]] = defaultdict(list)
+        self._kept: OrderedDict[Entry, int] = OrderedDict()
+        with sessions() as session:
+            for row in session.execute(select(Job.number, Job.id, Job.state).order_by(Job.number)):
+                self._add(Entry(*row))
+
+    def get(self, job_id: str) -> Entry | None:
+        return self._entries.get(job_id)
+
+    def newest(self, state: JobState | None, before: int | None, limit: int) -> list[Entry]:
+        with self._lock:
+            entries = self._by_state[state]
+            stop = len(entries) if before is None else bisect_left(entries, before, key=_NUMBER)
+            return entries[max(0, stop - limit) : stop][::-1]
+
+    def at_hand(self, entries: list[Entry]) -> dict[Entry, Rendered]:
+        """Those that need no query."""
+        with self._lock:
+            for entry in entries:
+                if entry in self._kept:
+                    self._kept.move_to_end(entry)
+            return {entry: entry.rendered for entry in entries if entry.rendered}
+
+    def load(self, entries: list[Entry]) -> dict[Entry, Rendered]:
+        """From the database, less the jobs that were deleted meanwhile."""
+        found: dict[Entry, Rendered] = {}
+        for start in range(0, len(entries), _BATCH):
+            batch = {entry.number: entry for entry in entries[start : start + _BATCH]}
+            with self._sessions() as session:
+                jobs = session.scalars(select(Job).where(Job.number.in_(batch))).all()
+            for job in jobs:
+                entry = batch[job.number]
+                found[entry] = _render(job)
+                with self._lock:
+                    if self._entries.get(job.id) is entry and not entry.rendered:
+                        self._keep(entry, found[entry])
+        return found
+
+    def put(self, job: Job, *, same_setup: bool = False) -> None:
+        """Take a job as it was just committed. Calls come in the order of the commits."""
+        before = self._entries.get(job.id)
+        earlier = before.rendered if before and same_setup else None
+        entry, rendered = Entry(job.number, job.id, job.state), _render(job, earlier)
+        with self._lock:
+            self._remove(job.id)
+            self._add(entry)
+            self._keep(entry, rendered)
+
+    def remove(self, job_id: str) -> None:
+        with self._lock:
+            self._remove(job_id)
+            self._entries.pop(job_id, None)
+
+    def _add(self, entry: Entry) -> None:
+        self._entries[entry.id] = entry
+        for state in (None, entry.state):
+            insort(self._by_state[state], entry, key=_NUMBER)
+
+    def _remove(self, job_id: str) -> None:
+        if entry := self._entries.get(job_id):
+            self._room += self._kept.pop(entry, 0)
+            for entries in (self._by_state[None], self._by_state[entry.state]):
+                del entries[bisect_left(entries, entry.number, key=_NUMBER)]
+
+    def _keep(self, entry: Entry, rendered: Rendered) -> None:
+        entry.rendered = rendered
+        self._kept[entry] = size = sum(map(len, rendered))
+        self._room -= size
+        while self._room < 0:
+            oldest, size = self._kept.popitem(last=False)
+            oldest.rendered = None
+            self._room += size
+
+
+def _render(job: Job, earlier: Rendered | None = None) -> Rendered:
+    info = JobInfo(spec={}, **{name: getattr(job, name) for name in _PROGRESS})
+    progress = to_json(info, include=_PROGRESS)[1:-1]
+    if earlier:
+        return Rendered(progress, earlier.setup)
+    # Validated, so that a plan from an earlier version gets the fields that it lacks.
+    plan = job.plan and Plan.model_validate(job.plan)
+    return Rendered(progress, to_json({"spec": job.spec, "plan": plan})[1:-1])
