@@ -1,4 +1,4 @@
-"""Rewrites the tables of spec.md from the spec's model. Run it after changing a field."""
+"""Rewrites spec.md's tables and job.schema.json from the spec's model. Run it after a change."""
 
 import json
 import re
@@ -9,26 +9,30 @@ from pydantic.fields import FieldInfo
 
 from skerry import JobSpec
 from skerry.spec.job import SECTIONS
+from skerry.spec.schema import job_schema_text
 
 PAGE = Path(__file__).with_name("spec.md")
+SCHEMA = PAGE.with_name("job.schema.json")
 MARKER = "<!-- docs/spec_reference.py writes the rest of this page. -->"
 
 
 def page() -> str:
     prose, _, _ = PAGE.read_text().partition(MARKER)
     top = {name: field for name, field in JobSpec.model_fields.items() if name not in SECTIONS}
-    tables = [_table("Top level", top)]
-    tables += [_table(f"`{name}`", section.model_fields) for name, section in SECTIONS.items()]
+    tables = [_table("### Top level", top)]
+    for name, section in SECTIONS.items():
+        heading = f"### `{name}`\n\n{_meaning(JobSpec.model_fields[name])}"
+        tables.append(_table(heading, section.model_fields))
     return "\n\n".join([prose + MARKER, *tables]) + "\n"
 
 
-def _table(title: str, fields: dict[str, FieldInfo]) -> str:
+def _table(heading: str, fields: dict[str, FieldInfo]) -> str:
     rows = [
         f"| `{name}` | {_default(field)} | {_takes(field)} | {_meaning(field)} |"
         for name, field in fields.items()
     ]
     header = ["| Field | Default | Takes | Meaning |", "|---|---|---|---|"]
-    return "\n".join([f"### {title}", "", *header, *rows])
+    return "\n".join([heading, "", *header, *rows])
 
 
 def _default(field: FieldInfo) -> str:
@@ -52,3 +56,4 @@ def _meaning(field: FieldInfo) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    SCHEMA.write_text(job_schema_text())

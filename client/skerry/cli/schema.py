@@ -1,5 +1,8 @@
 """`skerry schema`."""
 
+from skerry.spec.schema import job_schema_text
+
 
 def schema() -> None:
-    raise NotImplementedError
+    """Print the spec's JSON Schema, with which an editor completes and checks a spec."""
+    print(job_schema_text(), end="")

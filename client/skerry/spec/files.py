@@ -19,6 +19,7 @@ def read_spec(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple[A
     if not isinstance(spec, dict):
         found = "is empty" if spec is None else "holds no map of settings"
         raise SpecError.at(str(file), f"the file {found}. A spec has model, data and train.")
+    spec.pop("$schema", None)  # how a JSON file names its schema to an editor
     anchor(spec, file.parent.resolve() if file.is_file() else Path.cwd())  # a pipe has no folder
     return spec, faults + _apply_all(overrides, spec)
 

@@ -48,18 +48,29 @@ class JobSpec(Section):
     name: Annotated[Name | None, expects("a line of up to 200 characters")] = None
     """What lists and the dashboard call the job."""
     model: ModelSpec
+    """What to train: a pretrained model, or a new one."""
     data: DataSpec
+    """What to train and evaluate on."""
     train: TrainSpec
+    """How long to train, and how a step is computed."""
     optimizer: OptimizerSpec = OptimizerSpec()
+    """AdamW, and the learning rate's schedule."""
     parallel: Annotated[
         ParallelSpec, BeforeValidator(_expand_auto, json_schema_input_type=ParallelSpec | Auto)
     ] = ParallelSpec()
+    """How the workers divide the work. Their number is the product of the four degrees."""
     mp: MpSpec = MpSpec()
+    """What happens inside a tensor-parallel group."""
     distopt: DistoptSpec = DistoptSpec()
+    """How replicas divide the optimizer's state and exchange gradients."""
     network: NetworkSpec = NetworkSpec()
+    """Blocks, and the networks inside and between them."""
     resources: ResourcesSpec = ResourcesSpec()
+    """The job's devices, and its place in the queue."""
     checkpoint: CheckpointSpec = CheckpointSpec()
+    """When the job saves, and how many saves stay."""
     recovery: RecoverySpec = RecoverySpec()
+    """What counts as a hang, and how often the job restarts."""
 
     @classmethod
     def parse(cls, data: Any) -> Self:

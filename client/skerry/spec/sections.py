@@ -120,7 +120,7 @@ class OptimizerSpec(Section):
         Literal["constant", "linear", "cosine"], one_of("constant", "linear", "cosine")
     ] = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup_steps: Annotated[int, Field(ge=0), expects("a whole number from 0")] = 0
+    warmup_steps: Annotated[int, Field(ge=0, lt=2**31), expects("a whole number from 0")] = 0
     """Steps over which the learning rate rises to `lr`."""
     min_lr_ratio: Annotated[Finite, Field(ge=0, le=1), expects("a number from 0 to 1")] = 0.1
     """Where `linear` and `cosine` end, as a share of `lr`."""

@@ -4,7 +4,7 @@ import codecs
 import difflib
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -18,7 +18,8 @@ SHAPES = (
     ("input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"),
 )
 """The columns that go together."""
-FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+FORMATS = get_args(Format)
 NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
@@ -53,9 +54,7 @@ class SourceSpec(BaseModel):
     """A file, a folder, a glob or a URI."""
     weight: Annotated[Positive | None, expects("a number above 0, or null")] = None
     """Its share of the samples, against the other sources'. Those without one count as 1."""
-    format: Annotated[
-        Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None, one_of(*FORMATS, "null")
-    ] = None
+    format: Annotated[Format | None, one_of(*FORMATS, "null")] = None
     """Default: by each file's extension."""
     encoding: Annotated[
         Annotated[Text, AfterValidator(_known_encoding)] | None,

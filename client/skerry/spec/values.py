@@ -22,11 +22,16 @@ def expects(wanted: str) -> WrapValidator:
         except ValidationError:
             pass
         else:
-            if isinstance(parsed, bool) == isinstance(value, bool):  # true is not 1, nor 1 true
+            if _switches(parsed) == _switches(value):  # true is not 1, nor 1 true
                 return parsed
         raise fault(f"expected {wanted}, got {reprlib.repr(value)}.")
 
     return WrapValidator(check)
+
+
+def _switches(value: Any) -> int:
+    items = value if isinstance(value, list | tuple) else [value]
+    return sum(isinstance(item, bool) for item in items)
 
 
 def one_of(*choices: str) -> WrapValidator:
