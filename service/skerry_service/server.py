@@ -16,6 +16,7 @@ from pathlib import Path
 import uvicorn
 
 from skerry.access import Limits
+from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
 from skerry_service.cluster import Cluster, ClusterError
@@ -44,11 +45,11 @@ class Server:
     renew_lease: Callable[[], bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Options:
     home: Path
-    host: str
-    port: int
+    host: str = DEFAULT_HOST
+    port: int = 0
     slots: int | None
     data_roots: Iterable[Path]
     uris: Sequence[str]
@@ -65,8 +66,8 @@ class _Options:
 def serve(
     *,
     home: Path,
-    host: str = "127.0.0.1",
-    port: int = 8470,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_PORT,
     ray_address: str | None = None,
     slots: int | None = None,
     database: str | None = None,
@@ -87,13 +88,13 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
         signal.signal(number, lambda *_: signalled.set())
     options = _Options(
-        home,
-        host,
-        port,
-        slots,
-        data_roots,
-        uris,
-        limits or Limits(),
+        home=home,
+        host=host,
+        port=port,
+        slots=slots,
+        data_roots=data_roots,
+        uris=uris,
+        limits=limits or Limits(),
         ray_address=ray_address,
         database=database,
         database_password_file=database_password_file,
@@ -121,7 +122,7 @@ def embedded(
     """A server in this process, on a free port, with its own Ray. By default it leaves no file."""
     with ExitStack() as stack:
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
-        options = _Options(home, "127.0.0.1", 0, slots, data_roots, SCHEMES, tied=True)
+        options = _Options(home=home, slots=slots, data_roots=data_roots, uris=SCHEMES, tied=True)
         yield stack.enter_context(_running(options))
 
 
@@ -198,7 +199,7 @@ def _cluster(options: _Options, home: Path, storage: Storage, identity: str) -> 
     try:
         if options.ray_address:
             return Cluster.join(options.ray_address, storage.uri, home, identity=identity)
-        slots = options.slots or max(4, os.cpu_count() or 1)
+        slots = options.slots or max(4, len(os.sched_getaffinity(0)))
         return Cluster.start(home, slots, storage.uri, identity=identity, tied=options.tied)
     except ClusterError as error:
         raise StartError(str(error)) from None

@@ -148,11 +148,11 @@ def unroutable_attempts(pid):
 
 def require_rigs():
     """Skips a test on a machine that cannot build the rigs. In CI that is a failure."""
-    import pytest
+    from tests.service.process import missing  # benchmarks use the rigs without pytest
 
     tools = all(map(shutil.which, ("ip", "tc", "unshare", "nsenter")))
     if not tools or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the rigs need root and iproute2")
+        missing("the rigs need root and iproute2")
 
 
 @contextmanager

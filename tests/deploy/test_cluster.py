@@ -1,0 +1,146 @@
+"""Clusters made by `skerry node`, on the rig's two blocks."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.deploy.nodes import NodeProcess, plain_environment
+from tests.rigs.blocks import require_rigs, two_blocks, unroutable_attempts
+from tests.service.jobs import ENDLESS, Jobs
+from tests.service.process import ServerProcess, eventually
+
+HEAD = "10.0.0.10:6379"
+LABELS = "--block-ifname ib0 --socket-ifname eth0 --slots 1"
+
+
+@pytest.fixture
+def rig():
+    require_rigs()
+    with two_blocks(ray=False) as rig:
+        yield rig
+
+
+@pytest.fixture
+def start(rig, tmp_path):
+    with ExitStack() as stack:
+        yield lambda host, options, **variables: stack.enter_context(
+            NodeProcess(rig, tmp_path, options, host=host, **variables)
+        )
+
+
+@contextmanager
+def on_the_head(rig):
+    with rig.inside():  # which also leads back out
+        rig.entrance("a0")()
+        yield
+
+
+def server_on_the_head(folder):
+    """Set up as the units and manifests do it: by variables, with its secrets in files."""
+    server = ServerProcess(folder / "home", token_file=folder / "admin-token")
+    server.token_file.write_text("0123456789abcdef" * 2)
+    server.environment = plain_environment(folder) | {
+        "SKERRY_HOME": str(server.home),
+        "SKERRY_SERVE_RAY_ADDRESS": "127.0.0.1:6379",
+        "SKERRY_SERVE_TOKEN_FILE": str(server.token_file),
+        "SKERRY_SERVE_DATA_ROOT": f"{folder}:/usr/share",
+    }
+    return server
+
+
+def test_nodes_form_blocks_train_across_them_and_leave_nothing(rig, start, tmp_path):
+    node = start("b0", f"--address {HEAD} {LABELS} --health-port 52365", SKERRY_NODE_BLOCK="b")
+    head = start("a0", f"--head --no-dashboard --block a {LABELS}").says(f"head is at {HEAD}")
+    with on_the_head(rig), server_on_the_head(tmp_path) as server, Jobs(server, tmp_path) as jobs:
+        node.says(f"Joined {HEAD} as 10.0.0.20. Block b, GPUs: 0, CPU slots: 1")
+        job_id = jobs.submit(workers=2)
+        client = {"SKERRY_URL": server.url, "SKERRY_TOKEN": server.token}
+        table = subprocess.check_output(
+            [sys.executable, "-m", "skerry", "cluster"], env=os.environ | client, text=True
+        )
+        rows = [line.split()[:2] for line in table.splitlines()]
+        assert ["a", "10.0.0.10"] in rows and ["b", "10.0.0.20"] in rows
+        assert "dashboard" not in table
+        assert httpx.get("http://10.0.0.20:52365/api/healthz", trust_env=False).is_success
+
+        assert not (server.home / "token").exists()
+        for secret in (server.token_file, tmp_path / "ray-token"):
+            spec = jobs.spec(data={"train": str(secret)})
+            assert jobs.api.post("/jobs", json=spec).status_code == 422
+
+        job = jobs.finished(job_id)
+        assert job["state"] == "succeeded", job["reason"]
+        assert sorted(worker["block"] for worker in job["workers"]) == ["a", "b"]
+        assert all(step["cross_block_bytes"] > 0 for step in jobs.metrics(job_id))
+        assert [unroutable_attempts(n.process.pid) for n in (head, node)] == [0, 0]
+
+        logs = Path(node.logs)
+        assert node.descendants() and logs.exists()
+        assert node.stop() == 0 and node.descendants() == [] and not logs.exists()
+        cluster = jobs.api.get("/cluster").json()
+        assert [block["name"] for block in cluster["blocks"]] == ["a"]
+        assert cluster["unreachable"] == []
+
+    assert head.descendants()
+    head.child("gcs_server").kill()
+    assert head.process.wait(60) == 1 and head.descendants() == []
+    logs = Path(head.output.partition("Its logs are in ")[2].rstrip("."))
+    assert "Ray's gcs_server has ended" in head.output and (logs / "gcs_server.out").exists()
+    shutil.rmtree(logs.parents[1])
+
+
+@pytest.mark.exhaustive
+def test_a_head_wants_the_token_and_keeps_its_dashboard_on_loopback(rig, start):
+    head = start("a0", "--head --socket-ifname eth0")
+    head.says("GPUs: 0, CPU slots: 0").says("dashboard is at http://127.0.0.1:8265")
+    with on_the_head(rig), httpx.Client(trust_env=False) as client:
+        url, token = "http://127.0.0.1:8265/api/v0/nodes", {"Authorization": f"Bearer {'5a' * 32}"}
+        assert client.get(url).status_code == 401
+        eventually(lambda: client.get(url, headers=token).is_success)
+        with pytest.raises(httpx.ConnectError):
+            client.get("http://10.0.0.10:8265")
+
+    stranger = start("b0", f"--address {HEAD}", RAY_AUTH_TOKEN="another")
+    assert stranger.process.wait(60) == 2 and "refused this node's Ray token" in stranger.output
+    hopeful = start("b0", f"--address {HEAD} --gpus 1000")
+    assert hopeful.process.wait(60) == 2 and "--gpus is 1000, but" in hopeful.output
+
+    node = start("b0", f"--address {HEAD}").says("as 10.0.0.20. Block default")
+    assert [unroutable_attempts(n.process.pid) for n in (head, node)] == [0, 0]
+    temp = Path(node.logs).parents[1]
+    assert node.descendants()
+    node.process.send_signal(signal.SIGKILL)
+    eventually(lambda: not node.descendants())
+    shutil.rmtree(temp)
+    assert head.stop() == 0 and head.descendants() == []
+
+
+@pytest.mark.exhaustive
+def test_a_job_outlives_a_restart_of_the_server_and_of_the_head(rig, start, tmp_path):
+    options = "--head --no-dashboard --socket-ifname eth0", f"--address {HEAD} --block b {LABELS}"
+    head, node = start("a0", options[0]).says("head is at"), start("b0", options[1])
+    with on_the_head(rig), server_on_the_head(tmp_path) as server, Jobs(server, tmp_path) as jobs:
+        temp = Path(node.logs).parents[1]
+        job_id = jobs.submit(ENDLESS, checkpoint={"every": 20})
+        before = jobs.training(job_id, step=30)
+        assert server.stop() == 0
+        server.start()
+        after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
+        assert after["workers"] == before["workers"]
+
+        assert psutil.Process(after["workers"][0]["pid"]) in node.descendants()
+        assert head.stop() == 0
+        start("a0", options[0])
+        assert node.process.wait(120) == 1 and node.descendants() == []
+        shutil.rmtree(temp)
+        start("b0", options[1])
+        lost = jobs.until(job_id, lambda job: job["state"] == "recovering")
+        jobs.training(job_id, step=lost["step"] + 10)
