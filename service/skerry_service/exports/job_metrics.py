@@ -85,13 +85,15 @@ def _of_each(standing: Standing) -> list[Metric]:
         for sample in _of_a_live_job(job, record):
             add(job, *sample)
     for job in standing.failed:
-        add(job, "failed_timestamp_seconds", job.finished_at and job.finished_at.timestamp(), {})
+        assert job.finished_at
+        add(job, "failed_timestamp_seconds", job.finished_at.timestamp(), {})
     return [*gauges.values(), recoveries]
 
 
 def _of_a_live_job(job: Job, record: Record) -> Iterator[Sample]:
-    since = record.state_since and record.state_since.timestamp()
-    yield "state_since_timestamp_seconds", since, {"state": job.state.value}
+    if record.state_since:
+        since = record.state_since.timestamp()
+        yield "state_since_timestamp_seconds", since, {"state": job.state.value}
     yield "workers", len(job.workers), {}
     yield "step", job.step, {}
     if job.steps:
