@@ -20,6 +20,7 @@ from skerry.faults import SkerryError
 from skerry.sdk.blocking import Job
 
 ROWS = 20
+EVALUATED_ROWS = 5
 STANDARD_OUTPUT = Path("-")
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step": ("Step", "{:.0f}".format),
@@ -96,10 +97,15 @@ def _show(job: Job) -> None:
 
 def _spread(rows: list[Row]) -> list[Row]:
     """The first and the last, steps at even spaces, and a few of those that were evaluated."""
-    stride = math.ceil(int(rows[-1]["step"]) / ROWS) or 1
-    evaluated = [row["step"] for row in rows if row["eval_loss"]]
-    wanted = {"0", "1", rows[-1]["step"], *evaluated[:: -math.ceil(len(evaluated) / 5) or 1]}
+    last = rows[-1]["step"]
+    evaluated = [row["step"] for row in reversed(rows) if row["eval_loss"]]
+    wanted = {"0", "1", last, *evaluated[:: _stride(len(evaluated), EVALUATED_ROWS)]}
+    stride = _stride(int(last), ROWS)
     return [row for row in rows if row["step"] in wanted or int(row["step"]) % stride == 0]
+
+
+def _stride(count: int, most: int) -> int:
+    return max(1, math.ceil(count / most))
 
 
 def _cell(name: str, text: str) -> str:

@@ -1,4 +1,7 @@
-"""TFRecord framing: a record's length and then its bytes, each with a masked CRC-32C after it."""
+"""TFRecord framing: a record's length and then its bytes, each with a masked CRC-32C after it.
+
+zlib's CRC has another polynomial, and this one use does not repay a compiled dependency.
+"""
 
 import struct
 from collections import defaultdict
