@@ -123,10 +123,8 @@ _Known = (
     | CheckpointEvent
     | RecoveryEvent
 )
-AnyEvent = Annotated[
-    Annotated[_Known, Field(discriminator="type")] | SerializeAsAny[Event],
-    Field(union_mode="left_to_right"),
-]
+KnownEvent = Annotated[_Known, Field(discriminator="type")]
+AnyEvent = Annotated[KnownEvent | SerializeAsAny[Event], Field(union_mode="left_to_right")]
 _EVENTS: TypeAdapter[Event] = TypeAdapter(AnyEvent)
 
 

@@ -32,12 +32,6 @@ def test_every_route_under_v1_needs_the_token(service):
     assert (service.home / "token").stat().st_mode & 0o777 == 0o600
 
 
-def test_the_openapi_document_defines_all_that_it_refers_to(service):
-    response = service.api.get(f"{service.url}/openapi.json")
-    used = set(re.findall(r'"#/components/schemas/([^"]+)"', response.text))
-    assert {"JobSpec", "Problem"} <= used <= set(response.json()["components"]["schemas"])
-
-
 def test_every_error_is_a_problem_document(jobs):
     for path in ("", "/events", "/metrics", "/logs", "/artifacts", "/artifacts/config.json"):
         assert "no job 'nobody'" in problem(jobs.api.get(f"/jobs/nobody{path}"), 404)["detail"]

@@ -6,6 +6,7 @@ draft 7, which editors know best.
 """
 
 import json
+from functools import cache
 from typing import Any
 
 from skerry.spec.job import SECTIONS, JobSpec
@@ -82,6 +83,7 @@ def job_schema() -> Schema:
     }
 
 
+@cache
 def job_schema_text() -> str:
     return json.dumps(job_schema(), indent=2) + "\n"
 

@@ -11,6 +11,7 @@ from skerry.job import Page
 from skerry.spec.values import expects
 from skerry_service.api.callers import ADMINS_ONLY
 from skerry_service.api.parameters import Body, TheService, body_of, strict_json
+from skerry_service.api.problems import may_give
 
 router = APIRouter(tags=["access"])
 
@@ -35,7 +36,10 @@ def _request(body: Body) -> TokenRequest:
     "/tokens",
     status_code=201,
     dependencies=ADMINS_ONLY,
-    openapi_extra=body_of(TokenRequest.model_json_schema()),
+    openapi_extra=body_of(
+        TokenRequest.model_json_schema(), example={"name": "ada", "admin": False}
+    ),
+    responses=may_give(403, 409),
 )
 def create_token(
     wanted: Annotated[TokenRequest, Depends(_request)], service: TheService, response: Response
@@ -45,13 +49,13 @@ def create_token(
     return service.store.tokens.create(wanted.name, admin=wanted.admin)
 
 
-@router.get("/tokens", dependencies=ADMINS_ONLY)
+@router.get("/tokens", dependencies=ADMINS_ONLY, responses=may_give(403))
 def list_tokens(service: TheService) -> Page[TokenInfo]:
     """For admins. All of them, by name."""
     return Page(items=service.store.tokens.all())
 
 
-@router.delete("/tokens/{name}", dependencies=ADMINS_ONLY)
+@router.delete("/tokens/{name}", dependencies=ADMINS_ONLY, responses=may_give(403, 404, 409))
 def revoke_token(name: str, service: TheService) -> TokenInfo:
     """For admins. The token's jobs go on."""
     return service.store.tokens.revoke(name)

@@ -10,7 +10,12 @@ from skerry_service.api.parameters import TheService
 from skerry_service.errors import Forbidden
 from skerry_service.service import check_owner
 
-Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_SCHEME = HTTPBearer(
+    scheme_name="token",
+    description="The one in the server's `SKERRY_HOME/token`, or one from `skerry token create`.",
+    auto_error=False,
+)
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_SCHEME)]
 
 
 async def identify(given: Bearer, request: Request, service: TheService) -> TokenInfo:

@@ -4,8 +4,9 @@ from fastapi import APIRouter
 
 from skerry.cluster import ClusterInfo, Diagnosis
 from skerry_service.api.parameters import TheService
+from skerry_service.api.problems import may_give
 
-router = APIRouter(tags=["cluster"])
+router = APIRouter(tags=["cluster"], responses=may_give(503))
 
 
 @router.get("/cluster")

@@ -20,15 +20,22 @@ from skerry_service.api.parameters import (
     Spec,
     TheService,
 )
+from skerry_service.api.problems import may_give
 from skerry_service.service import Service
 from skerry_service.store import Job
 
 STOP_WAIT_S = 20
+_LOCATION = {"Location": {"description": "The job's path.", "schema": {"type": "string"}}}
 
 router = APIRouter(tags=["jobs"])
 
 
-@router.post("/jobs", status_code=201, openapi_extra=SPEC_BODY)
+@router.post(
+    "/jobs",
+    status_code=201,
+    openapi_extra=SPEC_BODY,
+    responses={201: {"headers": _LOCATION}, **may_give(409, 503)},
+)
 def submit_job(
     spec: Spec,
     caller: Caller,
@@ -42,9 +49,9 @@ def submit_job(
     return job_info(service, job)
 
 
-@router.post("/plans", openapi_extra=SPEC_BODY)
+@router.post("/plans", openapi_extra=SPEC_BODY, responses=may_give(409, 503))
 def plan_job(spec: Spec, service: TheService) -> Plan:
-    """Where the job would run. No job is made."""
+    """Where the job would run. No job is made. One that is larger than the cluster is a 409."""
     return service.admission.preview(spec)
 
 
@@ -62,25 +69,32 @@ async def get_job(job_id: str, service: TheService) -> Response:
     return Response(await job_json(service, job_id), media_type="application/json")
 
 
-@router.post("/jobs/{job_id}/cancel", dependencies=OWNER_ONLY)
+@router.post("/jobs/{job_id}/cancel", dependencies=OWNER_ONLY, responses=may_give(403, 409))
 async def cancel_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job's devices are free, or after 20 s with the job as it then stands."""
     return await _stopped(service, service.cancel, job_id)
 
 
-@router.post("/jobs/{job_id}/pause", dependencies=OWNER_ONLY)
+@router.post("/jobs/{job_id}/pause", dependencies=OWNER_ONLY, responses=may_give(403, 409))
 async def pause_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job has saved and freed its devices, or after 20 s as it then stands."""
     return await _stopped(service, service.pause, job_id)
 
 
-@router.post("/jobs/{job_id}/resume", dependencies=OWNER_ONLY, openapi_extra=CHANGES_BODY)
+@router.post(
+    "/jobs/{job_id}/resume",
+    dependencies=OWNER_ONLY,
+    openapi_extra=CHANGES_BODY,
+    responses=may_give(403, 409, 503),
+)
 def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
     """Queue a paused, failed or cancelled job again. A body is merged into its spec."""
     return job_info(service, service.resume(job_id, changes))
 
 
-@router.delete("/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY)
+@router.delete(
+    "/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY, responses=may_give(403, 409)
+)
 def delete_job(job_id: str, service: TheService) -> None:
     """Remove a finished job with its events, logs, checkpoints and model."""
     service.delete(job_id)

@@ -14,13 +14,28 @@ from skerry_service.api.parameters import Cursor, Limit, TheService
 from skerry_service.api.stream import event_frames, while_true
 from skerry_service.cluster.logs import read_logs
 
+# OpenAPI 3.1 has no word for a stream's items. Some tools read this as the text, others as a frame.
+_FRAMES = {
+    "type": ["string", "object"],
+    "required": ["event", "data"],
+    "properties": {
+        "id": {"type": "string", "description": "The event's `seq`."},
+        "event": {"type": "string", "description": "Its `type`."},
+        "data": {
+            "type": "string",
+            "contentMediaType": "application/json",
+            "contentSchema": {"$ref": "#/components/schemas/Event"},
+        },
+    },
+}
+
 router = APIRouter(prefix="/jobs/{job_id}", tags=["outputs"])
 
 
 @router.get(
     "/events",
     response_class=StreamingResponse,
-    responses={200: {"content": {"text/event-stream": {}}}},
+    responses={200: {"content": {"text/event-stream": {"schema": _FRAMES}}}},
 )
 def stream_events(
     job_id: str,
@@ -28,7 +43,10 @@ def stream_events(
     service: TheService,
     last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
 ) -> EventSourceResponse:
-    """Server-sent events: those after `Last-Event-ID`, then live ones, then `end`."""
+    """Server-sent events: those after `Last-Event-ID`, then live ones, then `end`.
+
+    Each `data` is an `Event`. If the stream closes without `end`, connect again with the last `id`.
+    """
     job = service.store.get(job_id)
     frames = event_frames(service.store, service.feed, job.id, last_event_id)
     allowed = while_true(frames, partial(service.store.tokens.stands, caller))
@@ -61,7 +79,7 @@ def list_logs(
 def list_artifacts(
     job_id: str, service: TheService, cursor: Cursor = None, limit: Limit = 1000
 ) -> Page[Artifact]:
-    """The files of the exported model, once the job has succeeded."""
+    """The job's traces and, once it has succeeded, the files of the exported model."""
     artifacts, start = service.artifacts(job_id), cursor or 0
     stop = start + limit
     return Page(items=artifacts[start:stop], next=str(stop) if stop < len(artifacts) else None)
@@ -73,6 +91,7 @@ def list_artifacts(
     responses={200: {"content": {"application/octet-stream": {}}}},
 )
 def download_artifact(job_id: str, path: str, service: TheService) -> StreamingResponse:
+    """One of the listed files."""
     artifact = service.artifact(job_id, path)
     return StreamingResponse(
         service.storage.read_artifact(job_id, artifact),

@@ -8,22 +8,22 @@ from skerry.faults import SpecError
 from skerry.spec import JobSpec
 from skerry.spec.syntax import MAX_BYTES
 from skerry_service.api.bodies import chunks, parse_json
+from skerry_service.api.examples.requests import CHANGES, SPECS
 from skerry_service.service import Service
 
 
-def body_of(schema: dict[str, Any]) -> dict[str, Any]:
+def body_of(schema: dict[str, Any], *, required: bool = True, **notes: Any) -> dict[str, Any]:
     """Routes read bodies themselves: FastAPI would, without a bound, before it knew the caller."""
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    content = {"application/json": {"schema": schema, **notes}}
+    return {"requestBody": {"required": required, "content": content}}
 
 
-SPEC_BODY = body_of({"$ref": "#/components/schemas/JobSpec"})
-CHANGES_BODY: dict[str, Any] = {
-    "requestBody": {
-        "content": {
-            "application/json": {"schema": {"type": "object"}, "example": {"parallel": {"data": 4}}}
-        }
-    }
-}
+SPEC_BODY = body_of({"$ref": "#/components/schemas/JobSpec"}, examples=SPECS)
+CHANGES_BODY = body_of(
+    {"type": ["object", "null"], "description": "Any part of a spec."},
+    required=False,
+    examples=CHANGES,
+)
 
 
 async def _service(request: Request) -> Service:

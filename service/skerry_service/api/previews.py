@@ -6,11 +6,12 @@ from fastapi import APIRouter, Query
 
 from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview
 from skerry_service.api.parameters import SPEC_BODY, Spec, TheService
+from skerry_service.api.problems import may_give
 
 router = APIRouter(tags=["jobs"])
 
 
-@router.post("/previews", openapi_extra=SPEC_BODY)
+@router.post("/previews", openapi_extra=SPEC_BODY, responses=may_give(503))
 def preview_data(
     spec: Spec,
     service: TheService,

@@ -17,20 +17,56 @@ from skerry_service.errors import Conflict, Forbidden, NotFound, QueueFull
 from skerry_service.redaction import redact
 
 MEDIA_TYPE = "application/problem+json"
-RESPONSES: dict[int | str, dict[str, Any]] = {
-    "default": {
-        "description": "A problem document.",
-        "content": {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
-    }
+_FAILED = "The server failed. Its log has the cause."
+_STORAGE_FULL = "The server's storage is full. Remove old jobs or uploads."
+_BAD_FIELD = Fault(field="optimizer.beta", message="unknown key. Did you mean betas?")
+_KINDS = {  # what each status means, and an example's detail
+    401: ("The token is missing, wrong or revoked.", "Send `Authorization: Bearer TOKEN`."),
+    403: (
+        "This is for its owner, or for admins.",
+        "Only an admin may manage tokens, and ada is none.",
+    ),
+    404: ("There is no such thing.", "There is no job 'job-0'. `skerry ls` lists the jobs."),
+    409: ("It does not suit the present state.", "Job job-4f1c9a07be is running. Cancel it first."),
+    413: ("The body is too large.", "The body is over the limit of 1,048,576 bytes."),
+    422: ("Bad input. `errors` lists each field at fault.", str(_BAD_FIELD)),
+    429: (
+        "With `Retry-After`, the token asks too often. Without, its owner's queue is full.",
+        "ada is over the limit of 500 requests a second.",
+    ),
+    500: ("A fault of the server.", _FAILED),
+    503: ("Ray does not answer. Try again.", "Ray's head has died, and is being started again."),
+    507: ("The storage is full.", _STORAGE_FULL),
 }
 
 
-class Problem(BaseModel):
+class Problem(BaseModel, use_attribute_docstrings=True):
+    """An RFC 9457 problem document."""
+
     type: str = "about:blank"
     title: str
     status: int
     detail: str
+    """What is wrong, and what to do."""
     errors: list[Fault] = []
+
+
+def described(status: int) -> dict[str, Any]:
+    """As a response of the OpenAPI document."""
+    meaning, detail = _KINDS[status]
+    example = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    example.errors = [_BAD_FIELD] if status == 422 else []
+    content = {"schema": {"$ref": "#/components/schemas/Problem"}, "example": example.model_dump()}
+    return {"description": meaning, "content": {MEDIA_TYPE: content}}
+
+
+def may_give(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """A route's `responses`. Those that follow from its parameters and body are added for it."""
+    return {status: described(status) for status in statuses}
+
+
+RESPONSES = may_give(401, 429, 500)
+"""Of every route that needs a token."""
 
 
 def install(app: FastAPI) -> None:
@@ -64,8 +100,8 @@ async def _explain(request: Request, error: Exception) -> Response:
         case HTTPException():
             return _problem(error.status_code, error.detail, headers=error.headers)
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return _problem(507, "The server's storage is full. Remove old jobs or uploads.")
-    return _problem(500, "The server failed. Its log has the cause.")
+            return _problem(507, _STORAGE_FULL)
+    return _problem(500, _FAILED)
 
 
 def _problem(

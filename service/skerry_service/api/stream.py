@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from fastapi.concurrency import run_in_threadpool
 
 from skerry.events import EndEvent
+from skerry.job import JobState
 from skerry_service.errors import NotFound
 from skerry_service.feed import Feed
 from skerry_service.store import Store, StoredEvent
@@ -26,18 +27,17 @@ async def event_frames(
             except NotFound:  # deleted meanwhile
                 return
             if events:
-                yield _frames(events)
+                yield frames_of(events)
                 after = events[-1].seq
             if len(events) == _BATCH:
                 continue
             if state.at_rest:
-                end = EndEvent(state=state, time=datetime.now(UTC))
-                yield f"event: end\ndata: {end.model_dump_json(exclude={'seq'})}\n\n".encode()
+                yield end_frame(state, datetime.now(UTC))
                 return
             while not feed.closed and _go_straight_on(
                 events := await watch.next(_RECHECK_S), after
             ):
-                yield _frames(events)
+                yield frames_of(events)
                 after = events[-1].seq
 
 
@@ -56,5 +56,10 @@ def _go_straight_on(events: list[StoredEvent], after: int) -> bool:
     return bool(events) and events[0].seq == after + 1 and all(e.type != "state" for e in events)
 
 
-def _frames(events: list[StoredEvent]) -> bytes:
+def frames_of(events: list[StoredEvent]) -> bytes:
     return "".join(f"id: {e.seq}\nevent: {e.type}\ndata: {e.json}\n\n" for e in events).encode()
+
+
+def end_frame(state: JobState, time: datetime) -> bytes:
+    data = EndEvent(state=state, time=time).model_dump_json(exclude={"seq"})
+    return f"event: end\ndata: {data}\n\n".encode()

@@ -1,0 +1,173 @@
+"""What comes back for the example `blocks`, built from the models and the real planner."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from skerry import events
+from skerry.access import Limits, NewToken, TokenInfo
+from skerry.cluster import Block, Check, ClusterInfo, Diagnosis, Node
+from skerry.job import Artifact, JobInfo, JobState, LogLine, Page, Worker
+from skerry.preview import DataPreview, Sample, SourceCounts, SourcePreview, Span
+from skerry.sdk.sign_in import SignIn
+from skerry.spec import JobSpec
+from skerry_service.api.examples.requests import CORPUS, JOB_ID, SHA256, SPECS
+from skerry_service.api.stream import end_frame, frames_of
+from skerry_service.planning import ModelShape, plan
+from skerry_service.store import StoredEvent
+from skerry_service.store.series import History
+from skerry_service.store.summaries import Summary, SummaryPage
+
+_TIME = datetime(2026, 1, 5, 9, 30, tzinfo=UTC)
+_GPUS = {"gpus": 2, "free_gpus": 2, "cpus": 32, "free_cpus": 32}
+_NODES = [
+    Node(
+        id=hashlib.sha224(block.encode()).hexdigest(),
+        address=f"10.0.{number}.1",
+        block=block,
+        block_ifname="ib0",
+        socket_ifname="eth0",
+        memory_bytes=2**38,
+        gpu_memory_bytes=80 * 2**30,
+        gpu_name="NVIDIA H100 80GB HBM3",
+        **_GPUS,
+    )
+    for number, block in enumerate(("a", "b"))
+]
+_SHAPE = ModelShape(
+    model_type="llama",
+    splittable=True,
+    layers=2,
+    hidden=64,
+    heads=4,
+    kv_heads=4,
+    head_dim=16,
+    mlp=128,
+    vocab=257,
+    tied=False,
+    max_positions=None,
+    parameters=115_136,
+    layer_query_parameters=8192,
+    layer_kv_parameters=8192,
+    layer_mlp_parameters=24_576,
+    layer_replicated_parameters=128,
+    position_parameters=0,
+)
+_COUNTS = {"documents": 1, "tokens": 448, "targets": 434, "samples": 14, "cut": 0, "empty": 0}
+_SOURCE = SourceCounts(name="corpus.txt", weight=1, **_COUNTS)
+_STEP = events.StepEvent(
+    seq=7,
+    time=_TIME,
+    step=1,
+    attempt=1,
+    loss=5.56,
+    grad_norm=2.31,
+    lr=1e-4,
+    tokens=248,
+    step_s=0.02,
+    tokens_per_s=12_400,
+    data_s=0.001,
+    compute_s=0.012,
+    comm_wait_s=0.005,
+    update_s=0.002,
+    in_block_bytes=1_310_720,
+    cross_block_bytes=462_336,
+    peak_memory_bytes=71_303_168,
+    mfu=2.2e-6,
+)
+
+
+def stream() -> list[events.Event]:
+    """An event of each type."""
+    said: list[events.Event] = [
+        events.StateEvent(state=JobState.QUEUED, reason="Its data is being prepared."),
+        events.DataEvent(**_COUNTS, eval_samples=0, sources=[_SOURCE], steps=100),
+        events.PlanEvent(plan=_job().plan),
+        events.WarningEvent(message="A gradient was not finite, so its step was skipped."),
+        events.StateEvent(state=JobState.RUNNING),
+        events.EvalEvent(step=0, loss=5.57),
+        _STEP,
+        events.CheckpointEvent(step=1),
+        events.RecoveryEvent(cause="Rank 3 was killed.", rank=3, from_step=1),
+        events.StateEvent(state=JobState.CANCELLED),
+    ]
+    stored = [each.model_copy(update={"seq": n, "time": _TIME}) for n, each in enumerate(said, 1)]
+    return [*stored, events.EndEvent(state=JobState.CANCELLED, time=_TIME)]
+
+
+def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
+    job, ada = _job(), TokenInfo(name="ada", created_at=_TIME)
+    assert job.plan
+
+    def idle(state: JobState, **fields: Any) -> JobInfo:
+        return job.model_copy(update={"state": state, "workers": [], **fields})
+
+    waiting = {"plan": None, "reason": "It is about to be placed."}
+    new = {"step": 0, "attempt": 0, "started_at": None, "reason": "Its data is being prepared."}
+    queued = {"state": JobState.QUEUED, "reason": waiting["reason"]}
+    span = Span(text=CORPUS[:32], ids=list(CORPUS[:32].encode()), target=True)
+    first = [Sample(documents=[[span]], padding=0)]
+    source = SourcePreview(**dict(_SOURCE), field="data.train", complete=True, first=first)
+    check = Check(name="storage", ok=True, nodes=["10.0.0.1"], detail="It reads and writes.")
+    summary = Summary(**dict(job), priority=0, loss=_STEP.loss, tokens_per_s=_STEP.tokens_per_s)
+    stored = [
+        StoredEvent(e.seq, e.type, e.get("step"), e.model_dump_json()) for e in stream() if e.seq
+    ]
+    history = History()
+    for event in stored:
+        history.take(from_json(event.json))
+    return {
+        "submit_job": idle(JobState.QUEUED, **waiting | new),
+        "plan_job": job.plan,
+        "list_jobs": Page(items=[job], next="41"),
+        "get_job": job,
+        "cancel_job": job.model_copy(update={"state": JobState.CANCELLED, "finished_at": _TIME}),
+        "pause_job": idle(JobState.PAUSED),
+        "resume_job": idle(JobState.QUEUED, **waiting),
+        "preview_data": DataPreview(sources=[source], warnings=[]),
+        "stream_events": (frames_of(stored) + end_frame(JobState.CANCELLED, _TIME)).decode(),
+        "list_metrics": Page(items=[_STEP]),
+        "list_summaries": SummaryPage(items=[summary], total=1),
+        "list_queue": SummaryPage(items=[summary.model_copy(update=queued)], total=1),
+        "get_series": history.curves(["loss"], 0, 100, 1000),
+        "get_overview": {**dict(history.overview(0, 100, 1000)), "may_change": True},
+        "create_sign_in": SignIn(code=SHA256[:32], expires_in_s=300),
+        "list_logs": Page(items=[LogLine(rank=0, attempt=1, time=_TIME, text="NCCL INFO Init")]),
+        "list_artifacts": Page(items=[Artifact(path="model.safetensors", size=462_768)]),
+        "find_missing": Page(items=[SHA256]),
+        "get_cluster": ClusterInfo(
+            **{name: 2 * count for name, count in _GPUS.items()},
+            blocks=[Block(name=str(node.block), nodes=[node.id], **_GPUS) for node in _NODES],
+            nodes=_NODES,
+        ),
+        "run_doctor": Diagnosis(ok=True, checks=[check]),
+        "create_token": NewToken(**dict(ada), token="skt_..."),
+        "list_tokens": Page(items=[ada, TokenInfo(name="admin", admin=True)]),
+        "revoke_token": ada,
+        "get_limits": Limits(),
+        "get_job_schema": {"title": "Skerry job", "type": "object", "properties": {}},
+        "check_health": {"status": "ok"},
+    }
+
+
+def _job() -> JobInfo:
+    spec = JobSpec.parse(SPECS["blocks"]["value"])
+    chosen = plan(spec, _SHAPE, _NODES)
+    return JobInfo(
+        id=JOB_ID,
+        name="two-blocks",
+        owner="ada",
+        state=JobState.RUNNING,
+        spec=spec.model_dump(mode="json"),
+        plan=chosen,
+        step=1,
+        steps=100,
+        attempt=1,
+        workers=[Worker(**dict(rank), pid=7310 + rank.rank) for rank in chosen.ranks],
+        warnings=chosen.warnings,
+        created_at=_TIME,
+        started_at=_TIME,
+    )
