@@ -43,7 +43,7 @@ def admin_token(home: Path, file: Path | None) -> str:
     if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
         raise StartError(
             f"--token-file: {file} must hold {SHORTEST_TOKEN} or more ASCII characters, and no "
-            "space. Make one with `openssl rand -hex 32`."
+            "space. Make one with `echo skt_$(openssl rand -hex 32)`."
         )
     return token
 

@@ -161,7 +161,8 @@ def _running(options: _Options) -> Iterator[Server]:
 
 def _private_paths(options: _Options, home: Path) -> list[Path]:
     """What no spec may read, even under a data root."""
-    secrets = options.token_file, options.database_password_file, os.getenv("RAY_AUTH_TOKEN_PATH")
+    ray_token = os.getenv("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
+    secrets = options.token_file, options.database_password_file, ray_token
     return [Path(path).resolve() for path in (home / "token", home / "ray", *secrets) if path]
 
 

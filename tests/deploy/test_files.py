@@ -10,6 +10,8 @@ import pytest
 from typer.main import get_command
 
 from skerry.cli import app
+from skerry_service.home import admin_token
+from skerry_service.redaction import redact
 from tests.deploy.tools import DEPLOY, ROOT, parsed, run
 
 MANUAL = [ROOT / "docs" / "deploy.md", ROOT / "docs" / "networks.md"]
@@ -39,7 +41,8 @@ def test_secrets_are_random_private_and_made_once(compose):
     made = secrets()
     run(str(compose / "make-secrets"))
     assert secrets() == made and made.pop("metrics_token") == made["admin_token"]
-    assert len(set(made.values())) == 3 and {len(secret) for secret in made.values()} == {64}
+    assert len(set(made.values())) == 3 and min(map(len, made.values())) >= 64
+    assert redact(admin_token(compose, compose / "secrets" / "admin_token")) == "[redacted]"
     assert (compose / "secrets").stat().st_mode & 0o077 == 0
 
 
