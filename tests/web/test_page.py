@@ -51,7 +51,7 @@ def test_a_real_job_is_watched_paused_resumed_and_cancelled(browser, service, jo
         page.get_by_role("searchbox").fill(job_id)
         card(page, "Jobs").get_by_role("link", name="real").click()
         says(page, "Loss", "points from step 1 to")
-        expect(card(page, "Ranks and networks")).to_contain_text("on Socket")
+        expect(card(page, "Ranks and networks")).to_contain_text("network Socket")
 
         os.kill(jobs.get(job_id)["workers"][1]["pid"], signal.SIGKILL)
         expect(card(page, "Timeline").locator(".track .recovery")).to_have_count(1)
@@ -171,9 +171,8 @@ def test_the_charts_follow_a_recovery_an_outage_and_a_resume(tab, stage):
     shows_state(page, "running")
 
 
-@pytest.mark.parametrize("steps", [10_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
-def test_a_long_job_takes_few_points_and_keeps_its_spike(tab, stage, steps):
-    job_id = stage.run()
+def test_a_long_job_takes_few_points_and_keeps_its_spike(tab, stage):
+    job_id, steps = stage.run(), 100_000
     events = list(noisy_steps(1, steps))
     events[7776]["loss"] = 99
     stage.tell(job_id, *events)
@@ -199,6 +198,38 @@ def test_a_long_job_takes_few_points_and_keeps_its_spike(tab, stage, steps):
     )
     page.keyboard.press("Escape")
     says(page, "Loss", f"to {steps + 1:,},")
+
+
+def test_the_page_adds_live_steps_to_buckets_as_the_server_would(tab, stage, api):
+    job_id, events = stage.run(), list(noisy_steps(1, 32))
+    route = f"/v1/jobs/{job_id}/series?points=4&metric=loss"
+    stage.tell(job_id, *events[:19])
+    before = api.get(route).json()["steps"]
+    stage.tell(job_id, *events[19:])
+    after = api.get(route).json()["steps"]
+    tab.visit("")
+    script = """async ([thinned, events]) => {
+        const buckets = new (await import("./static/js/charts/buckets.js")).Buckets(thinned);
+        events.forEach((event) => buckets.add(event));
+        return buckets;
+    }"""
+    found = tab.page.evaluate(script, [before, events[19:]])
+    assert (found["step"], found["count"]) == (after["step"], after["count"])
+    for name, values in after["columns"]["loss"].items():
+        assert found["columns"]["loss"][name] == pytest.approx(values, rel=1e-5)
+
+
+def test_a_models_files_are_downloaded_unless_they_are_too_large(tab, stage):
+    job_id = stage.run()
+    stage.stop(job_id, JobState.SUCCEEDED)
+    folder = Path(stage.storage._export(job_id))
+    folder.mkdir(parents=True)
+    (folder / "a #1?.json").write_text("{}")
+    with (folder / "model.safetensors").open("wb") as sparse:
+        sparse.truncate(3 * 10**9)
+    page = tab.sign_in(f"jobs/{job_id}/files")
+    assert downloaded(page, "Download") == b"{}"
+    expect(page.get_by_role("row", name="model.safetensors")).to_contain_text("3 GBToo large")
 
 
 def test_jobs_are_filtered_paged_and_compared_on_a_narrow_screen(tab, stage):

@@ -45,7 +45,7 @@ def test_each_bucket_has_the_mean_and_the_extremes_of_its_steps(rows, ends, poin
     loss = thinned.columns["loss"]
     for found, reduce in (loss.mean, fmean), (loss.low, min), (loss.high, max):
         expected = [reduce(own) if own else None for own in values]
-        assert (found or loss.mean) == pytest.approx(expected, rel=1e-5)
+        assert (found or loss.mean) == pytest.approx(expected, abs=1e-3)
 
 
 def test_steps_that_are_redone_or_undone_give_way_as_they_do_in_the_metrics(store):

@@ -2,6 +2,8 @@
 
 import * as session from "./session.js";
 
+const PATIENCE_MS = 60_000;
+
 export class ApiError extends Error {
   constructor(status, message) {
     super(message);
@@ -52,8 +54,9 @@ export async function request(path, { query = {}, ...options } = {}) {
   }
 }
 
-export async function json(path, options) {
-  const response = await request(path, options);
+export async function json(path, { query, signal }) {
+  const limits = [AbortSignal.timeout(PATIENCE_MS), signal].filter(Boolean);
+  const response = await request(path, { query, signal: AbortSignal.any(limits) });
   try {
     return await response.json();
   } catch (error) {

@@ -2,8 +2,7 @@
 
 const LIVE_PROPERTIES = ["onclick", "onchange", "checked"];
 
-const present = (children) =>
-  children.flat(Infinity).filter((child) => child || child === 0);
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -13,11 +13,11 @@ import { empty } from "./widgets.js";
 
 const main = document.querySelector("main");
 const signOut = document.getElementById("sign-out");
-let shown;
+let shown, shownJob;
 
-function viewOf([name = "jobs", id, tab], signal) {
+function viewOf([name = "jobs", id], signal) {
   if (name === "jobs" && !id) return jobsView(signal);
-  if (name === "jobs" && isJobId(id)) return jobView(id, tab, signal);
+  if (name === "jobs" && isJobId(id)) return jobView(id, signal);
   if (name === "compare") return compareView(signal);
   if (name === "cluster") return clusterView(signal);
   setTitle("Not found");
@@ -39,6 +39,7 @@ async function show(why) {
   for (const link of document.querySelectorAll(".top nav a")) {
     link.ariaCurrent = isSignedIn && link.dataset.view === (path[0] ?? "jobs") ? "page" : null;
   }
+  shownJob = isSignedIn && path[0] === "jobs" && path[1];
   const hadFocus = main.contains(document.activeElement);
   main.replaceChildren(isSignedIn ? viewOf(path, signal) : signInView(why));
   const first = main.querySelector("[autofocus]") ?? (hadFocus && main);
@@ -48,6 +49,8 @@ async function show(why) {
 installTheme(document.getElementById("theme"));
 signOut.onclick = () => session.signOut();
 addEventListener("hashchange", () => {
+  const [name, id] = current().path;
+  if (id && name === "jobs" && id === shownJob && !setting("sign-in")) return; // it changes tabs
   show();
   scrollTo(0, 0);
 });

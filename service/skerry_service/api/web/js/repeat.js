@@ -46,9 +46,12 @@ export function throttled(work, milliseconds, until) {
   let timer = null;
   let last = -Infinity;
   return () => {
-    timer ??= setTimeout(() => {
-      [timer, last] = [null, performance.now()];
-      if (!until.aborted) work();
-    }, Math.max(0, last + milliseconds - performance.now()));
+    timer ??= setTimeout(
+      () => {
+        [timer, last] = [null, performance.now()];
+        if (!until.aborted) work();
+      },
+      Math.max(0, last + milliseconds - performance.now()),
+    );
   };
 }

@@ -3,7 +3,9 @@
 import { compact, whole } from "../format.js";
 
 const GRID = { stroke: "#8492a62b", width: 1 };
-const WHOLE_STEPS = Array.from({ length: 15 }, (_, power) => [1, 2, 5].map((n) => n * 10 ** power)).flat();
+const WHOLE_STEPS = Array.from({ length: 15 }, (_, power) =>
+  [1, 2, 5].map((n) => n * 10 ** power),
+).flat();
 
 /** Fits the data. uPlot's own would round out to powers of ten, which flattens a loss curve. */
 function logRange(_plot, low, high) {
@@ -12,12 +14,23 @@ function logRange(_plot, low, high) {
   return [low / margin, high * margin];
 }
 
-/** Round numbers, about evenly spaced on a log scale of any span. */
-function logTicks(_plot, _axis, low, high) {
-  const ratio = (high / low) ** (1 / 5);
-  const digits = ratio > 1.6 ? 1 : Math.ceil(1 - Math.log10(ratio - 1));
-  const ticks = [0.5, 1.5, 2.5, 3.5, 4.5].map((n) => Number((low * ratio ** n).toPrecision(digits)));
-  return [...new Set(ticks)].filter((tick) => tick >= low && tick <= high);
+/** The finest round numbers that leave room for their labels, on a log scale of any span. */
+function logTicks(plot, _axis, low, high) {
+  const most = Math.max(3, plot.bbox.height / uPlot.pxRatio / 28);
+  const power = (value) => Math.floor(Math.log10(value));
+  const run = (count, each) => Array.from({ length: count }, (_, index) => each(index));
+  const decades = run(power(high) - power(low) + 1, (index) => 10 ** (power(low) + index));
+  const evenly = (gap) => run(50, (index) => (Math.floor(low / gap) + index) * gap);
+  const inEach = (factors) => decades.flatMap((decade) => factors.map((n) => n * decade));
+  const choices =
+    high / low < 4
+      ? [0.2, 0.5, 1, 2, 5].map((n) => evenly(n * 10 ** power(high - low)))
+      : [[1, 2, 3, 5, 7], [1, 2, 5], [1, 3], [1]].map(inEach);
+  const within = choices.map((ticks) => ticks.filter((tick) => tick >= low && tick <= high));
+  const every = Math.ceil(within.at(-1).length / most);
+  return (
+    within.find((ticks) => ticks.length <= most) ?? within.at(-1).filter((_, n) => n % every === 0)
+  );
 }
 
 function linearRange(fromZero) {
@@ -28,7 +41,10 @@ function linearRange(fromZero) {
 }
 
 export function scales({ log, fromZero }) {
-  const x = { time: false, range: (_plot, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) };
+  const x = {
+    time: false,
+    range: (_plot, low, high) => (low === high ? [low - 1, high + 1] : [low, high]),
+  };
   return { x, y: log ? { distr: 3, range: logRange } : { range: linearRange(fromZero) } };
 }
 

@@ -42,7 +42,11 @@ export class Chart {
     const { title, log } = (this.#picture = { ...picture, lines });
     const legend = lines.map(({ label, color }) => h("span", {}, swatch(color), label));
     if (picture.marks?.length) legend.push(h("span", {}, h("i.swatch.mark"), "recovery"));
-    update(this.#head, h("h2", { title: HELP }, title), legend.length > 1 && h("div.legend", {}, legend));
+    update(
+      this.#head,
+      h("h2", { title: HELP }, title),
+      legend.length > 1 && h("div.legend", {}, legend),
+    );
     this.#area.ariaLabel = summary(this.#picture);
 
     const isEmpty = lines.every(({ value }) => value.every((each) => each === null));
@@ -72,7 +76,10 @@ export class Chart {
       legend: { show: false },
       cursor: {
         y: false,
-        sync: { key: "steps", filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
+        sync: {
+          key: "steps",
+          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+        },
         drag: { setScale: false, dist: 4 }, // the server has the finer points
         bind: { dblclick: () => null },
         points: { size: (plot, index) => (plot.series[index].isMain ? 7 : 0) },
@@ -127,7 +134,11 @@ export class Chart {
     if (event.key === "Escape") this.#controls.zoom(null, null);
     if (!plot || event.ctrlKey || event.metaKey || event.altKey) return;
     const steps = plot.data[0];
-    const [at, end, jump] = [plot.cursor.idx ?? steps.length - 1, steps.length - 1, event.shiftKey ? 20 : 1];
+    const [at, end, jump] = [
+      plot.cursor.idx ?? steps.length - 1,
+      steps.length - 1,
+      event.shiftKey ? 20 : 1,
+    ];
     const target = { ArrowLeft: at - jump, ArrowRight: at + jump, Home: 0, End: end }[event.key];
     const reach = { "+": 1 / 4, "=": 1 / 4, "-": 1 }[event.key] * (steps[end] - steps[0] + 1);
     if (target !== undefined) {

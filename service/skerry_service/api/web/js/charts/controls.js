@@ -16,24 +16,42 @@ export class Controls {
   #reset;
 
   constructor({ onStyle, onRange }) {
-    const restyle = (changes) => {
-      remember(changes);
-      readout.value = this.smoothing.toFixed(2);
-      onStyle();
-    };
-    const readout = h("output", {}, this.smoothing.toFixed(2));
+    const given = Number.parseFloat(setting("smooth"));
+    this.smoothing = given >= 0 && given < 1 ? given : SMOOTHING;
+    this.log = setting("log") === "1";
+    const readout = h("span.readout", {}, this.smoothing.toFixed(2));
     const slider = h("input", {
-      ...{ type: "range", min: 0, max: 0.99, step: 0.01, value: this.smoothing },
-      oninput: () => restyle({ smooth: slider.value }),
+      type: "range",
+      min: 0,
+      max: 0.99,
+      step: 0.01,
+      value: this.smoothing,
+      oninput: () => {
+        this.smoothing = slider.valueAsNumber;
+        readout.textContent = this.smoothing.toFixed(2);
+        onStyle();
+      },
+      onchange: () => remember({ smooth: slider.value }), // browsers limit how often it may change
     });
     const log = h("input", {
-      ...{ type: "checkbox", checked: this.log },
-      onchange: () => restyle({ log: log.checked ? 1 : null }),
+      type: "checkbox",
+      checked: this.log,
+      onchange: () => {
+        this.log = log.checked;
+        remember({ log: this.log ? 1 : null });
+        onStyle();
+      },
     });
     const onchange = () => this.zoom(...this.#boxes.map((box) => stepIn(box.value)));
     this.#onRange = onRange;
     this.#boxes = ["First", "Last"].map((end) =>
-      h("input", { type: "number", min: 0, placeholder: end.toLowerCase(), "aria-label": `${end} step`, onchange }),
+      h("input", {
+        type: "number",
+        min: 0,
+        placeholder: end.toLowerCase(),
+        "aria-label": `${end} step`,
+        onchange,
+      }),
     );
     this.#reset = h("button", { onclick: () => this.zoom(null, null) }, "Reset zoom");
     this.element = h(
@@ -45,15 +63,6 @@ export class Controls {
       h("span.row.range", {}, "Steps", this.#boxes[0], "to", this.#boxes[1], this.#reset),
     );
     this.#showRange();
-  }
-
-  get smoothing() {
-    const given = Number.parseFloat(setting("smooth"));
-    return given >= 0 && given < 1 ? given : SMOOTHING;
-  }
-
-  get log() {
-    return setting("log") === "1";
   }
 
   /** Either end may be null, and then follows the job. */

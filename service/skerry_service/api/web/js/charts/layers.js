@@ -2,6 +2,7 @@
 //
 // A line is {label, color, curve, shape}. Its shape is "dots", "area" (stacked on the areas before
 // it), or by default a smoothed line over a faint band from each bucket's lowest to its highest.
+// Dots, and a line that `isExact`, are not smoothed.
 
 import { smoothed } from "./buckets.js";
 

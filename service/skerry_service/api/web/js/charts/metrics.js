@@ -7,14 +7,14 @@ export const COLORS = [BLUE, ORANGE, GREEN, PURPLE, "#e0527a", "#19aec6", "#b39b
 
 export const METRICS = {
   loss: { label: "Loss", format: number },
-  eval_loss: { label: "Eval loss", format: number },
+  eval_loss: { label: "Eval loss", format: number, style: { shape: "dots" } },
   tokens_per_s: { label: "Tokens a second", format: compact },
   step_s: { label: "Step time", format: duration },
   comm_wait_s: { label: "Time spent waiting", format: duration },
   cross_block_bytes: { label: "Bytes across blocks", format: bytes },
   in_block_bytes: { label: "Bytes in blocks", format: bytes },
   grad_norm: { label: "Gradient norm", format: number },
-  lr: { label: "Learning rate", format: number },
-  peak_memory_bytes: { label: "Peak memory", format: bytes },
+  lr: { label: "Learning rate", format: number, style: { isExact: true } },
+  peak_memory_bytes: { label: "Peak memory", format: bytes, style: { isExact: true } },
   mfu: { label: "Model FLOPs utilization", format: percent },
 };

@@ -19,7 +19,10 @@ export function tooltip({ lines, format }, step) {
     const notes = [
       x[at] !== step && `step ${whole(x[at])}`,
       count[at] > 1 && `${format(low[at])} to ${format(high[at])} in ${counted(count[at], "step")}`,
-      count[at] === 1 && shape !== "area" && format(value[at]) !== format(y[at]) && `raw ${format(y[at])}`,
+      count[at] === 1 &&
+        shape !== "area" &&
+        format(value[at]) !== format(y[at]) &&
+        `raw ${format(y[at])}`,
     ];
     return [
       h("span.label", {}, swatch(color), label),

@@ -34,7 +34,8 @@ export function actions(id, feed, redraw, showError) {
       redraw();
     },
     Cancel() {
-      const text = "It frees its devices without saving. It can be resumed from its last checkpoint.";
+      const text =
+        "It frees its devices without saving. It can be resumed from its last checkpoint.";
       ask(`Cancel ${feed.job.name}?`, h("p", {}, text), "Cancel job", () => post("cancel"));
     },
     Resume() {

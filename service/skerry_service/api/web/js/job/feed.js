@@ -11,6 +11,7 @@ export class Feed {
   job = null;
   overview = null;
   #isStale = true;
+  #askedRange;
   #id;
   #range;
   #onChange;
@@ -24,7 +25,9 @@ export class Feed {
     this.wake = repeat((signal) => this.#follow(signal, onError), until, onError);
   }
 
-  reload() {
+  /** Asks for finer or coarser points, if the range is no longer that of the present ones. */
+  followRange() {
+    if (JSON.stringify(this.#range()) === this.#askedRange) return;
     this.#isStale = true;
     this.wake();
   }
@@ -51,6 +54,7 @@ export class Feed {
   }
 
   async #load(signal) {
+    this.#askedRange = JSON.stringify(this.#range());
     const query = { points: POINTS, ...this.#range() };
     const overview = await json(`jobs/${this.#id}/overview`, { query, signal });
     await this.#refresh(signal); // second, so that it is no older than the overview
@@ -81,7 +85,9 @@ export class Feed {
       case "checkpoint":
       case "warning":
         if (type === "state" && this.job.step < overview.step) return false; // it has fallen back
-        return overview.milestones.push({ ...event, step, text: reason ?? message }) < MAX_MILESTONES;
+        return (
+          overview.milestones.push({ ...event, step, text: reason ?? message }) < MAX_MILESTONES
+        );
       default:
         return true;
     }

@@ -32,8 +32,15 @@ export function filesTab({ id, until }) {
 
   function row({ path, size }) {
     const route = `artifacts/${path.split("/").map(encodeURIComponent).join("/")}`;
-    const action = size > MAX_BYTES ? "Too large for a browser" : button("Download", route, path.split("/").at(-1));
-    const cells = [h("td.mono.prose", {}, path), h("td.number", {}, bytes(size)), h("td.number", {}, action)];
+    const action =
+      size > MAX_BYTES
+        ? "Too large for a browser"
+        : button("Download", route, path.split("/").at(-1));
+    const cells = [
+      h("td.mono.prose", {}, path),
+      h("td.number", {}, bytes(size)),
+      h("td.number", {}, action),
+    ];
     return h("tr", { "data-key": path }, cells);
   }
 

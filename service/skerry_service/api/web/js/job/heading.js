@@ -25,19 +25,33 @@ export function heading(job, buttons) {
     ...(job.plan ? layoutOf(job.plan) : []),
     job.attempt > 1 && `attempt ${job.attempt}`,
   ];
-  const title = h("div.row", {}, h("h1", {}, job.name), h("span", { role: "status" }, badge(job.state)));
-  const line = h("p.facts", {}, facts.filter(Boolean).map((fact) => h("span", {}, fact)));
+  const title = h(
+    "div.row",
+    {},
+    h("h1", {}, job.name),
+    h("span", { role: "status" }, badge(job.state)),
+  );
+  const line = h(
+    "p.facts",
+    {},
+    facts.filter(Boolean).map((fact) => h("span", {}, fact)),
+  );
   const compare = h("a.button", { href: compareLink([job.id]) }, "Compare");
   const links = [outsideLink(job.dashboard_url, "Ray dashboard"), compare];
   return h("div.row.heading", {}, h("div.grow", {}, title, line), h("div.row", {}, links, buttons));
 }
 
 export function notices({ state, reason, warnings }) {
-  const list = h("ul", {}, warnings.map((warning) => h("li", {}, warning)));
+  const list = h(
+    "ul",
+    {},
+    warnings.map((warning) => h("li", {}, warning)),
+  );
   const summary = h("summary", {}, counted(warnings.length, "warning"));
   return [
     reason && h(state === "failed" ? "p.notice.bad" : "p.notice.plain", {}, reason),
-    warnings.length > 0 && h("details.notice", { open: warnings.length <= OPEN_WARNINGS }, summary, list),
+    warnings.length > 0 &&
+      h("details.notice", { open: warnings.length <= OPEN_WARNINGS }, summary, list),
   ];
 }
 
@@ -55,14 +69,31 @@ function timeNote(job, { step, steps, latest }) {
 export function tiles(job, overview) {
   const { step, latest } = overview;
   const tile = (label, value, note, extra) =>
-    h("div.card.tile", {}, h("span.label", {}, label), h("strong", {}, value), h("small", {}, note), extra);
+    h(
+      "div.card.tile",
+      {},
+      h("span.label", {}, label),
+      h("strong", {}, value),
+      h("small", {}, note),
+      extra,
+    );
   const ifStepped = (text) => step > 0 && text;
   return h(
     "div.tiles",
     {},
     tile("Step", stepOf(step, job.steps), timeNote(job, overview), progress(step, job.steps)),
-    tile("Loss", number(latest.loss), latest.eval_loss !== null && `eval ${number(latest.eval_loss)}`),
-    tile("Tokens a second", compact(latest.tokens_per_s), latest.mfu > 0 && `MFU ${percent(latest.mfu)}`),
+    tile(
+      "Loss",
+      number(latest.loss),
+      latest.eval_loss !== null && `eval ${number(latest.eval_loss)}`,
+    ),
+    tile(
+      "Tokens a second",
+      compact(latest.tokens_per_s),
+      latest.mfu > 0
+        ? `MFU ${percent(latest.mfu)}`
+        : ifStepped(`${compact(latest.tokens_per_s * latest.step_s)} a step`),
+    ),
     tile(
       "Step time",
       duration(latest.step_s),

@@ -90,11 +90,17 @@ export function logsTab({ id, feed, until }) {
     const workers = Math.max(feed.job.plan?.ranks.length ?? 0, Number(reader.rank) + 1 || 1);
     if (workers === ranks) return;
     ranks = workers;
-    const each = Array.from({ length: Math.min(ranks, 2 ** 16) }, (_, rank) => [`${rank}`, `${rank}`]);
+    const each = Array.from({ length: Math.min(ranks, 2 ** 16) }, (_, rank) => [
+      `${rank}`,
+      `${rank}`,
+    ]);
     chooser.replaceChildren("Rank", select([["", "All"], ...each], reader.rank, choose));
   }
 
   const reload = repeat(load, until, showError);
   const button = h("button", { onclick: () => download(reader).catch(showError) }, "Download");
-  return { element: card("Logs", h("div.row", {}, chooser, note, button), errors, nothing, box), draw };
+  return {
+    element: card("Logs", h("div.row", {}, chooser, note, button), errors, nothing, box),
+    draw,
+  };
 }

@@ -8,10 +8,12 @@ import { card } from "../widgets.js";
 import { ranksMap } from "./ranks.js";
 import { milestoneList, timeline } from "./timeline.js";
 
+const RANKS_BESIDE_LOSS = 8;
+
 function pictures({ steps, evals }, log) {
   const line = (name, label, color, more) => ({ label, color, curve: steps.curve(name), ...more });
-  const single = (name, more, style) => {
-    const { label, format } = METRICS[name];
+  const single = (name, more) => {
+    const { label, format, style } = METRICS[name];
     return { title: label, format, lines: [line(name, label, BLUE, style)], ...more };
   };
   const area = (...given) => line(...given, { shape: "area" });
@@ -38,11 +40,14 @@ function pictures({ steps, evals }, log) {
       title: "Bytes a step",
       format: bytes,
       fromZero: true,
-      lines: [line("in_block_bytes", "in blocks", GREEN), line("cross_block_bytes", "across blocks", ORANGE)],
+      lines: [
+        line("in_block_bytes", "in blocks", GREEN),
+        line("cross_block_bytes", "across blocks", ORANGE),
+      ],
     },
     gradient: single("grad_norm", { log }),
-    rate: single("lr", { fromZero: true }, { isExact: true }),
-    memory: single("peak_memory_bytes", { fromZero: true }, { isExact: true }),
+    rate: single("lr", { fromZero: true }),
+    memory: single("peak_memory_bytes", { fromZero: true }),
     mfu: hasMfu && single("mfu", { fromZero: true }),
   };
 }
@@ -54,12 +59,14 @@ export function overviewTab({ feed, controls, until }) {
   const [ranks, list] = [h("div.stack.grow"), h("div.stack.milestones", { tabindex: 0 })];
   const track = h("section.card.full", { "aria-label": "Timeline" });
   const [map, history] = [card("Ranks and networks", ranks), card("Events", list)];
-  history.classList.add("full");
+  map.classList.add("layout");
   let [drawnJob, drawnMilestone] = [];
 
   function draw() {
     const { job, overview } = feed;
-    const marks = overview.milestones.filter(({ type }) => type === "recovery").map(({ step }) => step);
+    const marks = overview.milestones
+      .filter(({ type }) => type === "recovery")
+      .map(({ step }) => step);
     const all = pictures(overview, controls.log);
     names.forEach((name, index) => {
       elements[index].hidden = !all[name];
@@ -67,14 +74,14 @@ export function overviewTab({ feed, controls, until }) {
     });
     update(track, timeline(overview));
     if (job !== drawnJob) {
-      map.classList.toggle("full", job.plan?.ranks.length > 8);
-      elements[0].classList.toggle("full", job.plan?.ranks.length > 8);
+      grid.classList.toggle("many-ranks", job.plan?.ranks.length > RANKS_BESIDE_LOSS);
       update(ranks, ranksMap(job));
     }
     if (overview.milestones.at(-1) !== drawnMilestone) update(list, milestoneList(overview));
     [drawnJob, drawnMilestone] = [job, overview.milestones.at(-1)];
   }
 
-  const grid = h("div.grid", {}, elements[0], map, elements.slice(1, 4), track, elements.slice(4), history);
-  return { element: grid, draw };
+  const grid = h("div.grid", {}, elements[0], map, elements.slice(1, 4), track);
+  const lesser = h("div.lesser", {}, elements.slice(4));
+  return { element: h("div.stack", {}, grid, lesser, history), draw };
 }

@@ -4,7 +4,7 @@ import { h, svg } from "../dom.js";
 import { bytes, counted } from "../format.js";
 import { empty } from "../widgets.js";
 
-const [LEFT, RANK_Y, LANES_Y, LANE, GAP] = [96, 66, 112, 22, 14];
+const [LEFT, RANK_Y, LANES_Y, LANE, GAP] = [100, 66, 112, 20, 14];
 const MAX_LANES = 8; // of one kind of group
 
 /** Each rank's x, and each block's and node's extent. */
@@ -46,7 +46,11 @@ function line({ group, stops, start, end }, y) {
   return svg(
     "g",
     { class: group.crosses_blocks ? "group across" : "group" },
-    svg("title", {}, `${group.kind} group of ranks ${group.ranks.join(", ")}: ${group.network}, ${where}`),
+    svg(
+      "title",
+      {},
+      `${group.kind} group of ranks ${group.ranks.join(", ")}: ${group.network}, ${where}`,
+    ),
     svg("line", { x1: start, x2: end, y1: y, y2: y }),
     stops.map((cx) => svg("circle", { cx, cy: y, r: 4.5 })),
   );
@@ -55,7 +59,9 @@ function line({ group, stops, start, end }, y) {
 /** The groups' drawing, and the y at which it ends. */
 function groupRows(groups, x) {
   let y = LANES_Y;
-  const alike = Map.groupBy(groups, (group) => [group.kind, group.network, group.crosses_blocks].join());
+  const alike = Map.groupBy(groups, (group) =>
+    [group.kind, group.network, group.crosses_blocks].join(),
+  );
   const rows = [...alike.values()].map((own) => {
     const [{ kind, network }, lanes, top] = [own[0], lanesOf(own, x), y];
     const drawn = lanes.slice(0, MAX_LANES);
@@ -63,7 +69,7 @@ function groupRows(groups, x) {
     y += Math.max(drawn.length * LANE, hidden ? 52 : 34) + 8;
     return [
       svg("text", { x: 0, y: top + 4, class: "kind" }, kind),
-      svg("text", { x: 0, y: top + 19 }, `on ${network}`),
+      svg("text", { x: 0, y: top + 19 }, `network ${network}`),
       hidden > 0 && svg("text", { x: 0, y: top + 34 }, `${hidden} not drawn`),
       drawn.map((lane, index) => lane.map((span) => line(span, top + index * LANE))),
     ];
@@ -71,11 +77,17 @@ function groupRows(groups, x) {
   return [rows, groups.length ? y - 10 : LANES_Y - 14];
 }
 
-const clipped = (text, width) => (text.length * 6.5 > width ? `${text.slice(0, width / 6.5 - 1)}…` : text);
+const clipped = (text, width) =>
+  text.length * 6.5 > width ? `${text.slice(0, width / 6.5 - 1)}…` : text;
 
 function blockBox({ name, nodes, left, width }, height) {
   const label = (text, box, y, style) =>
-    svg("text", { x: box.left + box.width / 2, y, class: style }, svg("title", {}, text), clipped(text, box.width));
+    svg(
+      "text",
+      { x: box.left + box.width / 2, y, class: style },
+      svg("title", {}, text),
+      clipped(text, box.width),
+    );
   return [
     svg("rect", { class: "block", x: left, y: 0.5, width, height: height - 1, rx: 8 }),
     label(name, { left, width }, 18, "middle kind"),
@@ -87,7 +99,9 @@ function blockBox({ name, nodes, left, width }, height) {
 }
 
 function rankDot(rank, cx, height, pid) {
-  const place = ["data", "tensor", "pipeline", "sequence"].map((degree) => `${degree} ${rank[degree]}`);
+  const place = ["data", "tensor", "pipeline", "sequence"].map(
+    (degree) => `${degree} ${rank[degree]}`,
+  );
   const facts = [...place, `about ${bytes(rank.memory_bytes)}`, pid && `process ${pid}`];
   return svg(
     "g",
@@ -101,23 +115,30 @@ function rankDot(rank, cx, height, pid) {
 
 export function ranksMap({ plan, workers }) {
   if (!plan) return empty("The job has no place yet.");
-  const { x, blocks, width } = arrange(plan.ranks, plan.ranks.length <= 4 ? 64 : 34);
+  const { x, blocks, width } = arrange(plan.ranks, plan.ranks.length <= 4 ? 64 : 38);
   const [rows, height] = groupRows(plan.groups, x);
   const pids = new Map(workers.map(({ rank, pid }) => [rank, pid]));
   const label = `${counted(plan.ranks.length, "rank")} in ${counted(blocks.length, "block")}`;
   const drawing = svg(
     "svg",
-    { class: "ranks", viewBox: `0 0 ${width} ${height}`, width, "aria-label": label, style: `min-width: ${width * 0.8}px` },
+    {
+      class: "ranks",
+      viewBox: `0 0 ${width} ${height}`,
+      width,
+      "aria-label": label,
+      style: `min-width: ${width * 0.8}px`,
+    },
     blocks.map((block) => blockBox(block, height)),
     plan.ranks.map((rank) => rankDot(rank, x.get(rank.rank), height, pids.get(rank.rank))),
     rows,
   );
   const key = (style, text) => h("span", {}, h(`i.swatch.${style}`), text);
   return [
-    h("div.scroll.grow", { tabindex: 0 }, drawing),
+    h("div.scroll.map", { tabindex: 0 }, drawing),
     plan.groups.length > 0 && [
       h("div.legend", {}, key("inside", "in a block"), key("across", "across blocks")),
-      plan.device === "cpu" && h("small", {}, "These are NCCL's networks. On CPUs every group runs on gloo."),
+      plan.device === "cpu" &&
+        h("small", {}, "These are NCCL's networks. On CPUs every group runs on gloo."),
     ],
   ];
 }

@@ -4,16 +4,17 @@ import { h } from "../dom.js";
 import { counted, duration, moment, secondsBetween, whole } from "../format.js";
 import { badge, isAtRest, table } from "../widgets.js";
 
-function describe({ type, step, rank, text }) {
+function describe({ type, step, text }) {
   if (type === "checkpoint") return `Saved step ${whole(step)}.`;
   if (type !== "recovery") return text;
-  return `${text} ${rank === null ? "It" : `Rank ${rank} was at fault. The job`} goes on from step ${whole(step)}.`;
+  return `${text.replace(/\.?$/, ".")} The job goes on from step ${whole(step)}.`;
 }
 
 function track(milestones, states) {
   const start = milestones[0].time;
   const end = isAtRest(states.at(-1).state) ? milestones.at(-1).time : Date.now();
-  const span = Math.max(secondsBetween(start, end), secondsBetween(start, milestones.at(-1).time)) || 1;
+  const span =
+    Math.max(secondsBetween(start, end), secondsBetween(start, milestones.at(-1).time)) || 1;
   const at = (time) => (100 * secondsBetween(start, time)) / span;
   const bands = states.map(({ state, time, seq }, index) => {
     const until = states[index + 1]?.time ?? end;
@@ -33,7 +34,9 @@ function track(milestones, states) {
         style: `left: ${at(each.time)}%`,
       }),
     );
-  const ends = [moment(start), duration(span), moment(end)].map((text) => h("span", {}, text));
+  const ends = [moment(start), `${duration(span)} in all`, moment(end)].map((text) =>
+    h("span", {}, text),
+  );
   return [h("div.track", { "aria-hidden": "true" }, bands, marks), h("div.ends", {}, ends)];
 }
 
@@ -42,7 +45,12 @@ const row = (each) =>
     "tr",
     { "data-key": each.seq },
     h("td.tight.faint", {}, moment(each.time)),
-    h("td.tight", {}, badge(each.state ?? each.type)),
+    h(
+      "td.tight",
+      {},
+      badge(each.state ?? each.type),
+      Number.isInteger(each.rank) && ` rank ${each.rank}`,
+    ),
     h("td.tight.number", {}, whole(each.step)),
     h("td.prose", {}, describe(each)),
   );
@@ -55,14 +63,20 @@ export function timeline({ milestones }) {
   const keys = [...new Set(states.map(({ state }) => state))].map((state) =>
     h("span", {}, h("i.swatch", { "data-state": state }), state),
   );
-  if (saved.length) keys.push(h("span", {}, h("i.pin.checkpoint"), `checkpoint, last at step ${whole(saved.at(-1).step)}`));
+  if (saved.length)
+    keys.push(
+      h("span", {}, h("i.pin.checkpoint"), `checkpoint, last at step ${whole(saved.at(-1).step)}`),
+    );
   if (recovered.length) keys.push(h("span", {}, h("i.pin.recovery"), "recovery"));
-  return [h("header", {}, h("h2", {}, "Timeline"), h("div.legend", {}, keys)), track(milestones, states)];
+  return [
+    h("header", {}, h("h2", {}, "Timeline"), h("div.legend", {}, keys)),
+    track(milestones, states),
+  ];
 }
 
 export function milestoneList({ milestones, earlier_milestones: earlier }) {
   return [
     table(["Time", "Event", "Step.number", ""], milestones.toReversed().map(row)),
-    earlier > 0 && h("p.faint", {}, `${counted(earlier, "earlier event")} left out. \`skerry watch --json\` prints all.`),
+    earlier > 0 && h("p.faint", {}, `${counted(earlier, "earlier event")} left out.`),
   ];
 }

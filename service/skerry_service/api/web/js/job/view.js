@@ -3,7 +3,7 @@
 import { Controls } from "../charts/controls.js";
 import { h, update } from "../dom.js";
 import { throttled } from "../repeat.js";
-import { jobLink, setTitle } from "../route.js";
+import { current, jobLink, setTitle } from "../route.js";
 import { empty, errorBox } from "../widgets.js";
 import { actions } from "./actions.js";
 import { Feed } from "./feed.js";
@@ -22,33 +22,45 @@ const TABS = {
   files: ["Downloads", filesTab],
 };
 
-function tabBar(id, chosen) {
-  const links = Object.entries(TABS).map(([name, [label]]) =>
-    h("a", { href: jobLink(id, name), "aria-current": name === chosen && "page" }, label),
-  );
-  return h("nav.tabs", { "aria-label": "Job" }, links);
+function tabLinks(id, chosen) {
+  return Object.entries(TABS).map(([name, [label]]) => {
+    const href = jobLink(id, name) + (location.hash.match(/\?.*/s) ?? ""); // the settings go along
+    return h("a", { href, "aria-current": name === chosen && "page" }, label);
+  });
 }
 
-export function jobView(id, given, until) {
+export function jobView(id, until) {
   setTitle(id);
-  const name = Object.hasOwn(TABS, given) ? given : "";
   const [errors, showError] = errorBox();
   const [actionErrors, showActionError] = errorBox();
   const [top, loading] = [h("div.stack"), empty("Loading…")];
-  const view = h("div.stack", {}, errors, loading);
-  let tab;
+  const [tabs, body] = [h("nav.tabs", { "aria-label": "Job" }), h("div")];
+  const bar = h("div.row.bar", {}, tabs);
+  let name, controls, tab, tabsLife;
 
   function draw() {
     const { job, overview } = feed;
     if (!overview) return;
+    if (loading.isConnected) loading.replaceWith(top, actionErrors, bar, body);
     if (!tab) {
-      tab = TABS[name][1]({ id, feed, controls, until });
-      const bar = h("div.row.bar", {}, tabBar(id, name), name === "" && controls.element);
-      loading.replaceWith(top, actionErrors, bar, tab.element);
+      tab = TABS[name][1]({ id, feed, controls, until: tabsLife.signal });
+      body.replaceChildren(tab.element);
     }
     setTitle(`${job.name} · ${job.state}`);
     update(top, heading(job, buttons()), notices(job), tiles(job, overview));
+    update(tabs, tabLinks(id, name));
     tab.draw();
+  }
+
+  /** The heading and the stream stay while the tabs change. */
+  function openTab() {
+    const given = current().path[2];
+    name = Object.hasOwn(TABS, given) ? given : "";
+    tabsLife?.abort();
+    [tab, tabsLife] = [null, new AbortController()];
+    controls?.element.remove();
+    controls = new Controls({ onStyle: draw, onRange: () => feed.followRange() });
+    if (name === "") bar.append(controls.element);
   }
 
   function onError(error) {
@@ -56,11 +68,21 @@ export function jobView(id, given, until) {
     if (error && !error.isPassing) loading.replaceChildren(h("a", { href: "#/" }, "See all jobs."));
   }
 
+  function onAddress() {
+    openTab();
+    draw();
+    feed.followRange();
+  }
+
+  openTab();
   const onChange = throttled(draw, REDRAW_MS, until);
-  const controls = new Controls({ onStyle: draw, onRange: () => feed.reload() });
   const feed = new Feed(id, () => controls.range, until, { onChange, onError });
   const buttons = actions(id, feed, draw, showActionError);
   const timer = setInterval(() => document.hidden || onChange(), IDLE_REDRAW_MS);
-  until.addEventListener("abort", () => clearInterval(timer));
-  return view;
+  addEventListener("hashchange", onAddress, { signal: until });
+  until.addEventListener("abort", () => {
+    clearInterval(timer);
+    tabsLife.abort();
+  });
+  return h("div.stack", {}, errors, loading);
 }

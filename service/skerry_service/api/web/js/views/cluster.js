@@ -47,13 +47,17 @@ function nodeRow(node) {
     node.block_ifname,
     node.socket_ifname,
   ];
-  return h("tr", { "data-key": node.id }, cells.map((cell) => h("td", {}, cell || "–")));
+  return h(
+    "tr",
+    { "data-key": node.id },
+    cells.map((cell) => h("td", {}, cell || "–")),
+  );
 }
 
 function blockCard(block, nodes) {
   const columns = ["Node", "Free GPUs", "Free CPU slots", "GPU", "Memory", "Fabric", "Sockets"];
   const rows = block.nodes.map((id) => nodeRow(nodes.get(id)));
-  return card(`Block ${block.name}`, h("p.faint", {}, freeOf(devices(block))), table(columns, rows));
+  return card(`Block ${block.name}: ${freeOf(devices(block))}`, table(columns, rows));
 }
 
 function contents(cluster) {
@@ -69,7 +73,11 @@ function contents(cluster) {
   return [
     h("div.row", {}, title, outsideLink(cluster.dashboard_url, "Ray dashboard")),
     cluster.unreachable.map(({ address, block }) =>
-      h("p.notice", {}, `${address} of block ${block ?? "default"} does not answer, and is not counted.`),
+      h(
+        "p.notice",
+        {},
+        `${address} of block ${block ?? "default"} does not answer, and is not counted.`,
+      ),
     ),
     nodes.size === 0 && empty("No node has joined."),
     cluster.blocks.map((block) => blockCard(block, nodes)),

@@ -5,9 +5,10 @@ import { Buckets } from "../charts/buckets.js";
 import { Chart } from "../charts/chart.js";
 import { Controls } from "../charts/controls.js";
 import { COLORS, METRICS } from "../charts/metrics.js";
+import { swatch } from "../charts/tooltip.js";
 import { h, update } from "../dom.js";
 import { repeat } from "../repeat.js";
-import { compareLink, changed, isJobId, jobLink, remember, setTitle, setting } from "../route.js";
+import { changed, isJobId, jobLink, remember, setTitle, setting } from "../route.js";
 import * as ui from "../widgets.js";
 import { differences } from "./differences.js";
 
@@ -35,11 +36,16 @@ async function fetchEntry(id, before, range, signal) {
 function row({ id, job, curve, missing }, index, ids) {
   const others = ids.filter((other) => other !== id);
   const remove = h("a", { href: changed({ jobs: others.join() }) }, "Remove");
-  const swatch = h("i.swatch", { style: `--color: ${COLORS[index]}` });
   const cells = missing
     ? h("td.prose", { colspan: 4 }, missing)
     : [
-        h("td.name", {}, swatch, h("a", { href: jobLink(id) }, job.name), h("small", {}, id)),
+        h(
+          "td.name",
+          {},
+          swatch(COLORS[index]),
+          h("a", { href: jobLink(id) }, job.name),
+          h("small", {}, id),
+        ),
         h("td", {}, ui.badge(job.state)),
         h("td.number", {}, ui.stepOf(job.step, job.steps)),
         h("td.number", {}, METRICS[chosenMetric()].format(curve.y.at(-1))),
@@ -54,7 +60,7 @@ function adder(ids, until, showError) {
     const query = { search: input.value.trim(), limit: ids.length + 6 };
     const { items } = await json("summaries", { query, signal });
     const others = items.filter(({ id }) => !ids.includes(id)).slice(0, 6);
-    const link = ({ id }) => (ids.length ? changed({ jobs: [...ids, id].join() }) : compareLink([id]));
+    const link = ({ id }) => changed({ jobs: [...ids, id].join() });
     const offers = others.map((job) =>
       h("a.button.offer", { href: link(job), title: job.id, "data-key": job.id }, `+ ${job.name}`),
     );
@@ -83,9 +89,10 @@ export function compareView(until) {
   let entries = [];
 
   function draw() {
-    const { label, format } = METRICS[chosenMetric()];
+    if (entries.length === 0) return;
+    const { label, format, style } = METRICS[chosenMetric()];
     const lines = entries.map(({ job, curve }, index) =>
-      job ? { label: job.name, color: COLORS[index], curve } : null,
+      job ? { label: job.name, color: COLORS[index], curve, ...style } : null,
     );
     chart.draw({ title: label, format, lines: lines.filter(Boolean), log: controls.log });
     const rows = entries.map((entry, index) => row(entry, index, ids));
@@ -108,6 +115,10 @@ export function compareView(until) {
     reload();
   });
   controls.element.prepend(h("label", {}, "Metric", metric));
-  const cards = [chart.element, ui.card("Jobs", list, add), ui.card("Where the specs differ", specs)];
+  const cards = [
+    chart.element,
+    ui.card("Jobs", list, add),
+    ui.card("Where the specs differ", specs),
+  ];
   return h("div.stack", {}, title, errors, controls.element, cards);
 }

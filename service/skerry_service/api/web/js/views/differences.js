@@ -24,5 +24,9 @@ export function differences(jobs) {
     });
   if (rows.length === 0) return h("p.faint", {}, jobs.length > 1 ? "Nowhere." : "Add another job.");
   const heads = ["Field", ...jobs.map((job) => job.name)].map((text) => h("th.prose", {}, text));
-  return h("div.scroll", {}, h("table", {}, h("thead", {}, h("tr", {}, heads)), h("tbody", {}, rows)));
+  return h(
+    "div.scroll",
+    {},
+    h("table", {}, h("thead", {}, h("tr", {}, heads)), h("tbody", {}, rows)),
+  );
 }

@@ -15,7 +15,7 @@ const ACTIVE = ["starting", "running", "recovering"];
 const STATES = ["queued", ...ACTIVE, "paused", "succeeded", "failed", "cancelled"];
 const FILTERS = [["", "All states"], [ACTIVE.join(), "active"], ...STATES.map((s) => [s, s])];
 const COLUMNS = [
-  ...["", "Job", "State", "Step", "Loss.number", "Tokens/s.number.wide", "Owner.wide"],
+  ...["", "Job", "State", "Step", "Loss.number.wide", "Tokens/s.number.wide", "Owner.wide"],
   ...["Time.number.wide", "Submitted.number.wide"],
 ];
 
@@ -38,13 +38,22 @@ function row(job, redraw) {
     "tr",
     { "data-key": job.id },
     h("td.tight", {}, box),
-    h("td.name", {}, h("a", { href: jobLink(job.id) }, job.name), h("small", { title: note }, note)),
+    h(
+      "td.name",
+      {},
+      h("a", { href: jobLink(job.id) }, job.name),
+      h("small", { title: note }, note),
+    ),
     h("td", { title: job.reason }, ui.badge(job.state)),
     h("td.steps", {}, ui.stepOf(job.step, job.steps), ui.progress(job.step, job.steps)),
-    h("td.number", {}, number(job.loss)),
+    h("td.number.wide", {}, number(job.loss)),
     h("td.number.wide", {}, compact(job.tokens_per_s)),
     h("td.wide", {}, job.owner),
-    h("td.number.wide", {}, isTimed ? duration(secondsBetween(job.started_at, job.finished_at)) : "–"),
+    h(
+      "td.number.wide",
+      {},
+      isTimed ? duration(secondsBetween(job.started_at, job.finished_at)) : "–",
+    ),
     h("td.number.wide", {}, ui.when(job.created_at)),
   );
 }
@@ -56,7 +65,8 @@ function pager({ items, next, total }, go) {
   const button = (text, pages) =>
     h("button", { disabled: !pages, onclick: () => go({ pages: pages.join() }) }, text);
   const start = cursors().length * PAGE;
-  const shown = total > items.length && items.length ? `${start + 1}–${start + items.length} of ` : "";
+  const shown =
+    total > items.length && items.length ? `${start + 1}–${start + items.length} of ` : "";
   return h(
     "div.row",
     {},
@@ -78,7 +88,11 @@ function jobsCard(until) {
 
   function draw() {
     const rows = page.items.map((job) => row(job, draw));
-    update(body, rows.length ? ui.table(COLUMNS, rows) : nothing(), page.total > 0 && pager(page, go));
+    update(
+      body,
+      rows.length ? ui.table(COLUMNS, rows) : nothing(),
+      page.total > 0 && pager(page, go),
+    );
     const clear = () => {
       picked.clear();
       draw();
@@ -86,7 +100,8 @@ function jobsCard(until) {
     update(
       actions,
       picked.size > 0 && h("button.quiet", { onclick: clear }, "Clear"),
-      picked.size > 0 && h("a.button.primary", { href: compareLink(picked) }, `Compare ${picked.size}`),
+      picked.size > 0 &&
+        h("a.button.primary", { href: compareLink(picked) }, `Compare ${picked.size}`),
     );
   }
 

@@ -9,7 +9,14 @@ import { card, empty, errorBox, table, when } from "../widgets.js";
 
 const FIRST = 5;
 const MOST = 10_000;
-const COLUMNS = ["#", "Job", "Why it waits", "Owner.wide", "Priority.number.wide", "Submitted.number.wide"];
+const COLUMNS = [
+  "#",
+  "Job",
+  "Why it waits",
+  "Owner.wide",
+  "Priority.number.wide",
+  "Submitted.number.wide",
+];
 
 const row = (job, index) =>
   h(
