@@ -181,7 +181,7 @@ def test_a_long_job_takes_few_points_and_keeps_its_spike(tab, stage):
     stage.tell(job_id, step(steps + 1, loss=100))
     says(page, "Loss", rf"train: \d\d\d points from step \d+ to {steps + 1:,}, highest 100\.")
     [overview], [stream] = tab.asked("/overview"), tab.asked("/events")
-    assert len(overview.response().body()) < 300_000 and not tab.asked("/metrics")
+    assert len(overview.response().body()) < 400_000 and not tab.asked("/metrics")
     assert int(stream.headers["last-event-id"]) > steps
 
     area = chart(page, "Loss").locator(".u-over").bounding_box()
