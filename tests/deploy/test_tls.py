@@ -76,7 +76,10 @@ def test_uploads_and_live_events_pass_through(proxy, service, tmp_path, monkeypa
         "train": {"steps": ENDLESS},
     }
     with in_front(proxy, tmp_path, service) as (url, authority):
-        with Client(url, service.token) as client, pytest.raises(UnreachableError, match="SSL_CERT"):
+        with (
+            Client(url, service.token) as client,
+            pytest.raises(UnreachableError, match="SSL_CERT"),
+        ):
             client.cluster()
         monkeypatch.setenv("SSL_CERT_FILE", str(authority))
         with Client(url, service.token) as client:

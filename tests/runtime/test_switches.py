@@ -1,11 +1,15 @@
 """Each switch changes who communicates, and when. `test_layouts` shows the result unchanged."""
 
+import os
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
 from skerry_worker import tasks
+from skerry_worker.comm import window
 from skerry_worker.comm.gloo import GlooGroup
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import held_back, settle, traced
@@ -43,6 +47,19 @@ def test_a_tensor_pair_on_one_host_sums_in_shared_memory_to_the_same_bits(lab):
     assert near.curve("grad_norm") == far.curve("grad_norm")
     assert near.curve("in_block_bytes")[-1] == far.curve("cross_block_bytes")[-1]
     assert near.results[0] == 1 < far.results[0]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_tensor_pair_that_cannot_share_memory_uses_its_sockets(lab, rank):
+    run = lab.train(partial(_without_window, rank), parallel={"tensor": 2}, train={"steps": 1})
+    assert run.results[0] == run.results[1] > 1
+
+
+def _without_window(rank, request, emit):
+    if request["rank"] == rank:
+        window.os = mock.Mock(wraps=os, O_RDWR=os.O_RDWR)
+        window.os.memfd_create.side_effect = window.os.open.side_effect = PermissionError
+    return _largest_message(request, emit)
 
 
 def _largest_message(request, emit):

@@ -18,12 +18,16 @@ def open_window(pair: Group) -> Tensor | None:
     size, memory = 4 * SLOT_BYTES, None
     with ExitStack() as files:
 
-        def create() -> tuple[str, int]:
-            files.callback(os.close, file := os.memfd_create("skerry-window"))
-            os.ftruncate(file, size)
-            return f"/proc/{os.getpid()}/fd/{file}", os.fstat(file).st_ino
+        def create() -> tuple[str, int] | None:
+            with suppress(AttributeError, OSError):  # some builds of Python lack the call
+                files.callback(os.close, file := os.memfd_create("skerry-window"))
+                os.ftruncate(file, size)
+                return f"/proc/{os.getpid()}/fd/{file}", os.fstat(file).st_ino
+            return None
 
-        path, inode = pair.from_first(create)
+        if not (created := pair.from_first(create)):
+            return None
+        path, inode = created
         with suppress(OSError):  # each may have a container of its own
             files.callback(os.close, file := os.open(path, os.O_RDWR))
             if os.fstat(file).st_ino == inode:
