@@ -23,12 +23,17 @@ class Record:
     def __getitem__(self, name):
         return median(self.rounds[name])
 
+    @property
+    def fastest(self):
+        """Of all its steps. Other work on the machine only adds time, so this varies least."""
+        return min(self.rounds["fastest_s"])
+
     def __str__(self):
         times = ", ".join(f"{seconds:.3f}" for seconds in self.rounds["step_s"])
         across = ""
         if "uplink_bytes" in self.rounds:
             across = f"{self['uplink_bytes'] / 1e6:6.1f} MB across"
-        return f"{self['step_s']:7.3f} s a step {across}  ({times})"
+        return f"{self['step_s']:7.3f} s a step, {self.fastest:.3f} at best {across}  ({times})"
 
 
 def race(entrants, rounds, uplink_bytes=None, rivals=(), tolerance=None):
@@ -55,8 +60,10 @@ def race(entrants, rounds, uplink_bytes=None, rivals=(), tolerance=None):
 
 def compare(records, ours, theirs):
     rival, seconds = _best(records, theirs)
+    fastest = min(records[name].fastest for name in theirs)
     for name in ours:
-        print(f"  {name}: {seconds / records[name]['step_s']:.2f}x {rival}", flush=True)
+        ratio, at_best = seconds / records[name]["step_s"], fastest / records[name].fastest
+        print(f"  {name}: {ratio:.2f}x {rival} ({at_best:.2f}x by fastest steps)", flush=True)
 
 
 def _best(records, names):
@@ -75,6 +82,7 @@ def _run(entrant, record, uplink_bytes):
             record.add(**event)
     timed = steps[WARM_UP_STEPS:]
     record.add(step_s=median(step["step_s"] for step in timed))
+    record.add(fastest_s=min(step["step_s"] for step in timed))
     record.add(peak_memory_bytes=steps[-1]["peak_memory_bytes"])
     if counters:
         record.add(uplink_bytes=(counters[-1] - counters[WARM_UP_STEPS - 1]) / len(timed))
