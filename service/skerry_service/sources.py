@@ -169,7 +169,7 @@ class Sources:
     def _confine(self, path: Path, name: str) -> Path:
         real = Path(os.path.realpath(path))
         if any(real.is_relative_to(secret) for secret in self._private):
-            raise _OutOfBounds(f"{name} reaches the server's own credentials in SKERRY_HOME.")
+            raise _OutOfBounds(f"{name} reaches the server's own credentials. Name another path.")
         if any(real.is_relative_to(root) for root in self._roots):
             return real
         roots = ", ".join(map(str, self._roots)) or "it has none"
