@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes a Slurm allocation a Skerry cluster, with the head and the server on its first node.
-#   sbatch skerry.sbatch skerry submit job.yaml --watch   ends with the command, and as it does
-#   sbatch skerry.sbatch                                  serves until it is cancelled
+#   sbatch skerry.sbatch skerry submit job.yaml --watch   # ends with the command, and as it does
+#   sbatch skerry.sbatch                                  # serves until it is cancelled
 # `skerry` must be on PATH, and the current folder on a file system that all nodes share.
 #SBATCH --job-name=skerry
 #SBATCH --nodes=4
