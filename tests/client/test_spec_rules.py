@@ -66,3 +66,18 @@ def test_a_number_in_quotes_is_refused_in_a_config(text):
     config = {"id2label": {"0": "1"}, "hidden_act": "silu", "rope_parameters": {"factor": [text]}}
     found = faults(model={"name": "gpt2", "config": config})
     assert found["model.config"].startswith(f"rope_parameters.factor is the text '{text}'")
+
+
+@pytest.mark.parametrize("number", [5e-324, 1.7e308, 10**400], ids=["tiny", "huge", "no float"])
+def test_a_number_that_would_overflow_what_is_worked_out_from_it_is_refused(number):
+    found = faults(
+        data={"train": {"path": "/a", "weight": number}, "seq_len": 2**31 - 2},
+        train={"epochs": number, "device_microbatch_size": number},
+        optimizer={"warmup_steps": number},
+        distopt={"bucket_cap_mb": number},
+        recovery={"hang_timeout_s": number},
+    )
+    assert set(found) == {
+        *("data.train", "data.seq_len", "train.epochs", "train.device_microbatch_size"),
+        *("optimizer.warmup_steps", "distopt.bucket_cap_mb", "recovery.hang_timeout_s"),
+    }

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from skerry.spec.sources import Columns, Sources, explains_maps
 from skerry.spec.values import (
+    Amount,
     Auto,
     Count,
     Degree,
@@ -58,7 +59,7 @@ class DataSpec(Section):
         explains_maps(weights=False),
     ] = None
     """Held-out data: sources as for `train`, or the fraction of `train` to hold out."""
-    seq_len: Annotated[Whole, Field(ge=2), expects("a whole number from 2")] = 1024
+    seq_len: Annotated[int, Field(ge=2, le=2**24), expects("a whole number from 2 to 2^24")] = 1024
     """Tokens in a sample."""
     shuffle: Switch = True
     """Shuffle samples anew each epoch, by `train.seed`. Otherwise the order is the files'."""
@@ -71,12 +72,16 @@ class DataSpec(Section):
 class TrainSpec(Section):
     steps: OptionalCount = None
     """Optimizer steps. Give this or `epochs`."""
-    epochs: Annotated[Whole | Positive | None, expects("a number above 0, or null")] = None
+    epochs: Annotated[Whole | Amount | None, expects("a number above 0 (1e-9 to 1e9), or null")] = (
+        None
+    )
     """Passes over the data, rounded up to whole steps."""
     global_batch_size: Count = 8
     """Samples in an optimizer step, whatever the layout."""
     device_microbatch_size: Annotated[
-        int | Annotated[float, Field(allow_inf_nan=True)] | Auto,
+        Annotated[int, Field(gt=-(2**63), lt=2**63)]
+        | Annotated[float, Field(allow_inf_nan=True)]
+        | Auto,
         Field(union_mode="left_to_right"),  # so that 2.0 is 2
         expects("a whole number, a fraction or auto"),
     ] = "auto"
@@ -159,7 +164,9 @@ class DistoptSpec(Section):
     """Reduce each bucket of gradients during the last backward pass."""
     overlap_param_sync: Switch = False
     """Gather updated parameters during the next forward pass."""
-    bucket_cap_mb: Annotated[Positive | Auto, expects("a number above 0, or auto")] = "auto"
+    bucket_cap_mb: Annotated[Amount | Auto, expects("a number above 0 (1e-9 to 1e9), or auto")] = (
+        "auto"
+    )
     """The most MiB of fp32 gradient in a bucket. A larger parameter gets a bucket of its own."""
     shard: Annotated[Literal["block", "all", "none"], one_of("block", "all", "none")] = "block"
     """Who divides the optimizer state: the replicas in each block, all replicas, or nobody."""
@@ -207,5 +214,7 @@ class CheckpointSpec(Section):
 class RecoverySpec(Section):
     max_restarts: Annotated[int, Field(ge=0, lt=2**31), expects("a whole number from 0")] = 3
     """Restarts in a row, with no new step between them, after which the job fails."""
-    hang_timeout_s: Annotated[Positive | Auto, expects("a number above 0, or auto")] = "auto"
+    hang_timeout_s: Annotated[Amount | Auto, expects("a number above 0 (1e-9 to 1e9), or auto")] = (
+        "auto"
+    )
     """Seconds without progress that count as a hang. `auto` follows the job's own step times."""

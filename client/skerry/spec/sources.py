@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from skerry.spec.values import Positive, Text, expects, fault, one_of
+from skerry.spec.values import Amount, Text, expects, fault, one_of
 
 SHAPES = (
     ("text",),
@@ -52,7 +52,7 @@ class SourceSpec(BaseModel):
 
     path: Annotated[Text, expects("a file, folder, glob or URI")]
     """A file, a folder, a glob or a URI."""
-    weight: Annotated[Positive | None, expects("a number above 0, or null")] = None
+    weight: Annotated[Amount | None, expects("a number above 0 (1e-9 to 1e9), or null")] = None
     """Its share of the samples, against the other sources'. Those without one count as 1."""
     format: Annotated[Format | None, one_of(*FORMATS, "null")] = None
     """Default: by each file's extension."""

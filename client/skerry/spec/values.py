@@ -41,6 +41,8 @@ def one_of(*choices: str) -> WrapValidator:
 Whole = Annotated[int, Field(ge=1, lt=2**31)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
+Amount = Annotated[Finite, Field(ge=1e-9, le=1e9)]
+"""What sizes and times are worked out from, which a float's extremes would overflow."""
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 Switch = Annotated[bool, expects("true or false")]
