@@ -37,7 +37,9 @@ def test_every_error_is_a_problem_document(jobs):
         assert "no job 'nobody'" in problem(jobs.api.get(f"/jobs/nobody{path}"), 404)["detail"]
     problem(jobs.api.post("/jobs/nobody/cancel"), 404)
     problem(jobs.api.get("/nowhere"), 404)
-    problem(jobs.api.patch("/jobs"), 405)
+    problem(refused := jobs.api.patch("/jobs"), 405)
+    assert refused.headers["allow"] == "GET, POST"
+    assert jobs.api.patch(f"/files/{ABSENT}").headers["allow"] == "DELETE, HEAD, PUT"
     bad = {"state": "asleep", "limit": 0, "cursor": "9" * 30}
     assert set(faults(jobs.api.get("/jobs", params=bad))) == set(bad)
 

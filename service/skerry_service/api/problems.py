@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import compile_path
 
 from skerry.faults import Fault, SpecError
 from skerry_service.cluster import ClusterError
@@ -80,7 +81,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         case SpecError():
             return _problem(422, str(error), error.errors)
         case RequestValidationError():
-            faults = [Fault(field=str(e["loc"][-1]), message=e["msg"]) for e in error.errors()]
+            faults = [Fault(field=_parameter(e["loc"]), message=e["msg"]) for e in error.errors()]
             return _problem(422, str(SpecError(faults)), faults)
         case Forbidden():
             return _problem(403, str(error))
@@ -96,12 +97,26 @@ async def _explain(request: Request, error: Exception) -> Response:
             return _problem(400, "The connection closed before the body's end. Send it again.")
         case HTTPException(status_code=404 | 405):
             detail = f"There is no route {request.method} {request.url.path}. /docs lists them."
-            return _problem(error.status_code, detail, headers=error.headers)
+            return _problem(error.status_code, detail, headers=_allow(request) or error.headers)
         case HTTPException():
             return _problem(error.status_code, error.detail, headers=error.headers)
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return _problem(507, _STORAGE_FULL)
     return _problem(500, _FAILED)
+
+
+def _parameter(location: Sequence[str | int]) -> str:
+    """A repeated parameter's location ends with the item's index."""
+    return next(part for part in reversed(location) if isinstance(part, str))
+
+
+def _allow(request: Request) -> dict[str, str]:
+    """Starlette would name only the methods of the path's first route."""
+    paths = request.app.openapi()["paths"]
+    for path in sorted(paths, key=lambda path: path.count("{")):
+        if compile_path(path)[0].match(request.url.path):
+            return {"Allow": ", ".join(sorted(paths[path])).upper()}
+    return {}
 
 
 def _problem(

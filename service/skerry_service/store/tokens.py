@@ -60,7 +60,10 @@ class Tokens:
 
     def revoke(self, name: str) -> TokenInfo:
         if name == ADMIN:
-            raise Conflict(f"To replace {ADMIN}'s token, delete SKERRY_HOME/token and restart.")
+            raise Conflict(
+                f"To replace {ADMIN}'s token, delete SKERRY_HOME/token (or change the "
+                "--token-file) and restart."
+            )
         with self._writing:
             digest = next((key for key, token in self._known.items() if token.name == name), None)
             if digest is None:
