@@ -1,11 +1,13 @@
-"""The commands of a shell example, and checks of those that cannot run in a test."""
+"""The commands of a shell example, and checks that need not run them."""
 
+import os
 import re
 import shlex
 import subprocess
 import tomllib
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 from typer.main import get_command
 
@@ -17,6 +19,8 @@ OWN_SERVICE = ("serve", "run", "verify", "node")
 """Commands of Skerry that start a Ray, which the session's service stands in for."""
 PLAIN_TOOLS = {"api", "cat", "curl", "cut", "sha256sum"}
 """They touch only the working folder and the service. `api` is the function of api.md."""
+HOST_TOOLS = {"cd", "cp", "export", "install", "kubectl", "openssl", "tr", "umask", "useradd"}
+"""Never run. Only the files of this repository that they name are checked."""
 
 
 def commands(text):
@@ -25,13 +29,13 @@ def commands(text):
     inner = re.findall(r"\$\(([^()]*)\)", text)
     text = re.sub(r"\$\([^()]*\)", "1", text)
     text = re.sub(r"(?m)(^|\s)#\s.*", "", "\n".join([*inner, text]))
-    lexer = shlex.shlex(text + "\n", posix=True, punctuation_chars="\n;&|<>")
+    lexer = shlex.shlex(text + "\n", posix=True, punctuation_chars="\n;&|()<>")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " ", True, ""
     words = []
     for word in lexer:
         if word in ("<", ">", ">>"):
             next(lexer)
-        elif word and not word.strip("\n;&|"):
+        elif word and not word.strip("\n;&|()"):
             if words:
                 yield words
             words = []
@@ -50,12 +54,19 @@ def runs_here(text):
     return programs <= {"skerry", *PLAIN_TOOLS} and not elsewhere and not writes_outside
 
 
-def check(words):
-    program, *arguments = words
-    if program not in PLAIN_TOOLS:
-        name = "script" if "/" in program else program
-        assert name in CHECKS, f"nothing checks {program}: add it to tests/docs/shell.py"
-        CHECKS[name](words if name == "script" else arguments)
+def check(text):
+    """Everything that can be known of an example without running it."""
+    folder = ROOT
+    for words in commands(text):
+        program, arguments = words[0], words[1:]
+        if program == "cd":
+            folder = ROOT / arguments[0]
+        _check_paths(words, folder)
+        if parser := PARSERS.get(Path(program).name):
+            parser(arguments)
+        else:
+            known = program in PLAIN_TOOLS | HOST_TOOLS or "/" in program
+            assert known, f"nothing checks {program}: add it to tests/docs/shell.py"
 
 
 def skerry_command(arguments):
@@ -96,21 +107,40 @@ def _pip(arguments):
 def _python(arguments):
     if arguments[0] == "-m":
         assert find_spec(arguments[1]), f"there is no module {arguments[1]}"
-    else:
-        _in_the_repository(arguments)
 
 
-def _in_the_repository(words):
+def _docker(arguments):
+    if arguments[0] == "run":  # the image's entry point is `skerry`
+        image = next(at for at, word in enumerate(arguments) if word.startswith("skerry:"))
+        _parse_skerry(arguments[image + 1 :] or ["serve"])
+
+
+def _sbatch(arguments):
+    if "skerry" in arguments:
+        _parse_skerry(arguments[arguments.index("skerry") + 1 :])
+
+
+def _systemctl(arguments):
+    for unit in (word for word in arguments if word.startswith("skerry")):
+        assert (ROOT / f"deploy/systemd/{unit}.service").exists(), f"there is no unit {unit}"
+
+
+def _check_paths(words, folder):
     for word in words:
         if re.match(r"(benchmarks|deploy|docs|examples|tests)/", word):
             assert list(ROOT.glob(word.rstrip("/"))), f"there is no {word}"
+    if words[0].startswith("./"):
+        assert os.access(folder / words[0], os.X_OK), f"there is no program {words[0]}"
 
 
-CHECKS = {
+PARSERS = {
     "skerry": _parse_skerry,
     "ray": _parse_ray,
     "make": _make,
     "pip": _pip,
     "python": _python,
-    "script": _in_the_repository,
+    "python3": _python,
+    "docker": _docker,
+    "sbatch": _sbatch,
+    "systemctl": _systemctl,
 }

@@ -1,5 +1,6 @@
 """The manual's code: run where the session's service is enough, and otherwise parsed."""
 
+import json
 import re
 import shlex
 import shutil
@@ -27,7 +28,7 @@ def runnable(page):
 
 
 def test_each_language_has_its_check():
-    checked = ("sh", "python", "yaml", "json", "text")  # the last two in test_outputs.py
+    checked = ("sh", "python", "yaml", "promql", "json", "text")  # the last two in test_outputs.py
     assert [str(block) for block in blocks() if block.language not in checked] == []
 
 
@@ -48,8 +49,7 @@ def test_an_example_spec_is_valid(path):
 @pytest.mark.parametrize("block", blocks("sh"), ids=str)
 def test_a_shell_example_parses(block):
     subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
-    for words in shell.commands(block.text):
-        shell.check(words)
+    shell.check(block.text)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES.values() if runnable(p)], ids=str)
@@ -74,6 +74,17 @@ def test_a_pages_python_examples_run(name, reader, localized):
             exec(compile(localized(block.text), str(block), "exec"), names)
             if "download(" in block.text:
                 assert (reader / "model/config.json").exists()
+
+
+@pytest.mark.parametrize("block", blocks("promql"), ids=str)
+def test_a_query_parses_and_names_the_metrics_of_its_page(block, tmp_path):
+    for metric in re.findall(r"\w*skerry_\w+", block.text):
+        assert metric in PAGES[block.page].code
+    if not shutil.which("promtool"):
+        missing("promtool is not installed: apt-get install prometheus")
+    rules = {"groups": [{"name": "example", "rules": [{"record": "example", "expr": block.text}]}]}
+    (tmp_path / "rules.yml").write_text(json.dumps(rules))
+    subprocess.run(["promtool", "check", "rules", tmp_path / "rules.yml"], check=True)
 
 
 @pytest.mark.exhaustive
@@ -103,4 +114,4 @@ def test_a_wrong_command_is_caught(line):
     with pytest.raises(
         Exception, match=r"no command|No such option|Invalid|valid|status 2|nothing"
     ):
-        shell.check(line.split())
+        shell.check(line)

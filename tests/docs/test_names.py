@@ -1,4 +1,4 @@
-"""What the manual's prose names exists: fields, commands, files, pages and headings."""
+"""What the manual's prose names exists: fields, commands, variables, files, pages and headings."""
 
 import re
 from urllib.parse import unquote
@@ -12,6 +12,7 @@ from tests.docs import shell
 from tests.docs.pages import PAGES, ROOT, code
 
 FIELD = re.compile(rf"(?<![\w./-])({'|'.join(SECTIONS)})\.(\w+)(?![\w*])")
+VARIABLE = re.compile(r"\bSKERRY_\w*[A-Z]\b")
 FILE_ENDINGS = {"md", "json", "jsonl", "yaml", "txt", "safetensors", "py"}
 each_page = pytest.mark.parametrize("page", PAGES.values(), ids=str)
 
@@ -59,7 +60,17 @@ def test_commands_and_their_options_exist(page):
             options = {option for parameter in command.params for option in parameter.opts}
             assert {word for word in rest if word.startswith("--")} <= options, span
         elif program in ("make", "pip", "python") and arguments:
-            shell.check(span.split())
+            shell.check(span)
+
+
+def test_variables_are_read_by_the_product():
+    files = [
+        file for top in ("client", "service", "worker") for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    known = {name for file in files for name in VARIABLE.findall(file.read_text())}
+    for command in shell.skerry_command([])[0].commands.values():
+        known |= {parameter.envvar for parameter in command.params}
+    assert {name for page in PAGES.values() for name in VARIABLE.findall(page.text)} <= known
 
 
 @each_page
