@@ -55,7 +55,7 @@ class JobInfo(Response):
     workers: list[Worker] = []
     warnings: list[str] = []
     dashboard_url: str | None = None
-    """Its supervisor's page in Ray's dashboard, or until it has one the list of actors.
+    """Its page in Ray's dashboard, or until it is first placed the list of jobs there.
 
     Null without a dashboard, and for a job that finished on an earlier Ray.
     """

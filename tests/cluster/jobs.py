@@ -1,7 +1,6 @@
 """Launching and following jobs of the scripted tasks."""
 
 import json
-import time
 import uuid
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import psutil
 from skerry.plan import Degrees, Group, Plan, Rank
 from skerry.spec import JobSpec
 from skerry_service.cluster.logs import read_logs
+from tests.service.process import eventually
 
 ROOT = str(Path(__file__).parents[2])
 TASKS = "tests.cluster.scripted"
@@ -61,14 +61,6 @@ def launch(cluster, nodes, script=None, *, device="cpu", **sections):
     job = uuid.uuid4().hex[:12]
     cluster.launch(job, "trial", 1, spec_of(**sections), plan_on(nodes, device), script or {})
     return job
-
-
-def eventually(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return value
 
 
 def pids_of(cluster, job):

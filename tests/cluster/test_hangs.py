@@ -101,3 +101,22 @@ def test_late_reports_are_no_hang():
     watchdog.hear(0, 1, beat)
     watchdog.hear(100, 0, beat)
     assert watchdog.verdict() is None
+
+
+def test_reports_may_be_rare_only_while_no_verdict_is_near():
+    watchdog = Watchdog("auto")
+    watchdog.hear(100, 0, {"type": "step", "step_s": 1})
+    assert watchdog.is_calm(111, 8) and not watchdog.is_calm(112, 8)
+    watchdog.see(101, 1, "stopped")
+    assert not watchdog.is_calm(101, 8)
+    watchdog.see(102, 1, "busy")
+    assert watchdog.is_calm(102, 8)
+
+
+def test_a_heartbeat_that_is_reported_late_counts_from_when_it_came():
+    watchdog = Watchdog("auto")
+    watchdog.hear(1, 0, {"type": "heartbeat", "phase": "saving", "progress": 1, "collective": None})
+    for now in (4, 11):
+        assert watchdog.verdict() is None
+        watchdog.see(now, 0, "stopped")
+    assert watchdog.verdict().message == "its process has been stopped for 10 s"

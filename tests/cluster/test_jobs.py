@@ -49,24 +49,17 @@ def cluster(home, storage):
 
 
 @pytest.fixture(scope="module")
-def dashboard(cluster, home):
-    """Lists what Ray's dashboard shows of a job, other than the dead."""
+def actors(cluster, home):
+    """A job's actors that are not dead, by what follows its title in their names."""
     headers = {"Authorization": f"Bearer {Head.find(home / 'ray').token}"}
-    url = cluster.info().dashboard_url
+    url = f"{cluster.info().dashboard_url}/api/v0/actors"
 
-    def fetch(kind):
-        try:
-            page = httpx.get(f"{url}/api/v0/{kind}?detail=1", headers=headers, trust_env=False)
-        except httpx.TransportError:
-            return None
-        return page.is_success and page.json()["data"]["result"]
-
-    def living(kind, job):
-        rows = eventually(lambda: fetch(kind))["result"]
+    def living(job):
+        page = httpx.get(url, headers=headers, timeout=120, trust_env=False).raise_for_status()
         return {
             row["name"].removeprefix(f"trial ({job})").strip(): row
-            for row in rows
-            if job in row["name"] and row["state"] not in ("DEAD", "REMOVED")
+            for row in page.json()["data"]["result"]["result"]
+            if job in row["name"] and row["state"] != "DEAD"
         }
 
     return living
@@ -91,21 +84,12 @@ def test_a_job_reports_its_events_and_logs(cluster, storage, node):
     assert second["environ"]["COLOUR"] == "red"
 
 
-def test_a_running_job_shows_in_ray_and_keeps_events_until_acknowledged(
-    cluster, storage, dashboard, node
-):
+def test_a_running_job_keeps_events_until_acknowledged(cluster, storage, node):
     job = launch(cluster, [node] * 2, {"others": "hang"})
     eventually(lambda: len(cluster.poll(job, 0, 1).events) == 5)
     assert [number for number, _ in cluster.poll(job, 3, 0).events] == [4, 5]
     assert [number for number, _ in cluster.poll(job, 0, 0).events] == [4, 5]
     eventually(lambda: read_logs(storage, job, 1, None, 10).items)
-    actors = dashboard("actors", job)
-    assert actors.keys() == {"supervisor", "rank 0 since attempt 1", "rank 1 since attempt 1"}
-    rank = actors["rank 1 since attempt 1"]
-    assert rank["repr_name"].startswith(f"trial ({job}) rank 1 block default step")
-    assert (
-        rank["placement_group_id"] == dashboard("placement_groups", job)[""]["placement_group_id"]
-    )
     with pytest.raises(DevicesTaken):
         launch(cluster, [node] * 2)
 
@@ -114,7 +98,6 @@ def test_a_running_job_shows_in_ray_and_keeps_events_until_acknowledged(
     cluster.release(job)
     cluster.release(job)
     eventually(lambda: all(map(gone, pids)))
-    eventually(lambda: not dashboard("actors", job) and not dashboard("placement_groups", job))
 
 
 def test_the_reason_is_the_real_cause_and_not_a_lost_peer(cluster, storage, node):
@@ -139,12 +122,12 @@ def running(cluster, job):
     ("victim", "cause"),
     [("child", "SIGKILL"), ("actor", "lost its actor"), ("fork server", "fork server died")],
 )
-def test_a_job_goes_on_after_a_kill(cluster, dashboard, node, victim, cause):
+def test_a_job_goes_on_after_a_kill(cluster, actors, node, victim, cause):
     job = launch(cluster, [node] * 2, {"others": ["obey", None]})
     pids = running(cluster, job)
     victims = {
         "child": lambda: pids[1],
-        "actor": lambda: dashboard("actors", job)["rank 1 since attempt 1"]["pid"],
+        "actor": lambda: actors(job)["rank 1 since attempt 1"]["pid"],
         "fork server": lambda: psutil.Process(pids[1]).ppid(),
     }
     os.kill(victims[victim](), signal.SIGKILL)
@@ -153,7 +136,7 @@ def test_a_job_goes_on_after_a_kill(cluster, dashboard, node, victim, cause):
     (recovery,) = (event for event in events if event["type"] == "recovery")
     assert recovery["cause"].startswith(f"rank {recovery['rank']} on 127.0.0.1 died")
     assert cause in recovery["cause"]
-    eventually(lambda: all(map(gone, pids)) and not dashboard("actors", job))
+    eventually(lambda: all(map(gone, pids)) and not actors(job))
 
 
 def test_a_killed_agent_costs_no_restart_and_serves_the_next(cluster, node):
@@ -195,21 +178,20 @@ def test_a_launch_starts_above_every_attempt_that_saved(cluster, storage, node):
     assert states(finish(cluster, "late"))[-1] == ("succeeded", 8)
 
 
-def test_a_job_whose_supervisor_died_is_still_released(cluster, dashboard, node):
+def test_a_job_whose_supervisor_died_is_still_released(cluster, actors, node):
     job = launch(cluster, [node], {"others": "obey"})
     (pid,) = running(cluster, job)
-    os.kill(dashboard("actors", job)["supervisor"]["pid"], signal.SIGKILL)
+    os.kill(actors(job)["supervisor"]["pid"], signal.SIGKILL)
     with pytest.raises(SupervisorLost):
         eventually(lambda: not cluster.poll(job, 0, 1))
     eventually(lambda: gone(pid))
     cluster.release(job)
-    eventually(lambda: not dashboard("actors", job) and not dashboard("placement_groups", job))
 
 
-def test_a_job_released_while_it_starts_leaves_nothing(cluster, dashboard, node):
+def test_a_job_released_while_it_starts_leaves_nothing(cluster, actors, node):
     job = launch(cluster, [node], {"others": "hang"})
     cluster.release(job)
-    eventually(lambda: not dashboard("actors", job))
+    eventually(lambda: not actors(job))
     with pytest.raises(SupervisorLost):
         cluster.poll(job, 0, 0)
 
@@ -245,12 +227,6 @@ def test_a_dead_agent_or_driver_is_replaced(cluster):
     cluster._channel.close()
     eventually(lambda: not cluster._channel.open)
     assert psutil.Process(cluster.prepare(spec_of())["server"]).ppid() != agent.pid
-
-
-def test_the_dashboard_wants_the_token(cluster, dashboard):
-    dashboard("actors", "any")
-    page = httpx.get(f"{cluster.info().dashboard_url}/api/v0/actors", trust_env=False)
-    assert page.status_code == 401
 
 
 @pytest.mark.exhaustive

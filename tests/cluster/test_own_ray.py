@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -69,8 +70,10 @@ def family(head):
 
 def test_it_listens_on_loopback_and_contacts_nothing_outside(orphan):
     _, head, _, _ = orphan
-    temp = next(w for p in family(head) for w in p.cmdline() if w.startswith("--temp-dir="))
-    log = Path(temp.partition("=")[2], "session_latest/logs/dashboard.log")
+    log = Path(head.temp, "session_latest/logs/dashboard.log")
+    assert not log.exists(), "the dashboard is to wait for a visitor"
+    (door,) = [c.laddr for c in psutil.Process(head.pid).net_connections() if c.status == "LISTEN"]
+    socket.create_connection(door).close()
     # The dashboard says so after the point at which it would ask which cloud it is on.
     eventually(lambda: log.exists() and "Usage reporting is disabled" in log.read_text(), 120)
     listening = []

@@ -64,8 +64,12 @@ class PretendCluster:
         return Report(list(enumerate(self.events.setdefault(job_id, [RUNNING]), 1))[after:], [])
 
     def pause(self, job_id):
-        if self.saves:
-            self.events.setdefault(job_id, [RUNNING]).append({"type": "state", "state": "paused"})
+        events, paused = (
+            self.events.setdefault(job_id, [RUNNING]),
+            {"type": "state", "state": "paused"},
+        )
+        if self.saves and paused not in events:
+            events.append(paused)
 
     def lose_slots(self, job_id, count):
         self.slots -= count

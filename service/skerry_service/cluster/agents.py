@@ -71,10 +71,11 @@ class Errand:
         once = site.agent.run.options(max_task_retries=0)  # the task may be what killed the agent
         call = once.remote(f"{self.agents.tasks}:{task}", request, self.timeout, logs, name)
         deadline, asked = time.monotonic() + self.timeout + ANSWER_S, None
-        while not ray.wait([call], timeout=GLANCE_S)[0] and time.monotonic() < deadline:
-            if self.stopped.is_set():
+        while not ray.wait([call], timeout=GLANCE_S)[0]:
+            if self.stopped.is_set() or time.monotonic() > deadline:
                 ray.cancel(call)
                 self.check()
+                raise ClusterError(f"{site.address} did not answer `{task}` in {self.timeout:g} s.")
             if on_progress and (asked is None or ray.wait([asked], timeout=0)[0]):
                 if asked is not None and (event := ray.get(asked, timeout=ANSWER_S)):
                     on_progress(event)
@@ -96,6 +97,7 @@ class Agents:
         self.tasks = tasks
         self.storage = storage
         self._asked: dict[str, tuple[Any, float]] = {}
+        self._retries: dict[str, float] = {}
         self._hardware: dict[str, dict[str, Any]] = {}
         self._errands: set[Errand] = set()
         self._lock = threading.RLock()
@@ -124,19 +126,26 @@ class Agents:
     def hardware(self, nodes: list[gcs.RayNode]) -> dict[str, dict[str, Any]]:
         """What agents have said of their nodes. Only a node that has just joined is waited for."""
         with self._lock:
+            now = time.monotonic()
             for node in nodes:
-                if node.id not in self._asked:
+                if node.id not in self._asked and now >= self._retries.get(node.id, now):
                     answer = self.on(node.id).hardware.remote()
                     # A GPU's memory decides what fits, so plans should not be made without it.
-                    self._asked[node.id] = answer, time.monotonic() + (8 if node.gpus else 0)
-            open_questions = {n.id: self._asked[n.id] for n in nodes if n.id not in self._hardware}
+                    self._asked[node.id] = answer, now + (8 if node.gpus else 0)
+            unanswered = ({node.id for node in nodes} & self._asked.keys()) - self._hardware.keys()
+            open_questions = {node_id: self._asked[node_id] for node_id in unanswered}
         for node_id, (answer, deadline) in open_questions.items():
             if ray.wait([answer], timeout=max(0, deadline - time.monotonic()))[0]:
                 try:
                     self._hardware[node_id] = ray.get(answer, timeout=ANSWER_S)
                 except RayError:
-                    self._hardware[node_id] = {}  # the preflight says why
+                    self._ask_later(node_id)  # the preflight says why
         return self._hardware
+
+    def _ask_later(self, node_id: str) -> None:
+        with self._lock:
+            self._asked.pop(node_id, None)
+            self._retries[node_id] = time.monotonic() + ANSWER_S
 
     def dismiss(self) -> None:
         with self._lock:

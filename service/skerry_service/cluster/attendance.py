@@ -10,13 +10,14 @@ from typing import Any
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
 
-PULSE_S = 1.0
+ROLL_S = 5.0
+"""Between looks for nodes that have joined."""
 
 
 class Attendance:
     def __init__(self, agents: Agents) -> None:
         self._agents = agents
-        self._absence = pkgutil.resolve_name("skerry_worker.actors.pulse:absence")
+        self._pulse = pkgutil.resolve_name("skerry_worker.actors.pulse")
         self._since: dict[str, float] = {}
 
     def is_absent(self, node_id: str) -> bool:
@@ -41,14 +42,17 @@ class Attendance:
                     self._since.pop(node_id, None)
             except Exception:
                 traceback.print_exc()
-            await asyncio.sleep(2 * PULSE_S)
+            await asyncio.sleep(ROLL_S)
 
     async def _watch(self, node: gcs.RayNode, agent: Any) -> None:
         ping = agent.ping.options(max_task_retries=0)
         while not self._agents.dismissed:
-            asked = time.monotonic()
-            if await self._absence(ping.remote(), node.address, node.port):
+            if self.is_absent(node.id):
+                await asyncio.sleep(self._pulse.RETRY_S)
+                asked = time.monotonic()
+                if await self._pulse.absence(ping.remote(), node.address, node.port):
+                    self.note_absent([node.id])
+                elif self._since[node.id] < asked:
+                    del self._since[node.id]
+            elif await self._pulse.next_absence(ping.remote, node.address, node.port):
                 self.note_absent([node.id])
-            elif self._since.get(node.id, asked) < asked:
-                del self._since[node.id]
-            await asyncio.sleep(PULSE_S)

@@ -5,7 +5,6 @@ and then ends its process. So it runs in a process of its own, which the server 
 """
 
 import itertools
-import os
 import subprocess
 import sys
 import threading
@@ -30,7 +29,7 @@ class Channel:
                 stdout=output,
                 stderr=output,
                 pass_fds=[far.fileno()],
-                env=os.environ | dict(environment),
+                env=environment,
                 start_new_session=True,  # Ctrl-C is for the server, which may still need Ray
             )
         self.open = True

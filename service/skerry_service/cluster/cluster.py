@@ -1,6 +1,7 @@
 """The service's handle on Ray. Calls block, have timeouts, and may come from any thread."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from skerry.plan import Plan
 from skerry.preview import DataPreview
 from skerry.spec import JobSpec
 from skerry_service.cluster.channel import Channel
-from skerry_service.cluster.head import QUIET, Head, credentials
+from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
 from skerry_service.cluster.reports import ClusterError, Report
 from skerry_service.planning.facts import ModelShape, Speeds
@@ -204,8 +205,8 @@ class Cluster:
             "dataset": dataset,
             "reported": reported or {"step": 0, "eval": -1},
         }
-        supervisor = self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
-        self.links.supervisors[job_id] = supervisor
+        self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
+        self.links.listed.add(job_id)
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         """Acknowledges events up to `after`, and waits for later ones. Raises `SupervisorLost`."""
@@ -252,6 +253,8 @@ class Cluster:
 
         def watch() -> None:
             while not self._closed.wait(HEAD_S):
+                if self._head:
+                    self._head.wait()
                 with self._lock:
                     if not self._head or self._head.is_alive() or self._closed.is_set():
                         continue
@@ -269,7 +272,9 @@ class Cluster:
         return self
 
     def _connect(self) -> Channel:
-        environment = QUIET | (credentials(self._head.token) if self._head else {})
+        environment = dict(os.environ) | QUIET
+        if self._head:
+            environment = CALM | environment | credentials(self._head.token)
         channel = Channel(environment, self._folder / "driver.log")
         try:
             channel.call(CALL_S if self._head else 20, "connect", self._address, *self._arguments)

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
+from ray.job_config import JobConfig
 
 from skerry.faults import SkerryError
 from skerry_service.cluster.agents import Agents
@@ -27,7 +28,13 @@ from skerry_service.cluster.tokenizing import Tokenizing
 class Driver:
     def connect(self, address: str, service: str, storage: str, tasks: str) -> None:
         os.chdir("/")  # Ray would put the server's folder on the workers' import path
-        ray.init(address, namespace=service, log_to_driver=False, logging_level=logging.WARNING)
+        ray.init(
+            address,
+            namespace=service,
+            job_config=JobConfig(metadata={"job_name": "Skerry server"}),
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+        )
         self.agents = Agents(tasks, storage)
         self.tokenizing = Tokenizing(self.agents)
         attendance = Attendance(self.agents)
@@ -40,6 +47,7 @@ class Driver:
         self.nodes.demand("cpu", 0)
         if not self.jobs.supervised():
             self.agents.dismiss()
+        self.jobs.listing.close()
         ray.shutdown()
 
 

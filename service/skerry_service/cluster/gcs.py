@@ -99,10 +99,5 @@ class Table:
     def remove(self, key: str) -> None:
         self._store.internal_kv_del(key.encode(), False, self._name, TIMEOUT_S)
 
-    def as_dict(self) -> dict[str, str]:
-        keys = [key.encode() for key in self.keys()]
-        found = self._store.internal_kv_multi_get(keys, self._name, TIMEOUT_S) if keys else {}
-        return {key.decode(): value.decode() for key, value in found.items()}
-
     def keys(self) -> list[str]:
         return [key.decode() for key in self._store.internal_kv_keys(b"", self._name, TIMEOUT_S)]

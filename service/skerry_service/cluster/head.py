@@ -5,6 +5,7 @@ import os
 import secrets
 import select
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -19,12 +20,41 @@ from skerry_service.cluster.reports import ClusterError
 
 VERSION = 1
 START_S = 120.0
+LOOPBACK = "127.0.0.1"
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray then takes loopback as its address, and does not look for a route to a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+
+CALM = {
+    # Timers that fire up to ten times a second, for work that Skerry's use of Ray does not have.
+    "RAY_object_manager_timer_freq_ms": "10000",
+    "RAY_free_objects_period_milliseconds": "10000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_kill_idle_workers_interval_ms": "10000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_task_events_report_interval_ms": "10000",
+    "RAY_ray_events_report_interval_ms": "10000",
+    # Ray's statistics of itself.
+    "RAY_event_stats": "0",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "15",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_CHECK_MAIN_THREAD_LIVENESS_INTERVAL_SECONDS": "10",
+}
+"""For Skerry's own Ray, which shares its cores with training. The user's own settings win.
+
+Ray ignores a variable that it does not know, whereas an unknown `_system_config` key ends it.
+"""
+
+PORT_SETTINGS = ("SKERRY_DASHBOARD_PORT", "SKERRY_RAY_METRICS_PORT")
 
 
 @dataclass(frozen=True)
@@ -50,14 +80,15 @@ class Head:
     @classmethod
     def start(cls, folder: Path, slots: int, *, tied: bool) -> Self:
         """A tied head stops when this process ends. Any other outlives it."""
+        ports = [str(_port(setting)) for setting in PORT_SETTINGS]
         token = secrets.token_hex(32)
         module = "skerry_service.cluster.head_process"
         arguments = [str(folder), str(slots), str(os.getpid()), "tied" if tied else "free"]
-        environment = os.environ | QUIET | credentials(token)
+        environment = CALM | os.environ | QUIET | credentials(token)
         environment.pop("RAY_ADDRESS", None)
         with (folder / "head.log").open("w") as log:
             process = subprocess.Popen(
-                [sys.executable, "-Pm", module, *arguments],
+                [sys.executable, "-Pm", module, *arguments, *ports],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -83,6 +114,13 @@ class Head:
     def is_alive(self) -> bool:
         return self._process() is not None
 
+    def wait(self) -> None:
+        """Returns when the head has ended, or at once on a kernel without `pidfd_open`."""
+        with suppress(OSError, AttributeError), os.fdopen(os.pidfd_open(self.pid)) as handle:
+            if self.is_alive():
+                (waiting := select.poll()).register(handle, select.POLLIN)
+                waiting.poll()
+
     def stop(self) -> None:
         if process := self._process():
             with suppress(psutil.NoSuchProcess):
@@ -105,6 +143,18 @@ class Head:
             if same and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
+
+
+def _port(setting: str) -> int:
+    """0 for any that is free."""
+    text = os.environ.get(setting) or "0"
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise ClusterError(f"{setting}: {text!r} is not a port. Give one from 1 to 65535.")
+    try:
+        socket.create_server((LOOPBACK, int(text))).close()
+    except OSError as error:
+        raise ClusterError(f"{setting}: {os.strerror(error.errno or 0)} (port {text}).") from None
+    return int(text)
 
 
 def credentials(token: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ import site
 import socket
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,10 +19,14 @@ from typing import Any
 import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.ray_constants import DASHBOARD_ADDRESS
 
-from skerry_service.cluster.head import VERSION, Head, seconds_after_boot
+from skerry_service.cluster.door import Door
+from skerry_service.cluster.head import LOOPBACK, VERSION, Head, seconds_after_boot
 
-LOOPBACK = "127.0.0.1"
+DASHBOARD_IDLE_S = 600.0
+KV_DASHBOARD = b"dashboard"
+INNER_KEY = DASHBOARD_ADDRESS.encode()
 PR_SET_CHILD_SUBREAPER = 36
 
 SETTINGS = {
@@ -32,23 +37,48 @@ SETTINGS = {
 
 
 class QuietNode(Node):
-    """Starts the dashboard last, so that no job waits for it, and with a home of its own."""
+    """Starts the dashboard only when told, so that no job waits for it."""
 
     def start_api_server(self, **_: Any) -> None:
-        self._webui_url = f"{LOOPBACK}:{self._ray_params.dashboard_port}"
-        self.get_gcs_client().internal_kv_put(
-            b"webui:url", self._webui_url.encode(), True, b"dashboard"
-        )
+        self._publish(self._ray_params.dashboard_port)
 
-    def start_dashboard(self) -> None:
+    def start_dashboard(self, *, strict: bool = False) -> None:
         # Unless its home holds this file, the dashboard asks cloud metadata services where it is.
         Path(self.temp_dir, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=self.temp_dir)
         os.environ["TMPDIR"] = self.temp_dir  # it makes sockets there too
-        super().start_api_server(include_dashboard=True, raise_on_failure=False)
+        super().start_api_server(include_dashboard=True, raise_on_failure=strict)
+
+    def serve_dashboard(self, listener: socket.socket) -> None:
+        """Runs it only while it has visitors, since its processes poll each other without end."""
+
+        def start() -> None:
+            # Ray's start waits for the dashboard to write this.
+            self.get_gcs_client().internal_kv_del(INNER_KEY, False, KV_DASHBOARD)
+            self.start_dashboard(strict=True)
+            self._publish(port)  # Ray has just put the inner one there
+
+        self._publish(port := listener.getsockname()[1])
+        self._stop_dashboard()
+        inner = LOOPBACK, self._ray_params.dashboard_port
+        door = Door(listener, inner, start, self._stop_dashboard, DASHBOARD_IDLE_S)
+        threading.Thread(target=door.keep, daemon=True).start()
+
+    def _publish(self, port: int) -> None:
+        self._webui_url = url = f"{LOOPBACK}:{port}"
+        self.get_gcs_client().internal_kv_put(b"webui:url", url.encode(), True, KV_DASHBOARD)
+
+    def _stop_dashboard(self) -> None:
+        for started in self.all_processes.pop("dashboard", []):
+            with suppress(psutil.NoSuchProcess):
+                first = psutil.Process(started.process.pid)
+                kill([first, *first.children(recursive=True)])
+        # Without an address, the node's agent would log an error every second.
+        inner = f"{LOOPBACK}:{self._ray_params.dashboard_port}"
+        self.get_gcs_client().internal_kv_put(INNER_KEY, inner.encode(), True, KV_DASHBOARD)
 
 
-def start_node(slots: int, temp: str, dashboard_port: int) -> QuietNode:
+def start_node(slots: int, temp: str, dashboard_port: int, metrics_port: int) -> QuietNode:
     parameters = RayParams(
         node_ip_address=LOOPBACK,
         num_cpus=slots,
@@ -57,7 +87,10 @@ def start_node(slots: int, temp: str, dashboard_port: int) -> QuietNode:
         include_dashboard=True,
         dashboard_host=LOOPBACK,
         dashboard_port=dashboard_port,
+        metrics_export_port=metrics_port or None,
+        dashboard_agent_listen_port=0,  # if another Ray has the usual one, no log can be read
         no_monitor=True,
+        include_log_monitor=False,  # it sends logs to drivers, and the dashboard reads the files
         _system_config={k: v for k, v in SETTINGS.items() if f"RAY_{k}" not in os.environ},
     )
     # Any other kind of cluster reports to Ray's makers that its usage statistics are off.
@@ -70,11 +103,15 @@ def make_temp() -> str:
     return tempfile.mkdtemp(prefix="skerry-", dir=usual if len(usual) <= 20 else "/tmp")
 
 
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def end_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill(descendants)
         time.sleep(0.01)
         reap()
 
@@ -87,7 +124,7 @@ def reap() -> set[int]:
     return ended
 
 
-def main(folder: Path, slots: int, server: int, tied: bool) -> None:
+def main(folder: Path, slots: int, server: int, tied: bool, ports: list[int]) -> None:
     ready = os.dup(1)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -98,14 +135,16 @@ def main(folder: Path, slots: int, server: int, tied: bool) -> None:
         reserved = socket.socket()
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind((LOOPBACK, 0))
-        node = start_node(slots, temp, reserved.getsockname()[1])
+        dashboard_port, metrics_port = ports
+        listener = socket.create_server((LOOPBACK, dashboard_port))
+        node = start_node(slots, temp, reserved.getsockname()[1], metrics_port)
+        node.serve_dashboard(listener)
         started, token = seconds_after_boot(psutil.Process()), os.environ["RAY_AUTH_TOKEN"]
         head = Head(VERSION, os.getpid(), started, slots, node.gcs_address, token, temp)
         record.write_text(json.dumps(asdict(head)))
         if os.getppid() != server:  # a later server may have found no record, and started another
             return
         os.close(ready)
-        node.start_dashboard()
         vital = {node.all_processes[name][0].process.pid for name in ("gcs_server", "raylet")}
         while not vital & reap() and not (tied and os.getppid() != server):
             time.sleep(0.5)
@@ -116,4 +155,5 @@ def main(folder: Path, slots: int, server: int, tied: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "tied")
+    folder, slots, server, tie, *ports = sys.argv[1:]
+    main(Path(folder), int(slots), int(server), tie == "tied", list(map(int, ports)))

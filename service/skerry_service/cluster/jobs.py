@@ -15,6 +15,7 @@ from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents, actor_class
 from skerry_service.cluster.attendance import Attendance
 from skerry_service.cluster.links import Links
+from skerry_service.cluster.listing import Listing
 from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.nodes import RESOURCE
@@ -22,7 +23,7 @@ from skerry_service.cluster.reports import DevicesTaken, Report, SupervisorLost
 
 RESERVE_S = 2.0
 LATE_S = 2.0
-FROZEN_S = 20.0
+FROZEN_S = 16.0
 STOP_S = 4.0
 FREE_S = 3.0
 
@@ -37,16 +38,16 @@ class Jobs:
         self._tasks = tasks
         # Written before anything is reserved and removed last, so that nothing can be orphaned.
         self._titles = gcs.Table(f"{service}-jobs")
-        self._pages = gcs.Table(f"{service}-pages")
+        self.listing = Listing()
         self._supervisors: dict[str, Any] = {}
         self._rescues: dict[str, list[Any]] = {}
 
     def launch(
         self, name: str, request: dict[str, Any], restarts: int, cause: dict[str, Any] | None
-    ) -> str:
-        """Returns the supervisor's actor id."""
+    ) -> None:
         job_id, plan = request["job_id"], request["plan"]
         self.release(job_id)  # whatever an earlier attempt left
+        self._rescues.pop(job_id, None)  # a poll that outlasted a release may have made one
         places = [place["node_id"] for place in sorted(plan["ranks"], key=lambda p: p["rank"])]
         ports = {node.id: node.port for node in gcs.live_nodes()}
         if not ports.keys() >= set(places):
@@ -64,7 +65,8 @@ class Jobs:
                 num_cpus=0,
                 label_selector=gcs.own_node(),
             )
-            self._supervisors[job_id] = supervisor = options.remote(
+            self._supervisors[job_id] = options.remote(
+                name=name,
                 title=title,
                 tasks=self._tasks,
                 request=request | uris | {"storage": self._storage, "attempt": attempt},
@@ -76,15 +78,14 @@ class Jobs:
                 marker=place_marker(self._storage, job_id),
                 version=self._agents.version,
             )
-            self._pages.put(job_id, actor_id := supervisor._actor_id.hex())
         except BaseException:
             self.release(job_id)
             raise
+        self.listing.add(job_id, name)
         _wait(lambda: _holders(group) >= set(places), 1.0)
-        return actor_id
 
     def links(self) -> Links:
-        return Links(gcs.dashboard_url(), self._pages.as_dict())
+        return Links(gcs.dashboard_url(), self.listing.ids())
 
     def poll(self, job_id: str, after: int, timeout: float) -> Report:
         try:
@@ -93,7 +94,8 @@ class Jobs:
             if not self._rescued(job_id, timeout):
                 return Report([], [])
             raise SupervisorLost(f"The supervisor of job {job_id} is gone.") from error
-        for _, event in report["events"]:
+        self.listing.hear(job_id, events := [event for _, event in report["events"]])
+        for event in events:
             if event["type"] == "displaced":
                 self._attendance.note_absent(event["lost_nodes"])
         return Report(report["events"], [Worker(**worker) for worker in report["workers"]])
@@ -118,6 +120,7 @@ class Jobs:
             ray.util.remove_placement_group(group)
             _wait(lambda: all(map(self._attendance.is_absent, _holders(group))), FREE_S)
         remove_marker(self._storage, job_id)
+        self.listing.end(job_id)
         self._titles.remove(job_id)
         self._supervisors.pop(job_id, None)
         self._rescues.pop(job_id, None)

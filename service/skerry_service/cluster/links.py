@@ -12,15 +12,14 @@ OVERRIDE = "RAY_OVERRIDE_DASHBOARD_URL"
 @dataclass(frozen=True)
 class Links:
     dashboard: str | None = None
-    supervisors: dict[str, str] = field(default_factory=dict)
-    """By job, the actor id of its latest supervisor. Ray keeps a dead actor's page."""
+    listed: set[str] = field(default_factory=set)
+    """The jobs that have a page there: all that this Ray has ever placed."""
 
     def to_job(self, job_id: str, *, finished: bool) -> str | None:
-        """A job that this Ray has yet to place gets the list in which its actors will appear."""
-        actor = self.supervisors.get(job_id)
-        if not self.dashboard or (finished and not actor):
-            return None
-        return f"{self.dashboard}/#/actors/{actor}" if actor else f"{self.dashboard}/#/actors"
+        """A job that this Ray has yet to place gets the list in which it will appear."""
+        if self.dashboard and job_id in self.listed:
+            return f"{self.dashboard}/#/jobs/{job_id}"
+        return f"{self.dashboard}/#/jobs" if self.dashboard and not finished else None
 
 
 def overriding_url() -> str | None:

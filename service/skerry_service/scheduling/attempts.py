@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from skerry.faults import SpecError
@@ -12,8 +13,9 @@ from skerry_service.cluster import Cluster, ClusterError, SupervisorLost
 from skerry_service.scheduling.preparation import Confine
 from skerry_service.store import Job, Store
 
-POLL_S = 0.25
-"""Also how late a pause can reach the supervisor."""
+POLL_S = 4.0
+"""How long a supervisor with no news keeps a poll waiting."""
+RETRY_S = 0.25
 GATHER_S = 0.1
 """The pause after a step, so that very quick steps share a transaction and a frame."""
 SAVE_GRACE_S = 15.0
@@ -57,33 +59,42 @@ def adopt(store: Store, cluster: Cluster, job: Job) -> Job:
 def follow(
     store: Store, cluster: Cluster, job_id: str, stopping: threading.Event, confine: Confine
 ) -> None:
-    """Relay the supervisor's events, and a request to save, for as long as it has work.
+    """Relay the supervisor's events for as long as it has work.
 
     A poll acknowledges only what is committed, so a server killed at any point loses no event.
     """
     job = store.get(job_id)
-    supervisor, heard, asked = job.supervisor or 0, time.monotonic(), False
+    supervisor, heard = job.supervisor or 0, time.monotonic()
     while job.supervised and job.supervisor == supervisor and not stopping.is_set():
         try:
-            if job.saving and not asked:
-                cluster.pause(job.id)
-                asked = True
             report = cluster.poll(job.id, job.relayed, POLL_S)
         except SupervisorLost:
             job = store.lose(job.id, supervisor, _cause_of_loss(cluster, job))
         except ClusterError:
+            if stopping.is_set():  # the server did not wait for this poll
+                return
             # The job may well be training, so it keeps its supervisor until Ray says otherwise.
             store.note_outage(job.id, supervisor, SILENT)
             if job.saving and time.monotonic() - heard > SAVE_GRACE_S:
                 store.lose(job.id, supervisor, "Ray does not answer.")
-            stopping.wait(POLL_S)
+            stopping.wait(RETRY_S)
             job = store.get(job.id)
         else:
+            if stopping.is_set():
+                return
             heard = time.monotonic()
             events = [(number, _vetted(event, job, confine)) for number, event in report.events]
             job = store.relay(job.id, supervisor, events, report.workers)
             if report.events and report.events[-1][1]["type"] == "step":
                 stopping.wait(GATHER_S)
+
+
+def ask_to_save(store: Store, cluster: Cluster, job_id: str, stopping: threading.Event) -> None:
+    """Asks until the job has saved, since an outage can swallow a request."""
+    while store.get(job_id).saving and not stopping.is_set():
+        with suppress(ClusterError):
+            cluster.pause(job_id)
+        stopping.wait(RETRY_S)
 
 
 def end(store: Store, cluster: Cluster, job_id: str) -> bool:

@@ -32,7 +32,11 @@ SAVE_S = 300.0
 """How long a stop waits for jobs to save."""
 _TICK_S = 2.0
 """Only for what sends no signal, such as a node that joins. All else wakes the loop."""
+_CALM_TICKS = 5
+"""So many make a pause while no job waits for anything."""
 _STOP_S = 30.0
+_RELAY_S = 0.5
+"""At a stop, for events on their way into the store. Later ones stay with their supervisor."""
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +68,7 @@ class Scheduler:
         if pause_jobs:
             self._pause_all()
         self._stopping.set()
-        self._tasks.join("follow", _STOP_S)
+        self._tasks.join("follow", _RELAY_S)
         self._tasks.join("end", _STOP_S)
 
     def _pause_all(self) -> None:
@@ -82,18 +86,20 @@ class Scheduler:
 
     def _loop(self) -> None:
         while not self._closing.is_set():
+            calm = False
             try:
-                self._reconcile()
+                calm = self._reconcile()
             except ClusterError as error:
                 self._nodes.clear()
                 log.warning("Ray does not answer: %s", error)
             except Exception:
                 self._strays = True
                 log.exception("The scheduler will try again")
-            self._awake.wait(_TICK_S)
+            self._awake.wait(_TICK_S * (_CALM_TICKS if calm else 1))
             self._awake.clear()
 
-    def _reconcile(self) -> None:
+    def _reconcile(self) -> bool:
+        """Returns whether every job is at rest or simply running."""
         jobs = [self._attend(job) for job in self._store.unfinished()]
         placed = [job for job in jobs if job.supervisor]
         waiting = [job for job in jobs if job.waiting]
@@ -113,6 +119,8 @@ class Scheduler:
         )
         if (prepared or self._demand) and not unsettled:
             self._schedule(prepared, planners, placed)
+        settled = all(job.state == JobState.PAUSED or job.supervised for job in jobs)
+        return settled and not self._strays and not self._demand
 
     def _attend(self, job: Job) -> Job:
         """See that what the job's row calls for is under way."""
@@ -125,6 +133,11 @@ class Scheduler:
                 attempts.follow, self._store, self._cluster, job.id, self._stopping, self._confine
             )
             self._tasks.ensure("follow", job.id, follow)
+            if job.saving:
+                ask = partial(
+                    attempts.ask_to_save, self._store, self._cluster, job.id, self._stopping
+                )
+                self._tasks.ensure("save", job.id, ask)
         elif job.ending and busy:
             self._tasks.ensure("end", job.id, partial(self._end, job.id))
         elif job.ending and job.id not in self._tasks.jobs("end"):
@@ -154,6 +167,7 @@ class Scheduler:
                     demand[decision.device] += decision.workers
                 case Preempt():
                     self._store.preempt(decision.id, decision.reason)
+                    self.wake()
         self._ask_for(+demand if info.autoscaling else Counter())
 
     def _waiting(self, job: Job, planner: Planner) -> Waiting:

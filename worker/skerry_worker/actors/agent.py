@@ -145,6 +145,9 @@ def _collect(
             on_event(body)
         elif kind == "end":
             outcome |= body
-    if writer:
-        writer.flush()
+    try:
+        if writer:
+            writer.flush()
+    except Exception as error:  # each file system has errors of its own, and the result stands
+        print(f"The task's output cannot be written to {logs}: {error!r}")
     return outcome

@@ -2,20 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayError
 
 from skerry_worker.actors.crew import Crew
+from skerry_worker.actors.display import Progress, show
 from skerry_worker.actors.failure import WOULD_REPEAT, Failure, blame
 from skerry_worker.actors.hangs import Watchdog
 from skerry_worker.actors.journal import Event
-from skerry_worker.actors.rank import Progress
 from skerry_worker.process.logs import LogWriter
 
+CALM_S = 4.0
+"""Between reports from a rank with no news. Each costs CPU time that training could have."""
 POLL_S = 1.0
+"""The same, while a hang may be about to show."""
 ANSWER_S = 25.0
 BATCH_S = 0.05
 """The pause after a step's event, so that fast steps travel together."""
@@ -34,13 +37,14 @@ class Attempt:
         function: str,
         request: dict[str, Any],
         emit: Callable[[Event], None],
+        on_pid: Callable[[], None],
         logs: LogWriter,
     ) -> None:
         self.pids: dict[int, int] = {}
         self.from_step: int | None = None
         """Known once the ranks are ready to train."""
         self._crew, self._function, self._request = crew, function, request
-        self._emit, self._logs = emit, logs
+        self._emit, self._on_pid, self._logs = emit, on_pid, logs
         spec, on_gpus = request["spec"], request["plan"]["device"] == "cuda"
         spins = on_gpus and not spec["train"]["compile"]
         self._watchdog = Watchdog(spec["recovery"]["hang_timeout_s"], spins)
@@ -52,16 +56,18 @@ class Attempt:
         self._results: dict[int, Any] = {}
         self._rendezvous: asyncio.Future[str] = asyncio.Future()
         self._changed = asyncio.Event()
-        self._stopping = False
+        self._aborted = self._stopping = False
 
     async def run(self) -> Failure | dict[str, Any]:
         """Returns the cause of failure, or rank 0's result. However it ends, no rank is left."""
-        self._tasks.append(asyncio.create_task(self._start()))
+        self._begin(self._start())
+        self._begin(self._crew.keep_watch(self._changed.set))
         try:
             await self._until(self._is_over)
             if self.from_step is None:  # they hold nothing yet
                 await self._until(self._has_cause, CAUSE_S)
             else:
+                self._aborted = True
                 self._tell(self._alive, "abort", self._watchdog.usual_s)
                 await self._until(self._is_empty, QUICK_RESCUE_S)
                 if not self._is_empty() and 0 not in self._results:
@@ -86,11 +92,15 @@ class Attempt:
         else:
             self._emit({"type": "state", "state": "recovering", "reason": message})
 
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(lambda _: self._changed.set())
+
     async def _start(self) -> None:
         self._failures += await self._crew.muster()
         if not self._failures and not self._stopping:
-            self._tasks += [asyncio.create_task(self._follow(rank)) for rank in self._crew.actors]
-        self._changed.set()
+            for rank in self._crew.actors:
+                self._begin(self._follow(rank))
 
     async def _follow(self, rank: int) -> None:
         crew, actor = self._crew, self._crew.actors[rank]
@@ -104,15 +114,17 @@ class Attempt:
             self._alive.add(rank)
             starting = actor.start.remote(server, self._function, request, environment)
             await asyncio.wait_for(starting, ANSWER_S)
+            if self._aborted:  # the order may have overtaken the start
+                actor.abort.remote(self._watchdog.usual_s)
+            before = self._progress
             while rank in self._alive:
                 if self._stopping:  # the order may have overtaken the start
                     actor.kill.remote()
+                gather_s = BATCH_S if rank == 0 and self._progress != before else 0
                 before = self._progress
-                polling = actor.poll.remote(before, POLL_S)
+                polling = actor.poll.remote(before, CALM_S if self._is_calm() else POLL_S, gather_s)
                 for kind, body in await asyncio.wait_for(polling, ANSWER_S):
                     self._receive(rank, kind, body)
-                if rank == 0 and self._progress != before and rank in self._alive:
-                    await asyncio.sleep(BATCH_S)
         except (RayError, TimeoutError, ConnectionError) as error:
             if rank in self._alive:
                 self._end(rank, crew.lose_actor(rank, error))
@@ -123,10 +135,15 @@ class Attempt:
     def _receive(self, rank: int, kind: str, body: Any) -> None:
         if kind == "activity":
             self._watchdog.see(time.monotonic(), rank, body)
+        elif kind == "beat":
+            age, heartbeat = body
+            self._watchdog.hear(time.monotonic() - age, rank, heartbeat)
         elif kind == "pid":
             self.pids[rank] = body
+            self._on_pid()
         elif kind == "line":
             self._logs.add(rank, *body)
+            show(f"[rank {rank}] {body[1]}")
         elif kind == "event":
             self._hear(rank, body)
         elif "failure" in body:
@@ -145,7 +162,7 @@ class Attempt:
             self._progress = (event["step"], event["loss"])
         if event["type"] == "rendezvous":
             self._rendezvous.set_result(event["address"])
-        elif event["type"] != "heartbeat":
+        else:
             self._emit(event)
 
     def _end(self, rank: int, failure: Failure | None) -> None:
@@ -165,6 +182,9 @@ class Attempt:
         finished = len(self._results) == len(self._crew.places)
         return finished or bool(self._failures or self._crew.lost)
 
+    def _is_calm(self) -> bool:
+        return self._watchdog.is_calm(time.monotonic(), 2 * CALM_S)
+
     def _has_cause(self) -> bool:
         symptoms = all(failure.kind in ("peer", "environment") for failure in self._failures)
         return self._is_empty() or bool(self._crew.lost) or not symptoms
@@ -180,8 +200,9 @@ class Attempt:
                     for task in filter(asyncio.Task.done, self._tasks):
                         task.result()  # a bug in a follower must not look like a quiet rank
                     self._changed.clear()
+                    tick_s = CALM_S if self._is_calm() else TICK_S
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._changed.wait(), TICK_S)
+                        await asyncio.wait_for(self._changed.wait(), tick_s)
 
     def _tell(self, ranks: set[int], order: str, *arguments: Any) -> None:
         for rank in ranks & self._crew.actors.keys():

@@ -1,7 +1,9 @@
 """A job's nodes and rank actors. They outlast its attempts, which makes a restart quick."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,13 +13,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from skerry_worker.actors.agent import site_of
 from skerry_worker.actors.failure import Failure
 from skerry_worker.actors.order import Order
-from skerry_worker.actors.pulse import absence
+from skerry_worker.actors.pulse import absence, next_absence
 from skerry_worker.actors.rank import Rank
 from skerry_worker.preflight.sites import Finding, listed_by_block
 from skerry_worker.preflight.survey import survey
 
 START_S = 120.0
-PULSE_S = 1.0
 
 
 class Crew:
@@ -91,11 +92,15 @@ class Crew:
         """Brings `lost` up to date."""
         await asyncio.gather(*map(self._call, self.sites.keys() - self.lost.keys()))
 
-    async def keep_watch(self) -> None:
+    async def keep_watch(self, on_loss: Callable[[], None]) -> None:
         async def watch(node_id: str) -> None:
+            site = self.sites[node_id]
+            # Asking for the fork server also keeps one warm, and the agent from retiring.
+            call = partial(site.call, "fork_server")
             while node_id not in self.lost:
-                await asyncio.sleep(PULSE_S)
-                await self._call(node_id)
+                if why := await next_absence(call, site.address, site.port):
+                    self.lost[node_id] = why
+            on_loss()
 
         await asyncio.gather(*map(watch, self.sites))
 
@@ -130,6 +135,5 @@ class Crew:
 
     async def _call(self, node_id: str) -> None:
         site = self.sites[node_id]
-        # Asking for the fork server also keeps one warm, and the agent from retiring.
         if why := await absence(site.call("fork_server"), site.address, site.port):
             self.lost[node_id] = why

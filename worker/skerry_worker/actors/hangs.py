@@ -56,6 +56,7 @@ class Watchdog:
         self._ranks: dict[int, _Rank] = {}
         self._steps: deque[float] = deque(maxlen=STEPS_KEPT)
         self._warm: set[str] = set()
+        self._stopped: set[int] = set()
         self._advanced = 0.0
 
     @property
@@ -63,11 +64,20 @@ class Watchdog:
         """Longer than any step should take."""
         return max(SHORTEST_S, STEP_FACTOR * max(self._steps, default=0))
 
+    def is_calm(self, now: float, seconds: float) -> bool:
+        """Whether no rank is stopped, and no stall can count as a hang within `seconds`."""
+        if self._stopped:
+            return False
+        return now + seconds - self._advanced < (self._given or self.usual_s)
+
     def see(self, now: float, rank: int, activity: Activity) -> None:
         """What the rank's actor sees of its process."""
         state = self._ranks.setdefault(rank, _Rank(now, now, now, now))
         state.seen = now
-        if activity != "stopped":
+        if activity == "stopped":
+            self._stopped.add(rank)
+        else:
+            self._stopped.discard(rank)
             state.awake = now
         if activity == "busy":
             state.busy = now
@@ -76,8 +86,9 @@ class Watchdog:
         if event["type"] == "heartbeat":
             state = self._ranks.setdefault(rank, _Rank(now, now, now, now))
             if (state.phase, state.progress) != (event["phase"], event["progress"]):
-                self._advanced = now
-            state.seen = state.beat = state.awake = now
+                self._advanced = max(self._advanced, now)
+            state.seen, state.awake = max(state.seen, now), max(state.awake, now)
+            state.beat = now
             state.phase, state.progress = event["phase"], event["progress"]
             state.collective = event["collective"]
         elif event["type"] in WORK:
@@ -88,6 +99,7 @@ class Watchdog:
 
     def forget(self, rank: int) -> None:
         self._ranks.pop(rank, None)
+        self._stopped.discard(rank)
 
     def verdict(self) -> Hang | None:
         return self._frozen() or self._stalled()

@@ -24,6 +24,10 @@ class Journal:
             self._warnings.add(event["message"])
         self._count += 1
         self._kept.append((self._count, event | {"time": datetime.now(UTC).isoformat()}))
+        self.wake()
+
+    def wake(self) -> None:
+        """Ends the present `read`'s wait, or else the next one's."""
         self._news.set()
 
     async def read(self, after: int, timeout: float) -> list[tuple[int, Event]]:
@@ -31,7 +35,7 @@ class Journal:
         while self._kept and self._kept[0][0] <= after:
             self._kept.popleft()
         if not self._kept:
-            self._news.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), timeout)
+        self._news.clear()
         return [entry for entry in islice(self._kept, 5000) if entry[0] > after]

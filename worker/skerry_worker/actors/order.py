@@ -6,6 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Order:
+    name: str
     title: str
     """Starts the name of each of the job's actors."""
     tasks: str

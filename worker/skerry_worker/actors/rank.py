@@ -6,12 +6,11 @@ from typing import Any
 
 import ray
 
+from skerry_worker.actors.display import Progress, Ticker, show
 from skerry_worker.process.activity import ActivityMeter
 from skerry_worker.process.child import Child, Message
 
-Progress = tuple[int, float | None]
-
-LEASE_S = 10.0
+LEASE_S = 9.0
 """A child that no supervisor asks after for so long is aborted."""
 PATIENCE_S = {"starting": 2.0, "rescuing": 1800.0}
 """How long a child may go on after an abort, in the phases where its steps don't say."""
@@ -20,14 +19,13 @@ PATIENCE_S = {"starting": 2.0, "rescuing": 1800.0}
 class Rank:
     def __init__(self, job: str, rank: int, block: str) -> None:
         self._title = f"{job} rank {rank} block {block}"
-        self._progress: Progress = (0, None)
+        self._ticker = Ticker(self._title)
         self._child: Child | None = None
         self._meter = ActivityMeter()
         self._polled = 0.0
 
     def __repr__(self) -> str:
-        step, loss = self._progress
-        return f"{self._title} step {step} loss {'-' if loss is None else f'{loss:.4f}'}"
+        return self._title
 
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -37,18 +35,31 @@ class Rank:
         self._polled = time.monotonic()
         threading.Thread(target=self._keep_lease, args=[self._child], daemon=True).start()
 
-    def poll(self, progress: Progress, timeout: float) -> list[Message]:
-        """The child's messages, after one for its `activity`.
+    def poll(self, progress: Progress, timeout: float, gather_s: float = 0) -> list[Message]:
+        """The child's heartbeats, its `activity`, and its other messages, which end the wait.
 
-        Only rank 0 hears of steps, so `progress` brings the job's to the others.
+        A heartbeat comes as a `beat`, with its age in seconds. Only rank 0 hears of steps, so
+        `progress` brings the job's to the others. For `gather_s`, only the child's end is news.
         """
-        assert self._child
-        self._progress, self._polled = progress, time.monotonic()
-        messages = self._child.take(timeout)
-        for kind, body in messages:
-            if kind == "line":
-                print(body[1])  # for Ray's dashboard
-        return [("activity", self._meter.read(self._child.pid)), *messages]
+        child = self._child
+        assert child
+        self._polled = time.monotonic()
+        deadline = self._polled + timeout
+        self._ticker.tick(progress)
+        child.ended.wait(gather_s)
+        news: list[Message] = []
+        beats = []
+        while not news and (left := deadline - time.monotonic()) > 0:
+            for kind, body in child.take(left):
+                if kind == "event" and body.get("type") == "heartbeat":
+                    beats.append((time.monotonic(), body))
+                else:
+                    news.append((kind, body))
+                if kind == "line":
+                    show(body[1])
+        now = self._polled = time.monotonic()
+        aged = [("beat", (now - when, beat)) for when, beat in beats]
+        return [*aged, ("activity", self._meter.read(child.pid)), *news]
 
     def pause(self) -> None:
         if self._child:
@@ -72,7 +83,7 @@ class Rank:
 
     def _keep_lease(self, child: Child) -> None:
         """Behind a cut link, nothing else would tell the child that its job has moved on."""
-        while not child.ended.wait(1):
+        while not child.ended.wait(max(0, self._polled + LEASE_S - time.monotonic())):
             if time.monotonic() - self._polled > LEASE_S:
                 self.abort()
                 return

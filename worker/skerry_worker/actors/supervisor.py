@@ -7,6 +7,7 @@ from typing import Any
 
 from skerry_worker.actors.attempt import STOP_S, Attempt
 from skerry_worker.actors.crew import Crew
+from skerry_worker.actors.display import Meters, Progress, Ticker, show_as_log_of
 from skerry_worker.actors.failure import Failure, blame, decide
 from skerry_worker.actors.journal import Event, Journal
 from skerry_worker.actors.order import Order
@@ -31,6 +32,10 @@ class Supervisor:
         self._attempt: Attempt | None = None
         self._pids: dict[int, int] = {}
         self._pausing = False
+        self._meters = Meters(self._order.request["job_id"], self._order.name)
+        self._ticker = Ticker(self._order.title)
+        self._progress: Progress = (0, None)
+        show_as_log_of(self._order.request["job_id"])
         self._work = asyncio.ensure_future(self._try_until_done())
         self._job = asyncio.ensure_future(self._supervise())
 
@@ -64,6 +69,8 @@ class Supervisor:
     async def _supervise(self) -> None:
         while not self._work.done():
             await asyncio.wait([self._work], timeout=FLUSH_S)
+            self._meters.refresh()
+            self._ticker.tick(self._progress)
             await self._flush()
         await self._flush()  # whoever hears of the end finds the logs complete
         if self._work.cancelled():
@@ -109,13 +116,13 @@ class Supervisor:
             return failure, False
         request = self._order.request | {"attempt": self._number, "reported": dict(self._reported)}
         function = f"{self._order.tasks}:train"
-        self._attempt = attempt = Attempt(self._crew, function, request, self._hear, self._logs)
+        self._attempt = attempt = Attempt(
+            self._crew, function, request, self._hear, self._journal.wake, self._logs
+        )
         self._pids = attempt.pids
-        watch = asyncio.create_task(self._crew.keep_watch())
         try:
             outcome = await attempt.run()
         finally:
-            watch.cancel()
             self._attempt = None
         if isinstance(outcome, Failure) and not self._crew.lost:
             await self._crew.roll_call()  # a rank's death is often the first news of its node's
@@ -149,9 +156,14 @@ class Supervisor:
             self._reported[kind] = event["step"]
             if kind == "step":
                 self._restarts = 0
+        if kind == "step":
+            self._meters.count(event)
+            self._progress = event["step"], event["loss"]
         self._journal.add(event)
 
     def _state(self, state: str, reason: str | None = None) -> Event:
+        self._ticker.tick(self._progress, last=True)
+        self._ticker.say(f"attempt {self._number} {state}{f': {reason}' if reason else ''}")
         return {"type": "state", "state": state, "reason": reason, "attempt": self._number}
 
     async def _flush(self) -> None:
