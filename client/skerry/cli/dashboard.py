@@ -1,5 +1,79 @@
 """`skerry dashboard`."""
 
+import json
+import os
+import sys
+import webbrowser
+from typing import Annotated
 
-def dashboard() -> None:
-    raise NotImplementedError
+from typer import Argument, Option
+
+from skerry.cli.jobs import served
+from skerry.cli.terminal import plain, terminal
+from skerry.faults import SkerryError
+from skerry.sdk.blocking import Client
+from skerry.sdk.settings import find_settings, home
+
+OWN_SIGN_IN = "It asks for Ray's token, which `skerry dashboard --token` prints."
+OTHER_SIGN_IN = (
+    "If it asks for a token, that is Ray's, not Skerry's: the cluster's RAY_AUTH_TOKEN, or for "
+    "Skerry's own Ray what `skerry dashboard --token` prints on the server's machine."
+)
+
+
+def dashboard(
+    job_id: Annotated[str | None, Argument(metavar="[JOB]", help="Go to this job.")] = None,
+    token: Annotated[
+        bool, Option("--token", help="Print the token of Skerry's own Ray on this machine.")
+    ] = False,
+    no_open: Annotated[bool, Option("--no-open", help="Only print the link.")] = False,
+) -> None:
+    """Print the link to Ray's dashboard, and open it where there is a screen."""
+    if token:
+        print(_required_token())
+        return
+    print(link := _link(job_id), flush=True)
+    is_own = find_settings(None, None).is_local and _own_token()
+    terminal(stderr=True).print(plain(OWN_SIGN_IN if is_own else OTHER_SIGN_IN))
+    if not no_open and _has_screen() and link.startswith(("http://", "https://")):
+        webbrowser.open(link)
+
+
+def _link(job_id: str | None) -> str:
+    if not (base := Client().cluster().dashboard_url):
+        raise SkerryError(
+            "This Ray has no dashboard. Start its head with --include-dashboard=true."
+        )
+    if job_id is None:
+        return f"{base}/#/jobs"
+    if not (link := served(job_id).dashboard_url):
+        raise SkerryError(
+            f"Job {job_id} never ran on the present Ray, so its dashboard has nothing of it. "
+            f"`skerry logs {job_id}` prints what the job printed."
+        )
+    return link
+
+
+def _own_token() -> str | None:
+    """From the server's files: it lets anyone run any code, so the API never gives it out."""
+    try:
+        record = json.loads((home() / "ray" / "head.json").read_text())
+        os.kill(record["pid"], 0)  # sends nothing, and fails if that Ray has ended
+        return str(record["token"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _required_token() -> str:
+    if token := _own_token():
+        return token
+    raise SkerryError(
+        f"No Ray of Skerry's own runs from {home()}. Run this on the server's machine, as its user "
+        "and with its SKERRY_HOME. With --ray-address, the token is the cluster's RAY_AUTH_TOKEN."
+    )
+
+
+def _has_screen() -> bool:
+    """Without one, `webbrowser` may start a text browser in this terminal."""
+    graphical = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+    return bool(graphical) and sys.stdout.isatty()

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
+from rich.text import Text
 from typer import Argument, Exit, Option
 
 from skerry.cli.kept import KeptRun
@@ -81,7 +82,7 @@ def ls(
 
 def show(job_id: JobId, as_json: Json = False) -> None:
     """Show a job's state, layout and workers."""
-    job = _served(job_id)
+    job = served(job_id)
     if as_json:
         print_json(job)
         return
@@ -100,6 +101,8 @@ def show(job_id: JobId, as_json: Json = False) -> None:
     }
     console = terminal()
     console.print(table(None, [fact for fact in facts.items() if fact[1]]), soft_wrap=False)
+    if job.dashboard_url:  # not in the table, which would fold it
+        console.print("", _dashboard_line(job), sep="\n")
     if job.workers:
         rows = [(each.rank, each.node, each.block, each.pid or "") for each in job.workers]
         console.print("", table(("Rank", "Node", "Block", "Process"), rows), soft_wrap=False)
@@ -109,7 +112,7 @@ def show(job_id: JobId, as_json: Json = False) -> None:
 
 def watch(job_id: JobId, as_json: Json = False) -> None:
     """Follow a job until it ends. Ctrl-C leaves it running."""
-    _watch(_served(job_id), as_json)
+    _watch(served(job_id), as_json)
 
 
 def logs(
@@ -118,20 +121,20 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print what a job's workers have printed."""
-    for line in _served(job_id).logs(rank):
+    for line in served(job_id).logs(rank):
         print(line.model_dump_json() if as_json else plain(f"[rank {line.rank}] {line.text}"))
 
 
 def cancel(job_id: JobId, as_json: Json = False) -> None:
     """Stop a job and free its devices."""
-    job = _served(job_id).cancel()
+    job = served(job_id).cancel()
     print(job.model_dump_json() if as_json else f"{job.id} {job.state}")
 
 
 def pause(job_id: JobId, as_json: Json = False) -> None:
     """Save a job and free its devices."""
     with waiting("Saving"):
-        job = _served(job_id).pause()
+        job = served(job_id).pause()
     print(job.model_dump_json() if as_json else f"{job.id} {job.state} at step {job.step}")
 
 
@@ -143,7 +146,7 @@ def download(
     as_json: Json = False,
 ) -> None:
     """Download a job's model as a Hugging Face folder."""
-    job = _served(job_id)
+    job = served(job_id)
     target = output or folder or default_output(job)
     if traces:
         if not (files := [str(file) for file in job.download_traces(target)]):
@@ -178,6 +181,8 @@ def announce(job: Job, watch: bool, as_json: bool) -> None:
     """Of a job that has just been queued."""
     if watch:
         print(job.id, file=terminal(stderr=as_json).file, flush=True)
+        if job.dashboard_url and not as_json:
+            terminal(stderr=True).print(_dashboard_line(job))
         _watch(job, as_json)
     elif as_json:
         print_json(job)
@@ -185,6 +190,8 @@ def announce(job: Job, watch: bool, as_json: bool) -> None:
         print(job.id)
         if job.reason:
             terminal(stderr=True).print(plain(f"{job.state}: {job.reason}"))
+        if job.dashboard_url:
+            terminal(stderr=True).print(_dashboard_line(job))
 
 
 def report(job: Job, as_json: bool) -> None:
@@ -201,7 +208,7 @@ def report(job: Job, as_json: bool) -> None:
         raise Exit(1)
 
 
-def _served(job_id: str) -> Job:
+def served(job_id: str) -> Job:
     if KeptRun.find(job_id):
         raise SkerryError(
             f"Job {job_id} belongs to a `skerry run`, so no service knows it. If that has stopped, "
@@ -216,6 +223,10 @@ def _watch(job: Job, as_json: bool) -> None:
     except KeyboardInterrupt:
         terminal(stderr=True).print(f"The job goes on. To stop it: skerry cancel {job.id}")
         raise
+
+
+def _dashboard_line(job: Job) -> Text:
+    return plain(f"Ray dashboard: {job.dashboard_url}")
 
 
 def _step(job: Job) -> str:

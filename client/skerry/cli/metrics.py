@@ -13,7 +13,7 @@ from typing import Annotated, TextIO
 
 from typer import Option
 
-from skerry.cli.jobs import _served
+from skerry.cli.jobs import served
 from skerry.cli.options import JobId, Json
 from skerry.cli.terminal import counted, duration, print_json, size, table, terminal, waiting
 from skerry.faults import SkerryError
@@ -54,7 +54,7 @@ def metrics(
         raise SkerryError(
             "--csv - needs standard output to itself. With --json or --tensorboard, name a file."
         )
-    job = _served(job_id)
+    job = served(job_id)
     if file == STANDARD_OUTPUT:
         with _opened_csv(job) as text:
             shutil.copyfileobj(text, sys.stdout)
