@@ -221,13 +221,14 @@ def test_the_page_adds_live_steps_to_buckets_as_the_server_would(tab, stage, api
 
 def test_a_models_files_are_downloaded_unless_they_are_too_large(tab, stage):
     job_id = stage.run()
-    stage.stop(job_id, JobState.SUCCEEDED)
+    page = tab.sign_in(f"jobs/{job_id}/files")
+    expect(card(page, "Model and traces")).to_contain_text("once the job has succeeded")
     folder = Path(stage.storage._export(job_id))
     folder.mkdir(parents=True)
     (folder / "a #1?.json").write_text("{}")
     with (folder / "model.safetensors").open("wb") as sparse:
         sparse.truncate(3 * 10**9)
-    page = tab.sign_in(f"jobs/{job_id}/files")
+    stage.stop(job_id, JobState.SUCCEEDED)
     assert downloaded(page, "Download") == b"{}"
     expect(page.get_by_role("row", name="model.safetensors")).to_contain_text("3 GBToo large")
 
@@ -238,7 +239,9 @@ def test_jobs_are_filtered_paged_and_compared_on_a_narrow_screen(tab, stage):
 
     ids = [stage.queue(f"sweep-{n}", optimizer={"lr": (n + 1) / 100}) for n in range(27)]
     for job_id, length in (ids[0], 2), (ids[26], 3):
-        stage.tell(stage.start(job_id), *map(step, range(1, length + 1)))
+        stage.tell(
+            stage.start(job_id), *(step(n + 1) | {"cross_block_bytes": 0} for n in range(length))
+        )
     tab.page.set_viewport_size({"width": 380, "height": 800})
     page = tab.sign_in("?search=sweep-")
     expect(page.get_by_role("link", name="Block b0")).to_contain_text("11 of 16 GPUs free")
@@ -258,6 +261,9 @@ def test_jobs_are_filtered_paged_and_compared_on_a_narrow_screen(tab, stage):
     )
     page.get_by_label("Metric").select_option("Step time")
     says(page, "Step time", "highest 1 s")
+    page.get_by_label("Log scale").check()
+    page.get_by_label("Metric").select_option("Bytes across blocks")
+    expect(chart(page, "Bytes across blocks")).to_have_text("A log scale cannot show zero.")
     assert not tab.asked("/events")
     fits()
 

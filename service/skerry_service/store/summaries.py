@@ -88,6 +88,6 @@ def _count(session: Session, *wanted: ColumnElement[bool]) -> int:
     return session.scalar(select(func.count()).select_from(Job).where(*wanted)) or 0
 
 
-def _summary(row: Row[Any]) -> Summary:
+def _summary(row: Row[*tuple[Any, ...]]) -> Summary:
     last = json.loads(row.last_step or "{}")
     return Summary(**row._asdict(), loss=last.get("loss"), tokens_per_s=last.get("tokens_per_s"))

@@ -66,6 +66,6 @@ export function axes({ log, format }, element) {
     space: 32,
     ...(log && { splits: logTicks, filter: (_plot, ticks) => ticks }),
   };
-  const x = { size: 24, space: 64, incrs: WHOLE_STEPS, values: stepLabels };
+  const x = { size: 24, space: 54, incrs: WHOLE_STEPS, values: stepLabels };
   return [x, y].map((axis) => ({ ...shared, ...axis }));
 }

@@ -49,10 +49,12 @@ export class Chart {
     );
     this.#area.ariaLabel = summary(this.#picture);
 
-    const isEmpty = lines.every(({ value }) => value.every((each) => each === null));
+    const values = lines.flatMap(({ value }) => value).filter((each) => each !== null);
+    const isEmpty = !values.some((each) => !log || each > 0);
     const shape = !isEmpty && JSON.stringify([title, log, lines.map(({ color }) => color)]);
     const { first, last } = this.#controls.range;
-    update(this.#note, isEmpty && (first || last ? "Nothing in this range." : "Nothing yet."));
+    const nothing = first || last ? "Nothing in this range." : "Nothing yet.";
+    update(this.#note, isEmpty && (values.length ? "A log scale cannot show zero." : nothing));
     if (shape === this.#shape) {
       this.#plot?.setData(data(lines, log));
       return;

@@ -4,6 +4,7 @@ import { json } from "../api.js";
 import { Buckets, POINTS } from "../charts/buckets.js";
 import { repeat } from "../repeat.js";
 import { events } from "../stream.js";
+import { isAtRest } from "../widgets.js";
 
 const MAX_MILESTONES = 2000;
 
@@ -30,6 +31,21 @@ export class Feed {
     if (JSON.stringify(this.#range()) === this.#askedRange) return;
     this.#isStale = true;
     this.wake();
+  }
+
+  /**
+   * Repeats a task for as long as the job may change what it reads. Returns `reload`, and `check`,
+   * which starts it again if the job's state has changed.
+   */
+  poll(task, until, onError) {
+    let state = this.job.state;
+    const once = async (signal) => {
+      state = this.job.state;
+      await task(signal);
+      return !isAtRest(state);
+    };
+    const reload = repeat(once, until, onError);
+    return { reload, check: () => state === this.job.state || reload() };
   }
 
   async #follow(signal, onError) {

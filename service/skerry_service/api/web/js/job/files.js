@@ -3,13 +3,12 @@
 import { json, request, save } from "../api.js";
 import { h, update } from "../dom.js";
 import { bytes } from "../format.js";
-import { repeat } from "../repeat.js";
 import { card, errorBox, table } from "../widgets.js";
 
 // A link cannot send the token, so a file passes through the browser's memory.
 const MAX_BYTES = 2e9;
 
-export function filesTab({ id, until }) {
+export function filesTab({ id, feed, until }) {
   const [errors, showError] = errorBox();
   const [listErrors, showListError] = errorBox();
   const list = h("div.stack", {}, "Loading…");
@@ -51,7 +50,7 @@ export function filesTab({ id, until }) {
     update(list, hint, items.length > 0 && table(["File", "Size.number", ""], items.map(row)));
   }
 
-  repeat(load, until, showListError);
+  const { check } = feed.poll(load, until, showListError);
   const metrics = h(
     "div.row",
     {},
@@ -60,5 +59,5 @@ export function filesTab({ id, until }) {
     h("span.faint", {}, "Every step, with nothing thinned."),
   );
   const cards = [card("Metrics", metrics), card("Model and traces", listErrors, list)];
-  return { element: h("div.stack", {}, errors, cards), draw() {} };
+  return { element: h("div.stack", {}, errors, cards), draw: check };
 }

@@ -3,7 +3,6 @@
 import { json, save } from "../api.js";
 import { h, update } from "../dom.js";
 import { clock, whole } from "../format.js";
-import { repeat } from "../repeat.js";
 import { remember, setting } from "../route.js";
 import { card, empty, errorBox, select } from "../widgets.js";
 
@@ -87,6 +86,7 @@ export function logsTab({ id, feed, until }) {
   }
 
   function draw() {
+    check();
     const workers = Math.max(feed.job.plan?.ranks.length ?? 0, Number(reader.rank) + 1 || 1);
     if (workers === ranks) return;
     ranks = workers;
@@ -97,7 +97,7 @@ export function logsTab({ id, feed, until }) {
     chooser.replaceChildren("Rank", select([["", "All"], ...each], reader.rank, choose));
   }
 
-  const reload = repeat(load, until, showError);
+  const { reload, check } = feed.poll(load, until, showError);
   const button = h("button", { onclick: () => download(reader).catch(showError) }, "Download");
   return {
     element: card("Logs", h("div.row", {}, chooser, note, button), errors, nothing, box),
