@@ -19,7 +19,18 @@ OWN_SERVICE = ("serve", "run", "verify", "node")
 """Commands of Skerry that start a Ray, which the session's service stands in for."""
 PLAIN_TOOLS = {"api", "cat", "curl", "cut", "sha256sum"}
 """They touch only the working folder and the service. `api` is the function of api.md."""
-HOST_TOOLS = {"cd", "cp", "export", "install", "kubectl", "openssl", "tr", "umask", "useradd"}
+HOST_TOOLS = {
+    "cd",
+    "cp",
+    "echo",
+    "export",
+    "install",
+    "kubectl",
+    "openssl",
+    "tr",
+    "umask",
+    "useradd",
+}
 """Never run. Only the files of this repository that they name are checked."""
 
 
