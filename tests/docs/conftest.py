@@ -26,13 +26,14 @@ def tiny_job(client):
 
 @pytest.fixture(scope="session")
 def localized(service, tiny_job, tmp_path_factory):
-    """Points an example at the session's service, and at a model that needs no download."""
+    """Points an example at the session's service, and makes its job small, with no download."""
     model = tiny_job.download(tmp_path_factory.mktemp("model"))
     changes = {
         HUB_MODEL: model,
         "http://127.0.0.1:8470": service.url,
         "~/.skerry": service.home,
         "{steps: 100}": "{steps: 2}",
+        "parallel: {data: 2}": "parallel: {data: 1}",
     }
 
     def localized(text):

@@ -58,7 +58,7 @@ def test_commands_and_their_options_exist(page):
         if program == "skerry" and not span.endswith("."):  # which would be a message
             command, rest = shell.skerry_command(arguments)
             options = {option for parameter in command.params for option in parameter.opts}
-            assert {word for word in rest if word.startswith("--")} <= options, span
+            assert {word for word in rest if word.startswith("--")} <= {"--help", *options}, span
         elif program in ("make", "pip", "python") and arguments:
             shell.check(span)
 

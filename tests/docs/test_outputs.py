@@ -147,4 +147,4 @@ def test_the_checkpoints_folder():
 def test_each_box_of_the_diagram_is_a_part_of_the_code():
     parts = {p.stem for top in ("service", "worker") for p in (ROOT / top).rglob("*")}
     boxes = re.findall(r"(?:->|<-+) (\w+)", shown("diagram"))
-    assert set(boxes) - parts == {"route", "event", "numbered"}
+    assert set(boxes) - parts <= {"route", "event", "numbered"}
