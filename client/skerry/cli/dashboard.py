@@ -3,11 +3,11 @@
 import json
 import os
 import sys
-import webbrowser
 from typing import Annotated
 
 from typer import Argument, Option
 
+from skerry.cli.browser import NoBrowser, opened
 from skerry.cli.jobs import served
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
@@ -26,7 +26,7 @@ def dashboard(
     token: Annotated[
         bool, Option("--token", help="Print the token of Skerry's own Ray on this machine.")
     ] = False,
-    no_open: Annotated[bool, Option("--no-open", help="Only print the link.")] = False,
+    no_browser: NoBrowser = False,
 ) -> None:
     """Print the link to Ray's dashboard, and open it where there is a screen."""
     if token:
@@ -35,8 +35,8 @@ def dashboard(
     print(link := _link(job_id), flush=True)
     is_own = find_settings(None, None).is_local and _own_token()
     terminal(stderr=True).print(plain(OWN_SIGN_IN if is_own else OTHER_SIGN_IN))
-    if not no_open and _has_screen() and link.startswith(("http://", "https://")):
-        webbrowser.open(link)
+    if not no_browser and sys.stdout.isatty():  # or a script is reading the link
+        opened(link)
 
 
 def _link(job_id: str | None) -> str:
@@ -71,9 +71,3 @@ def _required_token() -> str:
         f"No Ray of Skerry's own runs from {home()}. Run this on the server's machine, as its user "
         "and with its SKERRY_HOME. With --ray-address, the token is the cluster's RAY_AUTH_TOKEN."
     )
-
-
-def _has_screen() -> bool:
-    """Without one, `webbrowser` may start a text browser in this terminal."""
-    graphical = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
-    return bool(graphical) and sys.stdout.isatty()
