@@ -1,6 +1,5 @@
 """The cluster's nodes and blocks, and what the service asks of an autoscaler."""
 
-import ipaddress
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from skerry.cluster import (
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
 from skerry_service.cluster.attendance import Attendance
+from skerry_service.planning import by_address
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 MOST_DEMAND = 16_384
@@ -34,7 +34,7 @@ class Nodes:
         self._demands = gcs.Table("skerry-demand")
 
     def info(self) -> ClusterInfo:
-        workers = sorted(gcs.workers(), key=_by_address)
+        workers = gcs.workers()
         hardware = self._agents.hardware(workers)
         free = gcs.free_resources()
         known = [
@@ -56,6 +56,7 @@ class Nodes:
             )
             for node in workers
         ]
+        known.sort(key=by_address)
         unreachable = [node for node in known if self._attendance.is_absent(node.id)]
         nodes = [node for node in known if node not in unreachable]
         members: dict[str, list[Node]] = {}
@@ -94,10 +95,3 @@ class Nodes:
 
 def _sum(nodes: Sequence[Node]) -> dict[str, int]:
     return {name: sum(getattr(node, name) for node in nodes) for name in Devices.model_fields}
-
-
-def _by_address(node: gcs.RayNode) -> tuple[int, str, str]:
-    try:
-        return int(ipaddress.ip_address(node.address)), "", node.id
-    except ValueError:
-        return 0, node.address, node.id

@@ -1,8 +1,8 @@
 """From a spec, a model's shape and a cluster to a plan. Pure: no Ray, no torch, no clock."""
 
-from skerry_service.planning.blocks import idle
+from skerry_service.planning.blocks import by_address, idle
 from skerry_service.planning.facts import ModelShape, Speeds
 from skerry_service.planning.planner import plan
 from skerry_service.planning.refusals import Shortage
 
-__all__ = ["ModelShape", "Shortage", "Speeds", "idle", "plan"]
+__all__ = ["ModelShape", "Shortage", "Speeds", "by_address", "idle", "plan"]

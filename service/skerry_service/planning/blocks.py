@@ -35,7 +35,7 @@ def devices(node: Node, device: Device) -> tuple[int, int]:
 def find_blocks(nodes: Iterable[Node], device: Device, per_block: int | None) -> Blocks:
     blocks: Blocks = {}
     counted = 0
-    for node in sorted(nodes, key=_by_address):
+    for node in sorted(nodes, key=by_address):
         total, free = devices(node, device)
         if node.block or not per_block:
             parts = {node.block or DEFAULT_BLOCK: total}
@@ -80,7 +80,8 @@ def _cut(start: int, stop: int, per_block: int) -> Iterator[tuple[str, int]]:
         start = end
 
 
-def _by_address(node: Node) -> tuple[float, int, str, str]:
+def by_address(node: Node) -> tuple[float, int, str, str]:
+    """The order in which `gpus_per_block` counts nodes, and in which the cluster lists them."""
     try:
         address = ipaddress.ip_address(node.address)
     except ValueError:
