@@ -4,12 +4,17 @@ import copy
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from skerry_worker.comm.group import Group
 from skerry_worker.models.causal_runs import CausalRuns
 from skerry_worker.models.fused import fuse
+from skerry_worker.mp.linear import Matrix, RowLinear
+
+WIDE = 24
 
 
 def with_gradients(output, inputs):
@@ -40,13 +45,35 @@ def test_attention_in_runs_equals_attention_at_once(dtype, tolerance, second_doc
     )
 
 
-def test_the_fused_norm_and_mlp_equal_the_stock_ones():
+@pytest.fixture
+def mlps():
+    """A stock norm and MLP, and their replacement."""
     torch.manual_seed(0)
-    config = LlamaConfig(hidden_size=16, intermediate_size=24, num_attention_heads=2)
+    config = LlamaConfig(hidden_size=16, intermediate_size=WIDE, num_attention_heads=2)
     stock = torch.nn.Sequential(LlamaRMSNorm(16), LlamaMLP(config))
     stock[0].weight.data.normal_()
-    fused, x = fuse(copy.deepcopy(stock)), (torch.randn(2, 5, 16) + 1).requires_grad_()
-    assert not {type(module) for module in fused} & {LlamaRMSNorm, LlamaMLP}
-    torch.testing.assert_close(
-        *(with_gradients(m(x), [x, *m.parameters()]) for m in (fused, stock))
-    )
+    split = copy.deepcopy(stock)
+    weight, alone = split[1].down_proj.weight, Group("tensor", [0], 0, ["a"], meter=None)
+    weight.grad = torch.zeros_like(weight)
+    split[1].down_proj = RowLinear(Matrix(weight), None, alone)
+    return stock, fuse(split)
+
+
+def test_the_fused_norm_and_mlp_equal_the_stock_ones(mlps):
+    assert not {type(module) for module in mlps[1]} & {LlamaRMSNorm, LlamaMLP}
+    given, results = torch.randn(2, 5, 16) + 1, []
+    for module in mlps:
+        output = module(x := given.clone().requires_grad_())
+        output.backward(torch.linspace(-1, 1, output.numel()).view(output.shape))
+        results.append([output, x.grad, *(parameter.grad for parameter in module.parameters())])
+    torch.testing.assert_close(*results)
+
+
+def test_the_fused_mlp_keeps_half_of_the_wide_tensors(mlps):
+    def kept(module):
+        saved = []
+        with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+            module(torch.randn(2, 5, 16))
+        return len({tensor.data_ptr() for tensor in saved if tensor.numel() == 2 * 5 * WIDE})
+
+    assert list(map(kept, mlps)) == [4, 2]

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn.functional import silu
 
+from skerry_worker.mp.linear import Matrix, RowLinear
+
 aten: Any = torch.ops.aten
 
 
@@ -41,34 +43,44 @@ class RMSNorm(nn.Module):
         return _Normalize.apply(x.contiguous(), self.weight, self.eps)
 
 
-class _Gate(Function):
-    """Forward: silu(gate) * up. Backward: computes the silu again, so that it is not kept."""
+class _GatedProduct(Function):
+    """Forward: a matrix times silu(gate) * up. Backward: computes that again from gate and up."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, matrix: Matrix, _weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        ctx.matrix = matrix
+        return matrix.forward(silu(gate).mul_(up))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gate, up = ctx.saved_tensors
-        grad_gate = grad * up
-        aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
-        return grad_gate, silu(gate).mul_(grad)
+        opening = silu(gate)
+        ctx.matrix.add_weight_gradient(grad, opening * up)
+        grad = ctx.matrix.input_gradient(grad)
+        grad_up = opening.mul_(grad)
+        grad_gate = aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad)
+        return grad_gate, grad_up, None, None
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    """It keeps two of the four tensors of the MLP's width that the stock one keeps."""
+
+    def __init__(self, split: Any) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = stock.gate_proj, stock.up_proj
-        self.down_proj = stock.down_proj
+        self.gate_proj, self.up_proj = split.gate_proj, split.up_proj
+        self.down_proj: RowLinear = split.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
+        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
+        if torch.compiler.is_compiling():  # which makes one kernel of the gate
+            return down(silu(gate) * up)
+        part = _GatedProduct.apply(gate.flatten(0, -2), up.flatten(0, -2), down.matrix, down.weight)
+        return down.total(part, x.shape[:-1])
 
 
 def fuse(module: nn.Module) -> nn.Module:
-    """The module's replacement, or the module with its parts replaced."""
+    """The module's replacement, or the module with its parts replaced. It is already split."""
     # Gemma's norms, which add one to their weights, have no `variance_epsilon`.
     if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
         return RMSNorm(module)

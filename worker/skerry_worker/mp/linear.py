@@ -132,5 +132,9 @@ class RowLinear(nn.Module):
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         (part,) = _Products.apply(x.flatten(0, -2), [self.matrix], None, False, self.weight)
-        total = sum_parts(part, self.group).unflatten(0, x.shape[:-1])
+        return self.total(part, x.shape[:-1])
+
+    def total(self, part: Tensor, tokens: torch.Size) -> Tensor:
+        """The layer's output, from this rank's product with a row for each token."""
+        total = sum_parts(part, self.group).unflatten(0, tokens)
         return total if self.bias is None else total + self.bias
