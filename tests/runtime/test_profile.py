@@ -22,7 +22,7 @@ def test_a_trace_holds_every_ranks_passes_and_background_collectives(lab):
     lab.assert_reference(run)
     folder = Path(run.job["output"], "profile")
     assert {file.name for file in folder.iterdir()} == {"step-2.json.gz", "step-10.json.gz"}
-    assert run.warnings == ["train.profile: the job ends before step 11, which so gets no trace."]
+    assert run.warnings == ["train.profile: the job ends before step 11, so that gets no trace."]
 
     events = json.loads(gzip.decompress((folder / "step-2.json.gz").read_bytes()))["traceEvents"]
     tracks = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}

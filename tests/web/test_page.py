@@ -269,7 +269,7 @@ def test_jobs_are_filtered_paged_and_compared_on_a_narrow_screen(tab, stage):
 
     page.get_by_role("link", name="sweep-0", exact=True).click()
     expect(page.get_by_role("link", name="Ray dashboard")).to_have_attribute(
-        "href", "https://ray.example/#/actors"
+        "href", "https://ray.example/#/jobs"
     )
     fits()
     page.get_by_label("Theme").select_option("Dark")
