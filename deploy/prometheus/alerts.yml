@@ -17,7 +17,7 @@ groups:
           summary: Ray does not answer, so no job can start. Check its head.
 
       - alert: SkerryServerErrors
-        expr: sum by (instance) (increase(skerry_http_requests_total{status=~"500|507"}[10m])) >= 5
+        expr: increase(skerry_http_server_errors_total[10m]) >= 5
         labels: {severity: warning}
         annotations:
           summary: Requests fail in the server, or its storage is full. See its log.

@@ -35,8 +35,8 @@ tests:
     interval: 1m
     input_series:
       - &up {series: 'up{job="skerry"}', values: 1x200}
-      - {series: 'skerry_http_requests_total{instance="a", status="500"}', values: 0+1x10}
-      - {series: 'skerry_http_requests_total{instance="b", status="422"}', values: 0+9x10}
+      - {series: 'skerry_http_server_errors_total{instance="a"}', values: 0x4 200x5}
+      - {series: 'skerry_http_server_errors_total{instance="b"}', values: 0x4 4x5}
     promql_expr_test:
       - eval_time: 10m
         expr: *firing

@@ -40,13 +40,15 @@ def test_a_request_that_fails_in_the_server_counts_as_a_500():
     app, metrics = FastAPI(), HttpMetrics()
     app.add_middleware(Measured, metrics=metrics)
     app.get("/broken")(lambda: 1 / 0)
+    errors = metrics.collect()[1].samples[0]
+    assert (errors.name, errors.value) == ("skerry_http_server_errors_total", 0)
+    assert TestClient(app).get("/missing").status_code == 404
     assert TestClient(app, raise_server_exceptions=False).get("/broken").status_code == 500
-    counted = metrics.collect()[0].samples[0]
-    assert (counted.labels["route"], counted.labels["status"], counted.value) == (
-        "/broken",
-        "500",
-        1,
-    )
+    requests, errors, _ = metrics.collect()
+    totals = [each for each in requests.samples if each.name.endswith("_total")]
+    counts = {(each.labels["route"], each.labels["status"]): each.value for each in totals}
+    assert counts == {("other", "404"): 1, ("/broken", "500"): 1}
+    assert errors.samples[0].value == 1
 
 
 @pytest.mark.exhaustive

@@ -7,6 +7,7 @@ from prometheus_client import Counter, Histogram, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30)
+OWN_FAULTS = (500, 507)
 OTHER = "other"
 """For any method or path that a client has made up, so that none makes a series."""
 
@@ -18,6 +19,10 @@ class HttpMetrics:
             "Requests that were answered.",
             ["method", "route", "status"],
             registry=None,
+        )
+        # A labelled series is born at its first error, and `increase` misses what it starts with.
+        self._errors = Counter(
+            "skerry_http_server_errors", "Requests that got status 500 or 507.", registry=None
         )
         self._seconds = Histogram(
             "skerry_http_request_duration_seconds",
@@ -31,10 +36,11 @@ class HttpMetrics:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else OTHER
         route = _template(scope)
         self._requests.labels(method, route, status).inc()
+        self._errors.inc(status in OWN_FAULTS)
         self._seconds.labels(method, route).observe(seconds)
 
     def collect(self) -> list[Metric]:
-        return [*self._requests.collect(), *self._seconds.collect()]
+        return [*self._requests.collect(), *self._errors.collect(), *self._seconds.collect()]
 
 
 class Measured:
