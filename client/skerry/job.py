@@ -85,3 +85,8 @@ class Page(Response, Generic[Item]):
     items: list[Item]
     next: str | None = None
     """Pass it as `cursor` for the next page; null on the last."""
+
+
+class LogPage(Page[LogLine]):
+    tail: str | None = None
+    """On the last page: pass it as `cursor` for the lines that come later."""

@@ -91,5 +91,9 @@ def test_log_pages_give_each_line_once_in_order(tmp_path, scheme):
         pages.append(read_logs(storage, "job", 1, pages[-1].next, 3))
     texts = [line.text for page in pages for line in page.items]
     assert texts == [f"{attempt}.{number}" for attempt in (1, 2) for number in range(1, 10, 2)]
+    assert read_logs(storage, "job", 1, tail := pages[-1].tail, 3).items == []
+    writer.add(1, 0.0, "later")
+    writer.flush()
+    assert [line.text for line in read_logs(storage, "job", 1, tail, 3).items] == ["later"]
     with pytest.raises(SpecError, match="cursor"):
         read_logs(storage, "job", None, "../other", 3)

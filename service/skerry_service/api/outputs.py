@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from sse_starlette import EventSourceResponse
 
 from skerry.events import StepEvent
-from skerry.job import Artifact, LogLine, Page
+from skerry.job import Artifact, LogPage, Page
 from skerry_service.api.callers import Caller
 from skerry_service.api.parameters import Cursor, Limit, TheService
 from skerry_service.api.stream import event_frames, while_true
@@ -70,7 +70,7 @@ def list_logs(
     rank: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
     cursor: str | None = None,
     limit: Limit = 1000,
-) -> Page[LogLine]:
+) -> LogPage:
     """The workers' output, during the job and after it."""
     return read_logs(service.storage.uri, service.store.get(job_id).id, rank, cursor, limit)
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import fsspec
 
 from skerry.faults import SpecError
-from skerry.job import LogLine, Page
+from skerry.job import LogLine, LogPage
 
 _CURSOR = re.compile(r"(\d+-\d+)\.(\d{1,9})")
 
@@ -20,12 +20,14 @@ def logs_folder(storage: str, job_id: str) -> str:
 
 def read_logs(
     storage: str, job_id: str, rank: int | None, cursor: str | None, limit: int
-) -> Page[LogLine]:
+) -> LogPage:
     """Lines in the order of their arrival. Raises `SpecError` for a cursor that no page gave."""
     first, skip = "", 0
     if cursor:
         if not (match := _CURSOR.fullmatch(cursor)):
-            raise SpecError.at("cursor", "pass the `next` of the page before, or nothing.")
+            raise SpecError.at(
+                "cursor", "pass the `next` or `tail` of the page before, or nothing."
+            )
         first, skip = match[1], int(match[2])
     files, folder = fsspec.url_to_fs(logs_folder(storage, job_id))
     files.invalidate_cache(folder)
@@ -42,7 +44,8 @@ def read_logs(
             if (name == first and index < skip) or rank not in (None, writer):
                 continue
             if len(lines) == limit:
-                return Page(items=lines, next=f"{name}.{index}")
+                return LogPage(items=lines, next=f"{name}.{index}")
             time = datetime.fromtimestamp(when, UTC)
             lines.append(LogLine(rank=writer, attempt=chunk["attempt"], time=time, text=text))
-    return Page(items=lines)
+        cursor = f"{name}.{len(chunk['lines'])}"
+    return LogPage(items=lines, tail=cursor)

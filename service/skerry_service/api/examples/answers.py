@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from skerry import events
 from skerry.access import Limits, NewToken, TokenInfo
 from skerry.cluster import Block, Check, ClusterInfo, Diagnosis, Node
-from skerry.job import Artifact, JobInfo, JobState, LogLine, Page, Worker
+from skerry.job import Artifact, JobInfo, JobState, LogLine, LogPage, Page, Worker
 from skerry.preview import DataPreview, Sample, SourceCounts, SourcePreview, Span
 from skerry.sdk.sign_in import SignIn
 from skerry.spec import JobSpec
@@ -135,7 +135,10 @@ def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
         "get_series": history.curves(["loss"], 0, 100, 1000),
         "get_overview": {**dict(history.overview(0, 100, 1000)), "may_change": True},
         "create_sign_in": SignIn(code=SHA256[:32], expires_in_s=300),
-        "list_logs": Page(items=[LogLine(rank=0, attempt=1, time=_TIME, text="NCCL INFO Init")]),
+        "list_logs": LogPage(
+            items=[LogLine(rank=0, attempt=1, time=_TIME, text="NCCL INFO Init")],
+            tail="000001-1767605400000000000.1",
+        ),
         "list_artifacts": Page(items=[Artifact(path="model.safetensors", size=462_768)]),
         "find_missing": Page(items=[SHA256]),
         "get_cluster": ClusterInfo(

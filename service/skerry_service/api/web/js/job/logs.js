@@ -10,10 +10,9 @@ const PAGE = 2000;
 const SHOWN = 2000;
 const TERMINAL_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
-/** Reads on from where it stopped. The last page has no `next`, so that one is read again. */
+/** Reads on from where it stopped. */
 class Reader {
   #cursor = null;
-  #taken = 0;
 
   constructor(id, rank) {
     Object.assign(this, { id, rank });
@@ -22,10 +21,9 @@ class Reader {
   async *pages(signal) {
     for (;;) {
       const query = { rank: this.rank, cursor: this.#cursor, limit: PAGE };
-      const { items, next } = await json(`jobs/${this.id}/logs`, { query, signal });
-      const fresh = items.slice(this.#taken);
-      [this.#cursor, this.#taken] = next ? [next, 0] : [this.#cursor, items.length];
-      yield fresh;
+      const { items, next, tail } = await json(`jobs/${this.id}/logs`, { query, signal });
+      this.#cursor = next ?? tail;
+      yield items;
       if (!next) return;
     }
   }
