@@ -1,6 +1,7 @@
 import socket
 import socketserver
 import threading
+from http.server import ThreadingHTTPServer
 
 import pytest
 
@@ -13,27 +14,42 @@ class Echo(socketserver.StreamRequestHandler):
         self.wfile.write(self.rfile.read())
 
 
+class Inner:
+    """The server behind the door. It notes what is done to it, and starts with the given faults."""
+
+    def __init__(self, address):
+        self.address, self.story, self.faults, self.server = address, [], [], None
+
+    def start(self):
+        self.story.append("start")
+        if self.faults:
+            raise self.faults.pop()
+        self.server = ThreadingHTTPServer(self.address, Echo)
+        threading.Thread(target=self.server.serve_forever, args=[0.01]).start()
+
+    def stop(self):
+        self.die()
+        self.story.append("stop")
+
+    def die(self):
+        if server := self.server:
+            self.server = None
+            server.shutdown()
+            server.server_close()
+
+
 @pytest.fixture
 def door():
-    """Its address, what it has done to its server, and the faults that starts are to meet."""
-    story, faults = [], []
-
-    def start():
-        story.append("start")
-        if faults:
-            raise faults.pop()
-
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Echo) as server,
-    ):
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        door = Door(listener, server.server_address, start, lambda: story.append("stop"), 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        inner = Inner(reserved.getsockname())
+        door = Door(listener, inner.address, inner.start, inner.stop, 0.05)
         (keeper := threading.Thread(target=door.keep)).start()
-        yield listener.getsockname(), story, faults
-        server.shutdown()
+        yield listener.getsockname(), inner
         listener.shutdown(socket.SHUT_RDWR)
         keeper.join()
+        inner.die()
 
 
 def answer(visitor, message):
@@ -44,7 +60,7 @@ def answer(visitor, message):
 
 
 def test_the_server_runs_from_the_first_visitor_until_the_last_has_left(door):
-    address, story, _ = door
+    address, story = door[0], door[1].story
     assert story == []
     lingering = socket.create_connection(address)
     assert answer(socket.create_connection(address), b"x" * 10**6) == b"x" * 10**6
@@ -56,9 +72,18 @@ def test_the_server_runs_from_the_first_visitor_until_the_last_has_left(door):
 
 
 def test_a_failed_start_turns_one_visitor_away_and_the_next_tries_again(door):
-    address, story, faults = door
-    faults.append(RuntimeError("no memory"))
+    address, inner = door
+    inner.faults.append(RuntimeError("no memory"))
     with socket.create_connection(address) as visitor:
         assert visitor.recv(1) == b""
     assert answer(socket.create_connection(address), b"now") == b"now"
-    assert story[:3] == ["start", "stop", "start"]
+    assert inner.story[:3] == ["start", "stop", "start"]
+
+
+def test_a_server_that_has_died_starts_again_for_the_next_visitor(door):
+    address, inner = door
+    with socket.create_connection(address):  # so that the door is never idle
+        assert answer(socket.create_connection(address), b"first") == b"first"
+        inner.die()
+        assert answer(socket.create_connection(address), b"second") == b"second"
+        assert inner.story == ["start", "stop", "start"]

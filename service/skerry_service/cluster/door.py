@@ -23,43 +23,49 @@ class Door:
         self._start, self._stop = start, stop
         self._idle_s = idle_s
         self._visits: list[threading.Thread] = []
+        self._running = False
 
     def keep(self) -> None:
         """Returns once the listener is shut down."""
         self._listener.settimeout(self._idle_s)
-        running = False
         while True:
             self._visits = [visit for visit in self._visits if visit.is_alive()]
             try:
                 visitor, _ = self._listener.accept()
             except TimeoutError:
-                if running and not self._visits:
-                    self._stop()
-                    running = False
+                if self._running and not self._visits:
+                    self._halt()
                 continue
             except ConnectionError:
                 continue
             except OSError:
                 return
             try:
-                if not running:
-                    self._start()
-                    running = True
+                server = self._reach_server()
             except Exception:  # the next visitor tries again
                 traceback.print_exc()
-                self._stop()
+                self._halt()
                 visitor.close()
                 continue
-            self._visits.append(threading.Thread(target=self._relay, args=[visitor], daemon=True))
-            self._visits[-1].start()
+            visit = threading.Thread(target=self._relay, args=[visitor, server], daemon=True)
+            self._visits.append(visit)
+            visit.start()
 
-    def _relay(self, visitor: socket.socket) -> None:
-        with (
-            visitor,
-            suppress(OSError),
-            socket.create_connection(self._inner) as server,
-            selectors.DefaultSelector() as selector,
-        ):
+    def _reach_server(self) -> socket.socket:
+        if self._running:
+            with suppress(ConnectionRefusedError):
+                return socket.create_connection(self._inner)
+            self._halt()  # it has died
+        self._start()
+        self._running = True
+        return socket.create_connection(self._inner)
+
+    def _halt(self) -> None:
+        self._running = False
+        self._stop()
+
+    def _relay(self, visitor: socket.socket, server: socket.socket) -> None:
+        with visitor, server, suppress(OSError), selectors.DefaultSelector() as selector:
             for source, target in (visitor, server), (server, visitor):
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 selector.register(source, selectors.EVENT_READ, (source, target))
