@@ -172,7 +172,8 @@ def test_a_job_that_has_ended_keeps_its_page_and_nothing_else(dashboard, jobs, j
     link = jobs.cancel(job["id"])["dashboard_url"]
     assert link.endswith(f"/#/jobs/{job['id']}")
     eventually(lambda: row_of(dashboard, job)["status"] == "STOPPED")
-    assert row_of(dashboard, job)["end_time"]
+    row = row_of(dashboard, job)
+    assert row["end_time"] and row["message"].startswith("cancelled, step ")  # the server's word
     eventually(lambda: not any(living(dashboard, k, job) for k in ("actors", "placement_groups")))
     done = jobs.finished(jobs.submit(3))
     eventually(lambda: row_of(dashboard, done)["status"] == "SUCCEEDED")

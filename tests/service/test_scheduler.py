@@ -76,7 +76,7 @@ class PretendCluster:
         self.unreachable = [node.model_copy(update={"block": "b"}) for node in cluster([count])]
         self.events[job_id].append({"type": "displaced", "cause": "Gone", "rank": 1, "restarts": 0})
 
-    def release(self, job_id):
+    def release(self, job_id, outcome=None):
         self.held.pop(job_id, None)
         if killed := self.slow_data.get(job_id):
             killed.set()

@@ -17,7 +17,7 @@ from skerry.spec import JobSpec
 from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
-from skerry_service.cluster.reports import ClusterError, Report
+from skerry_service.cluster.reports import ClusterError, Outcome, Report
 from skerry_service.planning.facts import ModelShape, Speeds
 
 TASKS = "skerry_worker.tasks"
@@ -216,9 +216,9 @@ class Cluster:
         """Returns at once. The job ends as `paused`, unless it succeeds or fails first."""
         self._call(CALL_S, "jobs.pause", job_id)
 
-    def release(self, job_id: str) -> None:
+    def release(self, job_id: str, outcome: Outcome | None = None) -> None:
         """Writes the last logs and frees all that the job holds, whatever state it is in."""
-        self._call(CALL_S, "jobs.release", job_id)
+        self._call(CALL_S, "jobs.release", job_id, outcome)
 
     def supervised(self) -> list[str]:
         """This service's jobs that were launched and not released."""

@@ -19,7 +19,7 @@ from skerry_service.cluster.listing import Listing
 from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.nodes import RESOURCE
-from skerry_service.cluster.reports import DevicesTaken, Report, SupervisorLost
+from skerry_service.cluster.reports import DevicesTaken, Outcome, Report, SupervisorLost
 
 RESERVE_S = 2.0
 LATE_S = 2.0
@@ -104,7 +104,7 @@ class Jobs:
         with suppress(ValueError):  # the next poll tells of a lost supervisor
             self._supervisor(job_id).pause.remote()
 
-    def release(self, job_id: str) -> None:
+    def release(self, job_id: str, outcome: Outcome | None = None) -> None:
         self._agents.cancel(job_id)
         if (title := self._titles.get(job_id)) is None:
             return
@@ -120,7 +120,7 @@ class Jobs:
             ray.util.remove_placement_group(group)
             _wait(lambda: all(map(self._attendance.is_absent, _holders(group))), FREE_S)
         remove_marker(self._storage, job_id)
-        self.listing.end(job_id)
+        self.listing.end(job_id, outcome)
         self._titles.remove(job_id)
         self._supervisors.pop(job_id, None)
         self._rescues.pop(job_id, None)

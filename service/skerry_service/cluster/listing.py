@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 from skerry_service.cluster import gcs
+from skerry_service.cluster.reports import Outcome
 from skerry_service.redaction import redact
 
 PREFIX = "_ray_internal_job_info_"
@@ -63,7 +64,9 @@ class Listing:
     def hear(self, job_id: str, events: Iterable[dict[str, Any]]) -> None:
         self._thread.submit(self._update, job_id, events)
 
-    def end(self, job_id: str) -> None:
+    def end(self, job_id: str, outcome: Outcome | None) -> None:
+        if outcome:
+            self.hear(job_id, [{"type": "state", **outcome._asdict()}])
         self._thread.submit(self._finish, job_id)
 
     def close(self) -> None:

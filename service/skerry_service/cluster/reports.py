@@ -12,6 +12,13 @@ class Report(NamedTuple):
     workers: list[Worker]
 
 
+class Outcome(NamedTuple):
+    """Where the service sends a job from its supervisor, which may never have learned of it."""
+
+    state: str
+    reason: str | None
+
+
 class ClusterError(SkerryError):
     """Ray is unreachable, or could not do what was asked."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry.spec import JobSpec
-from skerry_service.cluster import Cluster, ClusterError, SupervisorLost
+from skerry_service.cluster import Cluster, ClusterError, Outcome, SupervisorLost
 from skerry_service.scheduling.preparation import Confine
 from skerry_service.store import Job, Store
 
@@ -100,9 +100,9 @@ def ask_to_save(store: Store, cluster: Cluster, job_id: str, stopping: threading
 def end(store: Store, cluster: Cluster, job_id: str) -> bool:
     """Free the job's devices, then let it enter its next state. False if Ray did not answer."""
     released = True
-    if store.get(job_id).ending:
+    if (job := store.get(job_id)).ending:
         try:
-            cluster.release(job_id)
+            cluster.release(job_id, Outcome(str(job.next_state), job.next_reason))
         except ClusterError as error:
             log.warning("Job %s will be released once Ray answers: %s", job_id, error)
             released = False
