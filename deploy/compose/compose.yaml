@@ -15,9 +15,11 @@ services:
       SKERRY_SERVE_DATABASE_PASSWORD_FILE: /run/secrets/postgres_password
       SKERRY_SERVE_TOKEN_FILE: /run/secrets/admin_token
       SKERRY_SERVE_DATA_ROOT: /data
+      SKERRY_DASHBOARD_HOST: 0.0.0.0
+      SKERRY_DASHBOARD_PORT: 8265
       HF_TOKEN: # from your shell, for gated models
     secrets: [admin_token, postgres_password]
-    ports: ["127.0.0.1:8470:8470"]
+    ports: ["127.0.0.1:8470:8470", "127.0.0.1:8265:8265"]
     volumes:
       - skerry:/var/lib/skerry
       - cache:/home/skerry

@@ -64,6 +64,7 @@ spec:
             env:
               - {name: SKERRY_SERVE_RAY_ADDRESS, value: "127.0.0.1:6379"}
               - {name: SKERRY_SERVE_STORAGE, value: /shared/skerry}
+              - {name: SKERRY_SERVE_DATA_ROOT, value: /shared/data}
               - {name: SKERRY_SERVE_TOKEN_FILE, value: /run/secrets/skerry/admin_token}
               - {name: RAY_AUTH_TOKEN_PATH, value: /run/secrets/skerry/auth_token}
               - name: SKERRY_SERVE_DATABASE # without it, SQLite on the volume `home`
@@ -83,6 +84,7 @@ spec:
             securityContext: *confined
             volumeMounts:
               - {name: shared, mountPath: /shared}
+              - {name: shared, mountPath: /shared/data, subPath: data} # which makes the folder
               - {name: tmp, mountPath: /tmp}
               - {name: home, mountPath: /var/lib/skerry}
               - {name: secrets, mountPath: /run/secrets/skerry, readOnly: true}

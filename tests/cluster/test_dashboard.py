@@ -12,7 +12,7 @@ from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.cluster.head import Head
 from skerry_service.cluster.links import OVERRIDE, Links, overriding_url
 from tests.service.jobs import ENDLESS, Jobs
-from tests.service.process import eventually, missing
+from tests.service.process import ServerProcess, eventually, missing
 
 NAME = 'tide "pools" <b>'
 FIGURES = r"step (\d+),? loss (\d+\.\d{4})"
@@ -180,6 +180,16 @@ def test_a_job_that_has_ended_keeps_its_page_and_nothing_else(dashboard, jobs, j
     assert row_of(dashboard, done)["message"].startswith("succeeded, step 3, loss ")
 
 
+@pytest.mark.exhaustive
+def test_the_dashboard_listens_where_it_is_told_and_still_wants_the_token(tmp_path):
+    server = ServerProcess(tmp_path)
+    server.environment["SKERRY_DASHBOARD_HOST"] = "127.0.0.2"
+    with server:
+        url = server.api.get("/cluster").json()["dashboard_url"]
+        assert url.startswith("http://127.0.0.2:")
+        assert httpx.get(f"{url}/api/jobs/", timeout=120, trust_env=False).status_code == 401
+
+
 def test_a_job_that_ray_has_not_placed_links_to_the_list_until_it_ends():
     assert Links("http://ray").to_job("a", finished=False) == "http://ray/#/jobs"
     assert Links("http://ray").to_job("a", finished=True) is None
@@ -203,6 +213,7 @@ def test_a_proxys_address_is_taken_as_ray_takes_it(monkeypatch, given, url):
     ("setting", "value"),
     [
         *((OVERRIDE, url) for url in ("javascript://x", "http://a:b", "http://u:p@h", "http://[")),
+        ("SKERRY_DASHBOARD_HOST", "everywhere"),
         ("SKERRY_DASHBOARD_PORT", "65536"),
         ("SKERRY_RAY_METRICS_PORT", "any"),
         ("SKERRY_DASHBOARD_PORT", "{taken}"),

@@ -110,6 +110,7 @@ def test_every_variable_and_command_that_is_written_down_exists():
     commands = get_command(app).commands
     known = {option.envvar for name in ("serve", "node") for option in commands[name].params}
     known |= {"SKERRY_HOME", "SKERRY_TOKEN", "SKERRY_URL"}
+    known |= {"SKERRY_DASHBOARD_HOST", "SKERRY_DASHBOARD_PORT"}
     lines = []
     for path in WRITTEN + MANUAL:
         text = path.read_text().replace("\\\n", "")

@@ -42,7 +42,8 @@ def dashboard(
 def _link(job_id: str | None) -> str:
     if not (base := Client().cluster().dashboard_url):
         raise SkerryError(
-            "This Ray has no dashboard. Start its head with --include-dashboard=true."
+            "This Ray has no dashboard. Start its head with `skerry node --head` and no "
+            "--no-dashboard, or with `ray start --include-dashboard=true`."
         )
     if job_id is None:
         return f"{base}/#/jobs"

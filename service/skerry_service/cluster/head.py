@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Self
 
@@ -54,8 +55,6 @@ CALM = {
 Ray ignores a variable that it does not know, whereas an unknown `_system_config` key ends it.
 """
 
-PORT_SETTINGS = ("SKERRY_DASHBOARD_PORT", "SKERRY_RAY_METRICS_PORT")
-
 
 @dataclass(frozen=True)
 class Head:
@@ -80,7 +79,8 @@ class Head:
     @classmethod
     def start(cls, folder: Path, slots: int, *, tied: bool) -> Self:
         """A tied head stops when this process ends. Any other outlives it."""
-        ports = [str(_port(setting)) for setting in PORT_SETTINGS]
+        host = _dashboard_host()
+        ports = _port("SKERRY_DASHBOARD_PORT", host), _port("SKERRY_RAY_METRICS_PORT", LOOPBACK)
         token = secrets.token_hex(32)
         module = "skerry_service.cluster.head_process"
         arguments = [str(folder), str(slots), str(os.getpid()), "tied" if tied else "free"]
@@ -88,7 +88,7 @@ class Head:
         environment.pop("RAY_ADDRESS", None)
         with (folder / "head.log").open("w") as log:
             process = subprocess.Popen(
-                [sys.executable, "-Pm", module, *arguments, *ports],
+                [sys.executable, "-Pm", module, *arguments, host, *map(str, ports)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -145,13 +145,25 @@ class Head:
         return None
 
 
-def _port(setting: str) -> int:
+def _dashboard_host() -> str:
+    host = os.environ.get("SKERRY_DASHBOARD_HOST") or LOOPBACK
+    try:
+        socket.create_server((str(IPv4Address(host)), 0)).close()
+    except (ValueError, OSError):
+        advice = "Give one of its IPv4 addresses, or 0.0.0.0 for all."
+        raise ClusterError(
+            f"SKERRY_DASHBOARD_HOST: this machine is not {host!r}. {advice}"
+        ) from None
+    return host
+
+
+def _port(setting: str, host: str) -> int:
     """0 for any that is free."""
     text = os.environ.get(setting) or "0"
     if not (text.isdecimal() and int(text) < 2**16):
         raise ClusterError(f"{setting}: {text!r} is not a port. Give one from 1 to 65535.")
     try:
-        socket.create_server((LOOPBACK, int(text))).close()
+        socket.create_server((host, int(text))).close()
     except OSError as error:
         raise ClusterError(f"{setting}: {os.strerror(error.errno or 0)} (port {text}).") from None
     return int(text)

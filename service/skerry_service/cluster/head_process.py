@@ -56,16 +56,17 @@ class QuietNode(Node):
             # Ray's start waits for the dashboard to write this.
             self.get_gcs_client().internal_kv_del(INNER_KEY, False, KV_DASHBOARD)
             self.start_dashboard(strict=True)
-            self._publish(port)  # Ray has just put the inner one there
+            self._publish(port, host)  # Ray has just put the inner one there
 
-        self._publish(port := listener.getsockname()[1])
+        host, port = listener.getsockname()
+        self._publish(port, host := LOOPBACK if host == "0.0.0.0" else host)
         self._stop_dashboard()
         inner = LOOPBACK, self._ray_params.dashboard_port
         door = Door(listener, inner, start, self._stop_dashboard, DASHBOARD_IDLE_S)
         threading.Thread(target=door.keep, daemon=True).start()
 
-    def _publish(self, port: int) -> None:
-        self._webui_url = url = f"{LOOPBACK}:{port}"
+    def _publish(self, port: int, host: str = LOOPBACK) -> None:
+        self._webui_url = url = f"{host}:{port}"
         self.get_gcs_client().internal_kv_put(b"webui:url", url.encode(), True, KV_DASHBOARD)
 
     def _stop_dashboard(self) -> None:
@@ -124,7 +125,7 @@ def reap() -> set[int]:
     return ended
 
 
-def main(folder: Path, slots: int, server: int, tied: bool, ports: list[int]) -> None:
+def main(folder: Path, slots: int, server: int, tied: bool, host: str, ports: list[int]) -> None:
     ready = os.dup(1)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -136,7 +137,7 @@ def main(folder: Path, slots: int, server: int, tied: bool, ports: list[int]) ->
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind((LOOPBACK, 0))
         dashboard_port, metrics_port = ports
-        listener = socket.create_server((LOOPBACK, dashboard_port))
+        listener = socket.create_server((host, dashboard_port))
         node = start_node(slots, temp, reserved.getsockname()[1], metrics_port)
         node.serve_dashboard(listener)
         started, token = seconds_after_boot(psutil.Process()), os.environ["RAY_AUTH_TOKEN"]
@@ -155,5 +156,5 @@ def main(folder: Path, slots: int, server: int, tied: bool, ports: list[int]) ->
 
 
 if __name__ == "__main__":
-    folder, slots, server, tie, *ports = sys.argv[1:]
-    main(Path(folder), int(slots), int(server), tie == "tied", list(map(int, ports)))
+    folder, slots, server, tie, host, *ports = sys.argv[1:]
+    main(Path(folder), int(slots), int(server), tie == "tied", host, list(map(int, ports)))
