@@ -23,7 +23,7 @@ async def next_absence(call: Callable[[], Awaitable[Any]], address: str, port: i
     earliest = time.monotonic() + RETRY_S
     held = await _holds(address, port)
     why = await absence(call(), address, port, PROMPT_S if held else 0)
-    if not why and not held:  # a firewall may refuse every such connection
+    if not why and not held:  # a firewall may cut every idle connection
         await asyncio.sleep(earliest - time.monotonic())
     return why
 
