@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes a Slurm allocation a Skerry cluster, with the head and the server on its first node.
-#   sbatch skerry.sbatch skerry submit job.yaml --watch   # ends with the command, and as it does
-#   sbatch skerry.sbatch                                  # serves until it is cancelled
+# With a command, it ends when and as that does. Without one, it serves until it is cancelled.
+#   sbatch skerry.sbatch skerry submit job.yaml --watch --idempotency-key first-run
 # `skerry` must be on PATH, and the current folder on a file system that all nodes share.
 #SBATCH --job-name=skerry
 #SBATCH --nodes=4
@@ -10,6 +10,7 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --no-kill
+#SBATCH --signal=B:USR1@300
 set -euo pipefail
 
 export SKERRY_HOME=${SKERRY_HOME:-$PWD/skerry-home}
@@ -19,6 +20,7 @@ export RAY_AUTH_TOKEN_PATH=$SKERRY_HOME/ray-token-$SLURM_JOB_ID
 export SKERRY_URL=http://127.0.0.1:${SKERRY_SERVE_PORT:-8470}
 unset RAY_AUTH_TOKEN SKERRY_TOKEN # those of another cluster would win over the files
 head=$SLURMD_NODENAME
+paused=$SKERRY_HOME/paused-at-time-limit
 
 # Runs on each node. Its block is what Slurm's topology has right above it: `b` of `top.b.node7`.
 start_node() {
@@ -26,6 +28,27 @@ start_node() {
   [[ $above == *.* ]] && above=${above%.*} || above=default
   [[ $SLURMD_NODENAME == "$1" ]] && role=(--head)
   exec skerry node "${role[@]}" --block "${above##*.}"
+}
+
+unfinished() { # those that wait come first, or they would start as the others pause
+  for state in queued recovering starting running; do
+    skerry ls --state "$state" --limit 10000 | awk '/^job-/ {print $1}'
+  done
+}
+
+pause_all() {
+  while jobs=$(unfinished) && [[ $jobs ]]; do
+    for job in $jobs; do
+      echo "$job" >>"$paused"
+      skerry pause "$job" >&2 || true # it may have just finished
+    done
+  done
+}
+
+resume_all() {
+  [[ -f $paused ]] || return 0
+  sort -u "$paused" | while read -r job; do skerry resume "$job" >&2 || true; done
+  rm "$paused"
 }
 
 finish() {
@@ -61,9 +84,12 @@ skerry serve --ray-address 127.0.0.1:6379 &
 server=$!
 await "all $SLURM_JOB_NUM_NODES nodes" all_joined
 skerry cluster
+trap 'pause_all; exit 138' USR1
+resume_all
 
 if (($#)); then
-  "$@"
+  "$@" & # or no trap would run until it has ended
+  wait $!
 else
   echo "To submit: srun --jobid=$SLURM_JOB_ID --overlap -N1 -w $head env SKERRY_HOME=$SKERRY_HOME skerry submit job.yaml"
   wait "$server"

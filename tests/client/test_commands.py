@@ -51,6 +51,14 @@ def test_a_job_is_submitted_shown_paused_resumed_cancelled_and_removed(skerry, c
     assert job_id in skerry("show", job_id, status=2).err
 
 
+def test_a_submit_with_the_same_key_finds_the_same_job(skerry, saved, corpus):
+    command = "submit", saved(never_starts(corpus)), "--idempotency-key", "first run"
+    job_id = skerry(*command).out.strip()
+    assert skerry(*command).out.strip() == job_id
+    assert "another spec" in skerry(*command, "--set", "optimizer.lr=1", status=2).err
+    skerry("cancel", job_id)
+
+
 def test_rm_discards_a_kept_run_unless_it_is_being_run(skerry, failed, monkeypatch, tmp_path):
     monkeypatch.setenv("SKERRY_HOME", str(tmp_path / "home"))
     with KeptRun.new() as kept:

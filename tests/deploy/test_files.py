@@ -119,7 +119,7 @@ def test_every_variable_and_command_that_is_written_down_exists():
             text = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
         elif path.suffix != ".sbatch":
             continue  # the others' commands are read from their own structure
-        lines += re.findall(rf"(?<![\w/.=-])skerry (?:{'|'.join(commands)})\b[^\n|&#`]*", text)
+        lines += re.findall(rf"(?<![\w/.=-])skerry (?:{'|'.join(commands)})\b[^\n|&#`>]*", text)
     assert len(lines) >= 10
     for line in lines:
-        parsed(line.replace('"${role[@]}"', "--head").split())
+        parsed(line.replace('"${role[@]}"', "--head").replace('"$state"', "queued").split())

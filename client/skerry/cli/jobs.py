@@ -34,11 +34,15 @@ def submit(
     watch: Watch = False,
     overrides: Overrides = None,
     no_upload: NoUpload = False,
+    idempotency_key: Annotated[
+        str | None, Option(metavar="KEY", help="The same key and spec give the same job.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Upload a job's local files and queue it. Prints its id."""
     with waiting("Uploading and checking"):
-        job = Client().submit(JobSpec.from_file(spec, overrides or ()), upload=not no_upload)
+        parsed = JobSpec.from_file(spec, overrides or ())
+        job = Client().submit(parsed, idempotency_key=idempotency_key, upload=not no_upload)
     announce(job, watch, as_json)
 
 
