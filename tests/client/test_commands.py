@@ -51,7 +51,7 @@ def test_a_job_is_submitted_shown_paused_resumed_cancelled_and_removed(skerry, c
     assert job_id in skerry("show", job_id, status=2).err
 
 
-def test_a_submit_with_the_same_key_finds_the_same_job(skerry, saved, corpus):
+def test_a_submit_with_the_same_key_finds_the_same_job(skerry, corpus):
     command = "submit", saved(never_starts(corpus)), "--idempotency-key", "first run"
     job_id = skerry(*command).out.strip()
     assert skerry(*command).out.strip() == job_id
