@@ -68,9 +68,10 @@ class Script:
         spec = job({"data": 2, "tensor": 2}, train={"steps": 200_000}, name=name, **sections)
         return self.store.create(spec, reason, owner=owner).id
 
-    def start(self, job_id):
-        spec = job({"data": 2, "tensor": 2}, network={"socket_ifname": "eth0"})
-        placed = plan(spec, SMALL, cluster([2], [2], gpu_gib=80))
+    def start(self, job_id, blocks=([2], [2])):
+        tensor = blocks[0][0]
+        spec = job({"data": 4 // tensor, "tensor": tensor}, network={"socket_ifname": "eth0"})
+        placed = plan(spec, SMALL, cluster(*blocks, gpu_gib=80))
         self.store.start(job_id, placed.model_copy(update={"warnings": []}))
         self.tell(job_id, RUNNING)
         return job_id

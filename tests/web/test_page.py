@@ -63,6 +63,9 @@ def test_a_real_job_is_watched_paused_resumed_and_cancelled(browser, service, jo
 
         tab.may_be_refused = True
         press(page, "Resume")
+        page.get_by_label("Changes").fill("optimizer.lr=1")
+        press(page, "Resume job")
+        expect(page.get_by_role("dialog")).to_contain_text("The changes are not JSON")
         page.get_by_label("Changes").fill('{"optimizer": {"lr": -1}}')
         press(page, "Resume job")
         expect(page.get_by_role("dialog")).to_contain_text("optimizer.lr")
@@ -277,6 +280,12 @@ def test_jobs_are_filtered_paged_and_compared_on_a_narrow_screen(tab, stage):
     tab.may_be_refused = True
     tab.visit("jobs/job-0")
     expect(page.get_by_role("alert")).to_contain_text("There is no job 'job-0'")
+
+
+@pytest.mark.parametrize("blocks", [[[2], [2]], [[1]] * 4])
+def test_the_map_shows_four_ranks_without_scrolling(tab, stage, blocks):
+    page = tab.sign_in(f"jobs/{stage.start(stage.queue(), blocks)}")
+    assert page.locator(".map").evaluate("(map) => map.scrollWidth <= map.clientWidth")
 
 
 def test_logs_are_followed_by_rank_and_a_hidden_tab_holds_no_stream(tab, stage):

@@ -14,6 +14,16 @@ const OFFERED = {
   cancelled: ["Resume"],
 };
 
+/** The text itself is sent, so that the server sees a key that is given twice. */
+function checked({ value }) {
+  try {
+    JSON.parse(value.trim() || "{}");
+  } catch (error) {
+    throw new Error(`The changes are not JSON: ${error.message}.`);
+  }
+  return value.trim();
+}
+
 /** Returns a function that gives the buttons for the job as it then stands. */
 export function actions(id, feed, redraw, showError) {
   let isPausing = false;
@@ -41,7 +51,7 @@ export function actions(id, feed, redraw, showError) {
     Resume() {
       const changes = h("textarea.mono", { rows: 4, placeholder: '{"parallel": {"data": 4}}' });
       const label = h("label.stacked", {}, "Changes to its spec, as JSON (optional)", changes);
-      ask(`Resume ${feed.job.name}`, label, "Resume job", () => post("resume", changes.value));
+      ask(`Resume ${feed.job.name}`, label, "Resume job", () => post("resume", checked(changes)));
     },
   };
 

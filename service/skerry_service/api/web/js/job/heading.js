@@ -57,7 +57,7 @@ export function notices({ state, reason, warnings }) {
 
 function timeNote(job, { step, steps, latest }) {
   if (job.finished_at && job.started_at) {
-    return `in ${duration(secondsBetween(job.started_at, job.finished_at))}`;
+    return `took ${duration(secondsBetween(job.started_at, job.finished_at))}`;
   }
   if (job.state !== "running" || !job.steps || !step) return null;
   const isShown = steps.step.at(-1) === step; // not if the charts are zoomed to earlier steps

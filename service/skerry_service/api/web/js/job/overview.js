@@ -5,10 +5,10 @@ import { BLUE, GREEN, METRICS, ORANGE, PURPLE } from "../charts/metrics.js";
 import { h, update } from "../dom.js";
 import { bytes, duration } from "../format.js";
 import { card } from "../widgets.js";
-import { ranksMap } from "./ranks.js";
+import { mapWidth, ranksMap } from "./ranks.js";
 import { milestoneList, timeline } from "./timeline.js";
 
-const RANKS_BESIDE_LOSS = 8;
+const WIDEST_BESIDE_LOSS = 480;
 
 function pictures({ steps, evals }, log) {
   const line = (name, label, color, more) => ({ label, color, curve: steps.curve(name), ...more });
@@ -74,7 +74,7 @@ export function overviewTab({ feed, controls, until }) {
     });
     update(track, timeline(overview));
     if (job !== drawnJob) {
-      grid.classList.toggle("many-ranks", job.plan?.ranks.length > RANKS_BESIDE_LOSS);
+      grid.classList.toggle("many-ranks", mapWidth(job) > WIDEST_BESIDE_LOSS);
       update(ranks, ranksMap(job));
     }
     if (overview.milestones.at(-1) !== drawnMilestone) update(list, milestoneList(overview));

@@ -8,7 +8,8 @@ const [LEFT, RANK_Y, LANES_Y, LANE, GAP] = [100, 66, 112, 20, 14];
 const MAX_LANES = 8; // of one kind of group
 
 /** Each rank's x, and each block's and node's extent. */
-function arrange(ranks, column) {
+function arrange(ranks) {
+  const column = ranks.length <= 4 ? 64 : 38;
   const [x, blocks] = [new Map(), []];
   let left = LEFT;
   for (const [name, members] of Map.groupBy(ranks, (rank) => rank.block)) {
@@ -113,9 +114,11 @@ function rankDot(rank, cx, height, pid) {
   );
 }
 
+export const mapWidth = ({ plan }) => (plan ? arrange(plan.ranks).width : 0);
+
 export function ranksMap({ plan, workers }) {
   if (!plan) return empty("The job has no place yet.");
-  const { x, blocks, width } = arrange(plan.ranks, plan.ranks.length <= 4 ? 64 : 38);
+  const { x, blocks, width } = arrange(plan.ranks);
   const [rows, height] = groupRows(plan.groups, x);
   const pids = new Map(workers.map(({ rank, pid }) => [rank, pid]));
   const label = `${counted(plan.ranks.length, "rank")} in ${counted(blocks.length, "block")}`;
