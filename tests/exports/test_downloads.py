@@ -61,7 +61,9 @@ def test_with_no_option_the_command_shows_steps_from_across_the_run(job, skerry)
 def test_the_command_says_what_is_wrong(job, jobs, skerry):
     Path("file").write_text("mine")
     assert "is a folder" in skerry("metrics", job.id, "--csv", ".", status=2).err
-    assert "file" in skerry("metrics", job.id, "--tensorboard", "file", status=2).err
+    assert "file is a file" in skerry("metrics", job.id, "--tensorboard", "file", status=2).err
+    unwritable = skerry("metrics", job.id, "--csv", "/proc/run.csv", status=2).err
+    assert unwritable.startswith("/proc/run.csv: ")
     assert "name a file" in skerry("metrics", job.id, "--csv", "-", "--json", status=2).err
     assert "no job" in skerry("metrics", "job-0", "--csv", "file", status=2).err
     assert Path("file").read_text() == "mine"

@@ -83,10 +83,12 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="skerry")
     except JobError as error:
         _fail(error, 1)
-    except (SkerryError, OSError) as error:
+    except SkerryError as error:
         _fail(error, 2)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else error, 2)
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
+def _fail(error: Exception | str, status: int) -> NoReturn:
     terminal(stderr=True).print(plain(error, "red"))
     sys.exit(status)

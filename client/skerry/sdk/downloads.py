@@ -38,7 +38,14 @@ async def download_file(
 ) -> None:
     if target.exists() and not target.is_file():
         raise SkerryError(f"{target} is a folder, a pipe or a device. Give the name of a file.")
-    await connection.retry(partial(_attempt, connection, path, target, size))
+    if files := [parent for parent in target.parents if parent.is_file()]:
+        raise SkerryError(f"{files[0]} is a file. Give the name of a folder.")
+    try:
+        await connection.retry(partial(_attempt, connection, path, target, size))
+    except OSError as error:
+        if error.errno:  # it names the draft, or no file at all
+            error.filename = str(target)
+        raise
 
 
 async def _attempt(connection: Connection, path: str, target: Path, size: int | None) -> None:
