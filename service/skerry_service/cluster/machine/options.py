@@ -71,6 +71,7 @@ class NodeOptions:
         if self.head:
             self._refuse("is for a node that joins, not for --head", "wait")
         else:
+            _ = self.head_address
             self._refuse("is only for --head", "port", "dashboard_host", "dashboard_port")
         if not self.dashboard:
             if not self.head:
