@@ -51,7 +51,8 @@ export function actions(id, feed, redraw, showError) {
     Resume() {
       const changes = h("textarea.mono", { rows: 4, placeholder: '{"parallel": {"data": 4}}' });
       const label = h("label.stacked", {}, "Changes to its spec, as JSON (optional)", changes);
-      ask(`Resume ${feed.job.name}`, label, "Resume job", () => post("resume", checked(changes)));
+      const resume = async () => post("resume", checked(changes));
+      ask(`Resume ${feed.job.name}`, label, "Resume job", resume);
     },
   };
 
