@@ -167,7 +167,7 @@ class DistoptSpec(Section):
     bucket_cap_mb: Annotated[Amount | Auto, expects("a number above 0 (1e-9 to 1e9), or auto")] = (
         "auto"
     )
-    """The most MiB of fp32 gradient in a bucket. A larger parameter gets a bucket of its own."""
+    """The most MiB of fp32 gradient in a bucket. A larger parameter is cut across several."""
     shard: Annotated[Literal["block", "all", "none"], one_of("block", "all", "none")] = "block"
     """Who divides the optimizer state: the replicas in each block, all replicas, or nobody."""
     grad_sync_dtype: WireType = "fp32"
