@@ -3,11 +3,10 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 
-from tests.service.process import alive, eventually
+from tests.service.process import Family, eventually
 
 
 def plain_environment(folder):
@@ -17,8 +16,9 @@ def plain_environment(folder):
     return {"PATH": os.environ["PATH"], "HOME": str(folder), "RAY_AUTH_TOKEN_PATH": str(token)}
 
 
-class NodeProcess:
+class NodeProcess(Family):
     def __init__(self, rig, folder, options, *, host=None, **variables):
+        super().__init__()
         self.log = folder / f"node-{os.urandom(4).hex()}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -27,7 +27,6 @@ class NodeProcess:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        self._seen = set()
 
     @property
     def output(self):
@@ -45,29 +44,6 @@ class NodeProcess:
     def logs(self):
         return self.says("logs are in /").output.split("logs are in ")[1].split()[0]
 
-    def descendants(self):
-        """The live ones among all that it has been seen to start."""
-        if self.process.poll() is None:
-            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
-        return [process for process in self._seen if alive(process)]
-
     def child(self, name):
         children = psutil.Process(self.process.pid).children()
         return next(process for process in children if process.name() == name)
-
-    def stop(self):
-        self.descendants()
-        self.process.terminate()
-        return self.process.wait(60)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        try:
-            self.stop()
-        finally:
-            self.process.kill()
-            for process in self.descendants():
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()

@@ -27,14 +27,48 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-class ServerProcess:
+class Family:
+    """A subclass's `process` and all that it starts, none of which outlives a `with` block."""
+
+    def __init__(self):
+        self._descendants = set()
+
+    def stop(self, signal_number=signal.SIGTERM):
+        self.descendants()
+        self.process.send_signal(signal_number)
+        return self.process.wait(timeout=90)
+
+    def descendants(self):
+        """The live processes that this process, or one before it, has started."""
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self._descendants.update(psutil.Process(self.process.pid).children())
+        for process in list(self._descendants):
+            with suppress(psutil.NoSuchProcess):
+                self._descendants.update(process.children(recursive=True))
+        return [process for process in self._descendants if alive(process)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.stop()
+        finally:
+            self.process.kill()
+            for process in self.descendants():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+class ServerProcess(Family):
     def __init__(self, home, *options, token_file=None):
+        super().__init__()
         self.token_file = token_file or home / "token"
         self.home, self.storage = home, home.resolve() / "storage"
         self.command = [sys.executable, "-m", "skerry", "serve", "--port", "0", *map(str, options)]
         self.environment = {**os.environ, "SKERRY_HOME": str(home)}
         self.log = home / "serve.log"
-        self._descendants = set()
 
     def start(self):
         self.home.mkdir(exist_ok=True)
@@ -51,21 +85,6 @@ class ServerProcess:
             trust_env=False,
         )
 
-    def stop(self, signal_number=signal.SIGTERM):
-        self.descendants()
-        self.process.send_signal(signal_number)
-        return self.process.wait(timeout=90)
-
-    def descendants(self):
-        """The live processes that this server, or one before it in this home, has started."""
-        with suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
-                self._descendants.update(psutil.Process(self.process.pid).children())
-        for process in list(self._descendants):
-            with suppress(psutil.NoSuchProcess):
-                self._descendants.update(process.children(recursive=True))
-        return [process for process in self._descendants if alive(process)]
-
     def __enter__(self):
         try:
             self.start()
@@ -73,15 +92,6 @@ class ServerProcess:
             self.__exit__()
             raise
         return self
-
-    def __exit__(self, *_):
-        try:
-            self.stop()
-        finally:
-            self.process.kill()
-            for process in self.descendants():
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
 
     def _announced(self):
         assert self.process.poll() is None, self.log.read_text()
