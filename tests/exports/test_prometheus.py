@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -33,6 +34,7 @@ def prometheus(service, tmp_path):
     config.write_text(text.replace("/run/secrets/skerry_token", str(service.home / "token")))
     promtool("check", "config", config)
     command = [program("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:0"]
+    command += ["--storage.tsdb.path=data"]  # Debian's default is the system's own folder
     with (folder / "log").open("w") as log:
         process = psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
 
@@ -47,7 +49,8 @@ def prometheus(service, tmp_path):
             eventually(lambda: api.get(f"{url}/-/ready").is_success)
             yield api
     finally:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
         process.wait(60)
 
 
