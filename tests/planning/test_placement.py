@@ -25,6 +25,12 @@ def test_a_larger_job_takes_the_fewest_blocks():
     assert blocks_of(planned) == {"b3": 8, "b0": 2}
 
 
+def test_auto_degrees_do_not_undo_spread_with_a_group_that_fills_one_block():
+    spec = job("auto", workers=2, network={"placement": "spread"})
+    planned = plan(spec, SMALL, cluster([1, 1], [1, 1]), Speeds(cross_block=1e6))
+    assert blocks_of(planned) == {"b0": 1, "b1": 1}
+
+
 def test_spread_takes_every_block_and_keeps_tensor_groups_whole():
     spec = job({"data": 4, "tensor": 2}, network={"placement": "spread"})
     planned = plan(spec, SMALL, cluster([8], [3], [4], [1]))

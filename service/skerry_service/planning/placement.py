@@ -50,6 +50,11 @@ class Placer:
         sizes = degrees.tensor * degrees.sequence, degrees.tensor
         return sum(not self._shares(size, 1, False) for size in sizes)
 
+    def spread(self, degrees: Degrees) -> int:
+        """Over how many blocks `spread` can put whole groups. Under other policies, 0."""
+        cell = degrees.tensor * degrees.sequence
+        return len(self._shares(cell, 1, True)) if self.policy == "spread" else 0
+
     def place(self, degrees: Degrees, outer: Outer) -> Layout | None:
         tensor, cell = degrees.tensor, degrees.tensor * degrees.sequence
         whole = (cell, tensor, 1)[self.straddles(degrees)]

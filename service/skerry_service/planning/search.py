@@ -77,9 +77,10 @@ class Search:
             return []
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
 
-        def oddness(degrees: Degrees) -> tuple[int, bool]:
+        def oddness(degrees: Degrees) -> tuple[int, bool, int]:
             """Groups that straddle blocks, and stages with nothing to do, are last resorts."""
-            return placer.straddles(degrees), degrees.pipeline > self.work.shape.layers + 1
+            idle_stages = degrees.pipeline > self.work.shape.layers + 1
+            return placer.straddles(degrees), idle_stages, -placer.spread(degrees)
 
         allowed = (d for d in fillings(self.work, self.fixed, workers) if d.pipeline <= most_stages)
         for _, tier in groupby(sorted(allowed, key=oddness), key=oddness):
