@@ -23,7 +23,6 @@ DATA_PARALLEL = {
 }
 PIPELINE = "Hand-made pipeline"
 EXACT, HALVED, AUTO = "Skerry, data parallel", "Skerry, data parallel, bf16", "Skerry, auto"
-SHARDED = "Skerry, data parallel, shard: all"
 
 
 def four_ranks(rig, client, workload, rounds):
@@ -32,12 +31,10 @@ def four_ranks(rig, client, workload, rounds):
     builders = DATA_PARALLEL | halved | {PIPELINE: peers.pipeline}
     entrants = _entrants(rig, client, workload, list(HOSTS), builders)
     entrants[HALVED] = partial(entrants[EXACT], distopt={"cross_block_dtype": "bf16"})
-    both_passes = {"shard": "all", "overlap_param_sync": True}  # each then hides half the bytes
-    entrants[SHARDED] = partial(entrants[EXACT], distopt=both_passes)
     stock = [name for name in DATA_PARALLEL if name != TUNED]
     records = race(entrants, rounds, rig.uplink_bytes, rivals=[stock, halved])
     for rivals in (stock, [TUNED]):
-        compare(records, [EXACT, SHARDED, HALVED, AUTO], rivals)
+        compare(records, [EXACT, HALVED, AUTO], rivals)
     compare(records, [HALVED], halved)
     compare(records, [AUTO], [PIPELINE])
     return records
@@ -56,22 +53,25 @@ def two_ranks(rig, client, workload, rounds):
 def switches(rig, client, workload, rounds):
     """Each overlap off and on, with two ranks in two blocks"""
     small = replace(workload, folder=workload.folder / "small", seq_len=128).write(LLAMA_4M)
+    wide = replace(workload, batch=4)  # its weight gradients take long enough to hide behind
     cases = {
-        "overlap_grad_sync": ("200mbit", "distopt", {"data": 2}, {}),
+        "overlap_grad_sync": (small, "200mbit", "distopt", {"data": 2}, {}),
         # Only with this sharding do parameters cross the slow link.
-        "overlap_param_sync": ("200mbit", "distopt", {"data": 2}, {"shard": "all"}),
-        "async_allreduce": ("1gbit", "mp", {"tensor": 2}, {}),
+        "overlap_param_sync": (small, "200mbit", "distopt", {"data": 2}, {"shard": "all"}),
+        "async_allreduce": (wide, "1gbit", "mp", {"tensor": 2}, {}),
     }
     records = {}
-    for switch, (rate, section, parallel, others) in cases.items():
+    for switch, (work, rate, section, parallel, others) in cases.items():
         rig.set_rate(rate)
-        train = partial(served, client, small, parallel=parallel, network=SPREAD)
+        train = partial(served, client, work, parallel=parallel, network=SPREAD)
         off, on = f"{switch} off", f"{switch} on"
         entrants = {
             name: partial(train, **{section: others | {switch: name == on}}) for name in (off, on)
         }
         records |= race(entrants, rounds)
         compare(records, [on], [off])
+        before, after = (records[name]["comm_wait_s"] for name in (off, on))
+        print(f"  Waiting in a step: {before:.3f} s off, {after:.3f} s on")
     rig.set_rate("200mbit")
     return records
 

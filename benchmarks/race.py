@@ -83,6 +83,7 @@ def _run(entrant, record, uplink_bytes):
     timed = steps[WARM_UP_STEPS:]
     record.add(step_s=median(step["step_s"] for step in timed))
     record.add(fastest_s=min(step["step_s"] for step in timed))
+    record.add(comm_wait_s=median(step.get("comm_wait_s", 0) for step in timed))
     record.add(peak_memory_bytes=steps[-1]["peak_memory_bytes"])
     if counters:
         record.add(uplink_bytes=(counters[-1] - counters[WARM_UP_STEPS - 1]) / len(timed))
