@@ -51,29 +51,22 @@ def two_ranks(rig, client, workload, rounds):
 
 
 def switches(rig, client, workload, rounds):
-    """Each overlap off and on, with two ranks in two blocks"""
+    """Each overlap off and on, with two ranks on a slow link"""
     small = replace(workload, folder=workload.folder / "small", seq_len=128).write(LLAMA_4M)
-    wide = replace(workload, batch=4)  # its weight gradients take long enough to hide behind
-    cases = {
-        "overlap_grad_sync": (small, "200mbit", "distopt", {"data": 2}, {}),
-        # Only with this sharding do parameters cross the slow link.
-        "overlap_param_sync": (small, "200mbit", "distopt", {"data": 2}, {"shard": "all"}),
-        "async_allreduce": (wide, "1gbit", "mp", {"tensor": 2}, {}),
-    }
-    records = {}
-    for switch, (work, rate, section, parallel, others) in cases.items():
-        rig.set_rate(rate)
-        train = partial(served, client, work, parallel=parallel, network=SPREAD)
-        off, on = f"{switch} off", f"{switch} on"
-        entrants = {
-            name: partial(train, **{section: others | {switch: name == on}}) for name in (off, on)
-        }
-        records |= race(entrants, rounds)
-        compare(records, [on], [off])
-        before, after = (records[name]["comm_wait_s"] for name in (off, on))
-        print(f"  Waiting in a step: {before:.3f} s off, {after:.3f} s on")
-    rig.set_rate("200mbit")
-    return records
+    train = partial(served, client, small, parallel={"data": 2}, network=SPREAD)
+    records = _off_and_on(train, "distopt", "overlap_grad_sync", rounds, rig.uplink_bytes)
+    # Only with this sharding do parameters cross the slow link.
+    records |= _off_and_on(
+        train, "distopt", "overlap_param_sync", rounds, rig.uplink_bytes, shard="all"
+    )
+
+    # A tensor group stays in a block, so the link that must be slow is the block's own.
+    def fabric_bytes():
+        return rig.bytes_through("a0-ib0") + rig.bytes_through("b0-ib0")
+
+    train = partial(served, client, replace(workload, batch=4), parallel={"tensor": 2})
+    with rig.slow_fabrics("1gbit"):
+        return records | _off_and_on(train, "mp", "async_allreduce", rounds, fabric_bytes)
 
 
 def rounding(rig, client, workload, rounds):
@@ -104,3 +97,16 @@ def _entrants(rig, client, workload, hosts, builders):
         **{name: partial(peer, build, workload, places) for name, build in builders.items()},
         AUTO: partial(skerry, parallel="auto"),
     }
+
+
+def _off_and_on(train, section, switch, rounds, link_bytes, **others):
+    off, on = f"{switch} off", f"{switch} on"
+    entrants = {
+        name: partial(train, **{section: others | {switch: name == on}}) for name in (off, on)
+    }
+    records = race(entrants, rounds, link_bytes)
+    assert records[off]["uplink_bytes"] > 1e6, "the job did not use the slow link"
+    compare(records, [on], [off])
+    before, after = (records[name]["comm_wait_s"] for name in (off, on))
+    print(f"  Waiting in a step: {before:.3f} s off, {after:.3f} s on")
+    return records

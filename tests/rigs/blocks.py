@@ -105,9 +105,23 @@ class Rig:
 
     def set_rate(self, rate):
         for end in ("uplink-a", "uplink-b"):
-            self.run(
-                *f"tc qdisc change dev {end} root tbf rate {rate} burst 256k latency 200ms".split()
-            )
+            self._limit(end, rate)
+
+    @contextmanager
+    def slow_fabrics(self, rate):
+        """Limits what each host receives from its block, which is otherwise unlimited."""
+        ports = [f"{host}-ib0" for host in HOSTS]
+        for port in ports:
+            self._limit(port, rate)
+        try:
+            yield
+        finally:
+            for port in ports:
+                self.run("tc", "qdisc", "delete", "dev", port, "root")
+
+    def _limit(self, interface, rate):
+        bucket = f"tbf rate {rate} burst 256k latency 200ms"
+        self.run(*f"tc qdisc replace dev {interface} root {bucket}".split())
 
     @contextmanager
     def cut(self, interface="uplink-a"):
