@@ -15,7 +15,7 @@ import pytest
 
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.cluster.head import Head
-from tests.cluster.jobs import ROOT, TASKS, eventually, gone, pids_of
+from tests.cluster.jobs import ROOT, TASKS, eventually, finish, gone, launch, pids_of
 from tests.rigs.blocks import offline, require_rigs, unroutable_attempts
 
 NOBODY = 65534
@@ -33,6 +33,15 @@ cluster = Cluster.start(home, 2, str(home / "storage"), tasks="{TASKS}")
 job = launch(cluster, cluster.info().nodes, {{"others": "hang"}})
 print(json.dumps([job, pids_of(cluster, job)]), flush=True)
 sys.stdin.read()
+"""
+
+# Longer than the 15 s that a raylet waits for an agent's port.
+SLOW_AGENTS = """
+import os, pathlib, sys, time
+
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv[:3]):
+    time.sleep(20)
+    pathlib.Path(__file__).with_name(f"woke-{os.getpid()}").touch()
 """
 
 
@@ -115,3 +124,18 @@ def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphan):
 def test_an_address_that_is_not_a_head_is_refused(tmp_path):
     with pytest.raises(ClusterError, match="HOST:PORT"):
         Cluster.join("localhost", str(tmp_path), tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_it_outlasts_agents_that_are_slow_to_start(tmp_path, monkeypatch):
+    require_rigs()
+    (tmp_path / "sitecustomize.py").write_text(SLOW_AGENTS)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    with offline() as rig, rig.inside():
+        cluster = Cluster.start(tmp_path, 2, str(tmp_path / "storage"), tied=True, tasks=TASKS)
+        try:
+            eventually(lambda: len(list(tmp_path.glob("woke-*"))) == 2, 120)
+            events = finish(cluster, launch(cluster, cluster.info().nodes, {}))
+        finally:
+            cluster.close()
+    assert events[-1]["state"] == "succeeded"

@@ -1,4 +1,7 @@
-"""`ray start`, less the route probe that it makes even when it is given --node-ip-address."""
+"""`ray start`, less the route probe that it makes even when it is given --node-ip-address.
+
+Like Skerry's own nodes, it outlasts agents that are slow to start.
+"""
 
 import os
 import sys
@@ -11,6 +14,14 @@ if __name__ == "__main__":
     services.node_ip_address_from_perspective = lambda _=None: address
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # turns the probe off in children only
 
+    from ray._private.node import Node
     from ray.scripts.scripts import main
 
+    from skerry_service.cluster.ports import settle_agent_ports
+
+    def start_processes(node, start=Node.start_ray_processes):
+        settle_agent_ports(node)
+        start(node)
+
+    Node.start_ray_processes = start_processes
     main()

@@ -23,6 +23,7 @@ from ray._private.ray_constants import DASHBOARD_ADDRESS
 
 from skerry_service.cluster.door import Door
 from skerry_service.cluster.head import LOOPBACK, VERSION, Head, seconds_after_boot
+from skerry_service.cluster.ports import reserve_port, settle_agent_ports
 
 DASHBOARD_IDLE_S = 600.0
 KV_DASHBOARD = b"dashboard"
@@ -38,6 +39,10 @@ SETTINGS = {
 
 class QuietNode(Node):
     """Starts the dashboard only when told, so that no job waits for it."""
+
+    def start_ray_processes(self) -> None:
+        settle_agent_ports(self)
+        super().start_ray_processes()
 
     def start_api_server(self, **_: Any) -> None:
         self._publish(self._ray_params.dashboard_port)
@@ -79,7 +84,7 @@ class QuietNode(Node):
         self.get_gcs_client().internal_kv_put(INNER_KEY, inner.encode(), True, KV_DASHBOARD)
 
 
-def start_node(slots: int, temp: str, dashboard_port: int, metrics_port: int) -> QuietNode:
+def start_node(slots: int, temp: str, metrics_port: int) -> QuietNode:
     parameters = RayParams(
         node_ip_address=LOOPBACK,
         num_cpus=slots,
@@ -87,7 +92,7 @@ def start_node(slots: int, temp: str, dashboard_port: int, metrics_port: int) ->
         object_store_memory=200 << 20,  # tensors never pass through it
         include_dashboard=True,
         dashboard_host=LOOPBACK,
-        dashboard_port=dashboard_port,
+        dashboard_port=reserve_port(),
         metrics_export_port=metrics_port or None,
         dashboard_agent_listen_port=0,  # if another Ray has the usual one, no log can be read
         no_monitor=True,
@@ -132,13 +137,9 @@ def main(folder: Path, slots: int, server: int, tied: bool, host: str, ports: li
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans stay among the descendants
     record, temp = folder / "head.json", make_temp()
     try:
-        # Bound but not listening, this keeps the port for the dashboard, which may share it.
-        reserved = socket.socket()
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind((LOOPBACK, 0))
         dashboard_port, metrics_port = ports
         listener = socket.create_server((host, dashboard_port))
-        node = start_node(slots, temp, reserved.getsockname()[1], metrics_port)
+        node = start_node(slots, temp, metrics_port)
         node.serve_dashboard(listener)
         started, token = seconds_after_boot(psutil.Process()), os.environ["RAY_AUTH_TOKEN"]
         head = Head(VERSION, os.getpid(), started, slots, node.gcs_address, token, temp)
