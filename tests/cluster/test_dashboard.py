@@ -103,7 +103,7 @@ def test_step_and_loss_are_live_in_the_list_of_jobs_and_in_each_log(dashboard, j
     rank = living(dashboard, "actors", job)["rank 1 since attempt 1"]["actor_id"]
     assert_live(jobs, job, lambda: log(dashboard, actor_id=rank, suffix="err"))
     page = {"node_id": row["driver_node_id"], "filename": f"job-driver-{job['id']}.log"}
-    assert re.search(FIGURES, log(dashboard, **page))
+    assert_live(jobs, job, lambda: log(dashboard, **page))
     assert_live(jobs, job, lambda: row_of(dashboard, job)["message"])
 
 
