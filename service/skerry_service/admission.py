@@ -46,13 +46,17 @@ class Admission:
             raise SpecError([*faults, *self._sources.check(document)[0]])
         return spec
 
-    def admit(self, spec: JobSpec, *, has_data: bool = False) -> str:
-        """Raise `SpecError` if the job can never run as written. Otherwise, why it first waits."""
+    def admit(self, spec: JobSpec, *, has_data: bool = False) -> tuple[JobSpec, str]:
+        """The spec with its Hub commits, and why the job first waits.
+
+        Raises `SpecError` if it can never run as written.
+        """
         _refuse_secrets(spec.model_dump(mode="json"))
         faults, _ = self._check(spec, has_data)
         reason = "It is about to be placed." if has_data else PREPARING
         if not any(fault.field.startswith("model.") for fault in faults):
             try:
+                spec = spec if has_data else self._cluster.pin(spec)
                 plan(spec, self._cluster.probe(spec), idle(self._cluster.info().nodes))
             except Shortage as shortage:
                 reason = shortage.message
@@ -60,7 +64,7 @@ class Admission:
                 faults += error.errors
         if faults:
             raise SpecError(faults)
-        return reason
+        return spec, reason
 
     def uploads(self, spec: JobSpec, *, has_data: bool = False) -> set[str]:
         """The uploads that the spec needs. Raises `SpecError` for whatever it cannot read."""
@@ -83,6 +87,7 @@ class Admission:
             else:
                 nodes = imagined_nodes(cluster)
                 self.uploads(spec, has_data=True)  # refuses a model that the spec may not reach
+                spec = self._cluster.pin(spec)
                 chosen = imagined_plan(spec, self._cluster.probe(spec), nodes, between_blocks)
         except Shortage as shortage:
             raise Conflict(shortage.message) from None
@@ -95,7 +100,7 @@ class Admission:
 
     def _plan_here(self, spec: JobSpec, link: float | None) -> Plan:
         """On free devices or, if the job would have to wait, on the idle cluster."""
-        self.admit(spec)
+        spec, _ = self.admit(spec)
         shape, speeds = self._cluster.probe(spec), self._cluster.speeds(spec.resources.device)
         speeds = replace(speeds, cross_block=link or speeds.cross_block)
         nodes = self._cluster.info().nodes

@@ -147,7 +147,7 @@ def _running(options: _Options) -> Iterator[Server]:
         # An embedded server has one user, from whom it has nothing to hide.
         private = [] if options.tied else _private_paths(options, home)
         admission = Admission(cluster, Sources(storage, roots, uris, private))
-        scheduler = Scheduler(store, cluster, admission.confine)
+        scheduler = Scheduler(store, cluster, storage, admission.confine)
         scheduler.start()
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))

@@ -49,10 +49,10 @@ class Service:
         if earlier := self.store.with_key(key, spec, owner):
             return earlier
         self._check_room(owner)  # before the probe too, which takes seconds
-        reason = self.admission.admit(spec)
+        pinned, reason = self.admission.admit(spec)
         with self._uploads:
             self._check_room(owner)
-            job = self.store.create(spec, reason, key, self.admission.uploads(spec), owner)
+            job = self.store.create(spec, reason, key, self.admission.uploads(spec), owner, pinned)
         self.scheduler.wake()
         return job
 
@@ -84,7 +84,7 @@ class Service:
                 f"the job would end at step {steps}, and has done {job.step}. Make it longer.",
             )
         has_data = job.dataset is not None
-        reason = self.admission.admit(spec, has_data=has_data)
+        spec, reason = self.admission.admit(spec, has_data=has_data)
         with self._resting, self._uploads:
             self._check_room(job.owner)
             self.admission.uploads(spec, has_data=has_data)

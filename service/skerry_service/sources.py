@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from skerry.faults import Fault
+from skerry.spec.paths import is_hub_id
 from skerry_service.storage import Storage
 
 SHA256 = "[0-9a-f]{64}"
@@ -18,7 +19,6 @@ SCHEMES = ("s3://", "hf://")
 """Those that workers read data from."""
 
 _UPLOAD = re.compile(f"upload://({SHA256})/(.*)", re.DOTALL)
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class _Unreachable(Exception):
@@ -57,7 +57,7 @@ class Sources:
                     self._check_path(name, is_model)
                 elif name.startswith(SCHEMES) and not is_model:
                     self._check_uri(name)
-                elif not (is_model and _HUB_ID.fullmatch(name)):
+                elif not (is_model and (is_hub_id(name) or name == "bytes")):
                     other = "a Hugging Face id" if is_model else "an s3:// or hf:// URI"
                     raise _Unreachable(
                         f"{name} is not {other}, an upload:// or an absolute path under a "

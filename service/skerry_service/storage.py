@@ -16,6 +16,8 @@ from fsspec.implementations.local import LocalFileSystem
 from skerry.faults import SpecError
 from skerry.job import Artifact
 from skerry_service.errors import StartError
+from skerry_worker import storage
+from skerry_worker.storage import patiently, writing
 
 LAYOUT = 1
 CHUNK_BYTES = 2**20
@@ -33,21 +35,20 @@ class Storage:
 
     def upload_size(self, sha256: str) -> int | None:
         """None if there is no such upload."""
-        self._fs.invalidate_cache()
         try:
-            return int(self._fs.size(self._upload(sha256)))
+            return storage.size_of(f"{self.uri}/files/{sha256}")
         except FileNotFoundError:
             return None
 
     def read_upload(self, sha256: str) -> bytes:
-        return bytes(self._fs.cat_file(self._upload(sha256)))
+        return bytes(patiently(lambda: self._fs.cat_file(self._upload(sha256))))
 
     def receive(self, sha256: str) -> "Incoming":
         draft = f"{self._root}/incoming/{int(time.time())}-{secrets.token_hex(8)}"
         return Incoming(self._fs, draft, self._upload(sha256), sha256)
 
     def delete_upload(self, sha256: str) -> None:
-        self._fs.rm_file(self._upload(sha256))
+        storage.remove(f"{self.uri}/files/{sha256}")
 
     def artifacts(self, job_id: str) -> list[Artifact]:
         """The export's plain files, by path.
@@ -55,30 +56,33 @@ class Storage:
         Links are left out, since they could point anywhere. So are hidden files, which are the
         drafts of a worker that is writing or was killed.
         """
-        folder = self._export(job_id)
+        folder = f"{self._root}/jobs/{job_id}/model"
         self._fs.invalidate_cache()
+        found = patiently(lambda: self._fs.find(folder, detail=True))
         return [
             Artifact(path=name.removeprefix(f"{folder}/"), size=info["size"])
-            for name, info in sorted(self._fs.find(folder, detail=True).items())
+            for name, info in sorted(found.items())
             if info["type"] == "file" and not info.get("islink")
             if "/." not in name.removeprefix(folder)
         ]
 
     def read_artifact(self, job_id: str, artifact: Artifact) -> Iterator[bytes]:
-        with self._fs.open(f"{self._export(job_id)}/{artifact.path}", "rb") as file:
+        with storage.open_file(f"{self.uri}/jobs/{job_id}/model/{artifact.path}") as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
     def delete_job(self, job_id: str) -> None:
-        self._fs.invalidate_cache()
-        with suppress(FileNotFoundError):
-            self._fs.rm(f"{self._root}/jobs/{job_id}", recursive=True)
+        storage.remove(f"{self.uri}/jobs/{job_id}")
+
+    def try_writing(self) -> int | None:
+        """Returns the free bytes, where they are known. Raises `StorageError`."""
+        with storage.publish(trial := f"{self.uri}/incoming/trial") as path:
+            path.write_bytes(b"?")
+        storage.remove(trial)
+        return storage.free_bytes(self.uri)
 
     def _upload(self, sha256: str) -> str:
         return f"{self._root}/files/{sha256}"
-
-    def _export(self, job_id: str) -> str:
-        return f"{self._root}/jobs/{job_id}/model"
 
     def _claim(self) -> None:
         """Check the layout's version, and clear away uploads that a killed server left."""
@@ -103,12 +107,15 @@ class Incoming:
     def __init__(self, fs: AbstractFileSystem, draft: str, target: str, sha256: str) -> None:
         self._fs, self._draft, self._target = fs, draft, target
         self._expected, self._hash = sha256, hashlib.sha256()
-        self._file: io.IOBase = self._fs.open(draft, "wb")
+        with writing():
+            self._file: io.IOBase = self._fs.open(draft, "wb")
 
+    @writing()
     def write(self, chunk: bytes) -> None:
         self._hash.update(chunk)
         self._file.write(chunk)
 
+    @writing()
     def commit(self) -> None:
         if (found := self._hash.hexdigest()) != self._expected:
             raise SpecError.at("sha256", f"the body's SHA-256 is {found}. Send it under that name.")
@@ -116,7 +123,7 @@ class Incoming:
             self._file.flush()
             os.fsync(self._file.fileno())
         self._file.close()
-        self._fs.mv(self._draft, self._target)
+        patiently(lambda: self._fs.mv(self._draft, self._target))
 
     def close(self) -> None:
         """Discard whatever was not committed."""

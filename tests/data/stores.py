@@ -33,6 +33,9 @@ class Store(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
+        if self.headers["Expect"]:
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         store.requests.append(path := unquote(url.path))
         self.fault = store.fault(len(store.requests) - 1, path)
         if self.fault == RESET:
@@ -45,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.hub(path, dict(parse_qsl(url.query)))
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def hub(self, path, query):
         route = re.fullmatch(r"(?:/api)?/datasets/own/set(?:/(\w+)/(\w+)/?(.*))?", path)
@@ -68,6 +71,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def s3(self, key, query):
         files = self.server.files
+        if self.command == "PUT":
+            files[key] = self.body
+            return self.answer(200, b"")
         if key:
             return self.file(files.get(key))
         deep = "delimiter" not in query

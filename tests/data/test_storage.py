@@ -1,55 +1,45 @@
-import subprocess
-import sys
+"""The shared storage on an S3 that fails now and then."""
 
 import pytest
 
-from skerry_worker.storage import exists, fetch, join, names, publish, remove
+from skerry_worker import storage
+from skerry_worker.errors import StorageError
+from tests.data.stores import CUT_SHORT, RESET
+from tests.data.test_remote import server, store, waits  # noqa: F401
+
+CONTENT = bytes(range(256)) * 8
 
 
-@pytest.fixture(params=["", "file://", "memory://"])
-def root(request, tmp_path):
-    uri = f"{request.param}{tmp_path}/root"
-    yield uri
-    remove(uri)
+@pytest.mark.parametrize("fault", [429, 500, 503, RESET, CUT_SHORT])
+def test_a_passing_error_changes_nothing(store, fault, monkeypatch, tmp_path):  # noqa: F811
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(storage, "READ_AHEAD_BYTES", 500)
+    store.commit({})
+    uri = "s3://shelf/job/part"
+
+    def once(call):
+        first = len(store.requests)
+        store.fault = lambda number, path: fault if number == first else None
+        return call()
+
+    def write():
+        with storage.publish(uri) as path:
+            path.write_bytes(CONTENT)
+
+    def borrow():
+        with storage.borrow(uri) as path:
+            return path.read_bytes()
+
+    once(write)
+    assert once(lambda: storage.exists(uri)) and not once(lambda: storage.exists(f"{uri}-2"))
+    assert once(lambda: storage.names("s3://shelf/job")) == ["part"]
+    assert once(borrow) == once(lambda: storage.fetch(uri)).read_bytes() == CONTENT
+    with once(lambda: storage.open_file(uri)) as file:
+        assert b"".join(once(lambda: file.read(700)) for _ in range(3)) == CONTENT
 
 
-def put(uri, text):
-    with publish(uri) as draft:
-        draft.write_text(text)
-
-
-def test_a_file_appears_only_when_its_block_ends_well(root):
-    uri = join(root, "a", "b")
-    with publish(uri) as draft:
-        draft.write_text("whole")
-        assert not exists(uri)
-        assert names(join(root, "a")) == []
-    with pytest.raises(ZeroDivisionError), publish(uri) as draft:
-        draft.write_text("half")
-        raise ZeroDivisionError
-    assert fetch(uri).read_text() == "whole"
-
-
-def test_a_file_is_fetched_once_until_it_changes(root):
-    put(uri := join(root, "file"), "one")
-    assert fetch(uri).stat().st_ino == fetch(uri).stat().st_ino
-    put(uri, "two")
-    assert fetch(uri).read_text() == "two"
-
-
-def test_what_is_removed_is_gone_and_may_be_removed_again(root):
-    put(uri := join(root, "folder", "file"), "text")
-    remove(join(root, "folder"))
-    remove(uri)
-    with pytest.raises(FileNotFoundError):
-        fetch(uri)
-
-
-def test_local_storage_needs_no_fsspec(tmp_path):
-    program = (
-        "import sys; sys.modules['fsspec'] = None\n"
-        "from skerry_worker.data import samples; from skerry_worker import storage\n"
-        "with storage.publish(sys.argv[1]) as draft: draft.write_text('done')"
-    )
-    subprocess.run([sys.executable, "-c", program, tmp_path / "file"], check=True, timeout=60)
-    assert (tmp_path / "file").read_text() == "done"
+def test_an_outage_is_never_taken_for_absence(store):  # noqa: F811
+    store.fault = lambda number, path: 503
+    for look in storage.exists, storage.names, storage.fetch:
+        with pytest.raises(StorageError):
+            look("s3://shelf/data/a/rows.jsonl")

@@ -123,6 +123,7 @@ class Lab:
             "reported": {
                 "step": max(run.curve("step"), default=0),
                 "eval": max((event["step"] for event in run.of("eval")), default=-1),
+                "checkpoint": max((event["step"] for event in run.of("checkpoint")), default=0),
             },
         }
         resumed = run_ranks(job, body)

@@ -20,9 +20,10 @@ from skerry_worker import tasks
 from skerry_worker.checkpoint import keeper, state
 from skerry_worker.checkpoint.boxes import boxes_of
 from skerry_worker.checkpoint.folder import Folder
-from skerry_worker.checkpoint.keeper import COST_RATIO, guessed_cost_s
+from skerry_worker.checkpoint.keeper import COST_RATIO, guessed_cost_s, superseded
 from skerry_worker.distopt.optimizer import DistributedAdamW
 from skerry_worker.models.pieces import Piece
+from skerry_worker.training import loop as training_loop
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import tiny
 
@@ -270,17 +271,72 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
     resumed = lab.resume(run, **DATA_2)
     assert resumed.from_step == 3
     (warning,) = resumed.warnings
-    assert warning.startswith(f"The checkpoint of step 6 is damaged and not used: {file}")
+    assert warning.startswith(f"The checkpoint of step 6 is damaged: {file}")
     lab.assert_reference(resumed)
 
 
-def test_with_every_checkpoint_damaged_the_job_starts_afresh(lab, saved_at_3_and_6, tmp_path):
+def contents(run):
+    return {path: path.read_bytes() for folder in folders(run) for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (
+            lambda folder: flip_a_bit(folder / "rank-00001.safetensors"),
+            "6 is damaged.*3 is damaged",
+        ),
+        (shutil.rmtree, "step 6 is gone"),
+    ],
+    ids=["damaged", "gone"],
+)
+def test_a_job_that_has_saved_never_starts_afresh(lab, saved_at_3_and_6, tmp_path, harm, cause):
     run = copy_of(saved_at_3_and_6, tmp_path)
     for folder in folders(run):
-        flip_a_bit(folder / "rank-00001.safetensors")
-    resumed = lab.resume(run, **DATA_2)
-    assert (resumed.from_step, len(resumed.warnings)) == (0, 2)
-    lab.assert_reference(resumed)
+        harm(folder)
+    before = contents(run)
+    with pytest.raises(RankError, match=f"checkpoint: none in .* can be read.*{cause}") as failure:
+        lab.resume(run, **DATA_2)
+    assert failure.value.run.of("step") == [] and contents(run) == before
+
+
+def test_a_checkpoint_that_lacks_only_its_marks_is_used(lab, saved_at_3_and_6, tmp_path):
+    run = copy_of(saved_at_3_and_6, tmp_path)
+    for name in "COMMITTED", "index.json":
+        (folders(run)[-1] / name).unlink()
+    assert lab.resume(run).from_step == 6
+
+
+def test_a_rescue_that_cannot_be_read_is_no_reason_to_start_afresh(lab):
+    crashed = crash(lab, 0, 5, "forward", **DATA_2, distopt={"shard": "none"})
+    (part,) = folders(crashed)[0].glob("*.safetensors")
+    away = part.rename(part.with_suffix(".away"))
+    with pytest.raises(RankError, match="step 4 is damaged"):
+        lab.resume(crashed)
+    away.rename(part)
+    assert lab.resume(crashed).from_step == 4
+
+
+@pytest.mark.parametrize(
+    ("saved", "left"),
+    [
+        ("1:3 1:6 1:9", "1:6 1:9"),
+        ("1:3 1:6? 2:4", "1:3 1:6? 2:4"),
+        ("1:3 1:6? 2:4 2:5", "1:6? 2:4 2:5"),
+        ("1:6? 2:5 2:7", "1:6? 2:5 2:7"),
+        ("1:6? 2:7 2:8", "2:7 2:8"),
+        ("1:3 1:6 2:6", "1:3 2:6"),
+        ("1:3 1:9- 2:4", "1:3 1:9- 2:4"),
+        ("1:3 1:9- 2:10", "1:3 2:10"),
+    ],
+)
+def test_only_what_enough_sound_checkpoints_have_passed_is_pruned(saved, left):
+    """Each is ATTEMPT:STEP, with ? if it could not be read, and - if it was never committed."""
+    names = {Folder(*map(int, n.strip("?-").split(":")), False, ""): n for n in saved.split()}
+    committed = {folder for folder, name in names.items() if "-" not in name}
+    unread = {folder for folder, name in names.items() if "?" in name}
+    pruned = superseded(list(names), committed, unread, keep=2)
+    assert [name for folder, name in names.items() if folder not in pruned] == left.split()
 
 
 def test_a_checkpoint_from_a_newer_skerry_is_refused_and_left_alone(
@@ -315,31 +371,42 @@ def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
 
 
 def without_room(request, emit):
-    """From step 4 on, the kernel refuses rank 1's writes as a full disk would."""
+    """From step 4 on, the kernel refuses rank 1's writes, until the pause has failed twice."""
+    training_loop.STORAGE_RETRY_S = 0.01
     loop = tasks.start(request, emit)
-    step = loop.step
+    step, save, saves = loop.step, loop.keeper.save, []
 
     def stepping(number):
         if (number, loop.mesh.rank) == (4, 1):
             loop.keeper.finish()
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
         loop.vitals.pause_asked = number == 8
         return step(number)
 
-    loop.step = stepping
+    def saving(progress):
+        saves.append(progress["step"])
+        if saves.count(8) == 3:
+            assert [f.step for f in Folder.all_in(request["checkpoints"]) if f.is_committed()] == [
+                3
+            ]
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        save(progress)
+
+    loop.step, loop.keeper.save = stepping, saving
     return loop.run()
 
 
-def test_a_save_without_room_fails_clearly_and_harms_no_earlier_one(lab):
-    with pytest.raises(RankError, match=r"checkpoint: the job cannot pause.*too large") as failure:
-        lab.train(without_room, checkpoint={"every": 3, "keep": 1}, **DATA_2)
-    run = failure.value.run
-    assert run.curve("step")[-1] == 8
+def test_without_room_training_goes_on_and_a_pause_waits(lab):
+    run = lab.train(without_room, checkpoint={"every": 3, "keep": 1}, **DATA_2)
+    assert run.results[0] == {"step": 8, "paused": True}
     assert "step 6 was not saved" in run.warnings[0]
-    assert "rank 1 on 127.0.0.1" in run.warnings[0]
-    assert [folder.name[-2:] for folder in folders(run) if "rescue" not in folder.name] == ["03"]
-    lab.assert_reference(lab.resume(run, **DATA_2))
+    waits, goes_on = (event["reason"] for event in run.of("waiting"))
+    assert "save step 8" in waits and "rank 1 on 127.0.0.1: File too large" in waits
+    assert goes_on is None
+    resumed = lab.resume(run, **DATA_2)
+    assert resumed.from_step == 8
+    lab.assert_reference(resumed)
 
 
 def saving_slowly(request, emit):

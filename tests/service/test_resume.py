@@ -76,6 +76,20 @@ def test_a_cancelled_job_goes_on_from_its_checkpoint_and_delete_removes_that(job
     assert not folder.exists()
 
 
+def test_a_job_whose_checkpoints_are_away_fails_and_goes_on_once_they_are_back(jobs, service):
+    job_id = jobs.submit(ENDLESS)
+    jobs.training(job_id)
+    step, folder = jobs.pause(job_id)["step"], service.storage / "jobs" / job_id / "checkpoints"
+    away = folder.rename(folder.with_name("away"))
+    jobs.resume(job_id)
+    failed = jobs.finished(job_id)
+    assert (failed["state"], failed["step"]) == ("failed", step)
+    assert f"That of step {step} is gone" in failed["reason"]
+    away.rename(folder)
+    jobs.resume(job_id, train={"steps": step + 1})
+    assert_unbroken(list(jobs.events(job_id)))
+
+
 def test_a_job_that_failed_on_its_data_reads_it_again_and_can_be_paused_while_it_starts(jobs):
     rows = jobs.corpus.with_name("rows.jsonl")
     rows.write_text("{broken\n")

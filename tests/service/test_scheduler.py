@@ -26,7 +26,8 @@ from tests.service.records import DATASET, PLAN, RUNNING, SUCCEEDED, started
 class PretendCluster:
     """Two slots that could grow. Its jobs run until they are released."""
 
-    def __init__(self):
+    def __init__(self, storage):
+        self.storage = storage
         self.slots, self.held, self.asked = 2, {}, None
         self.slow_data, self.slow_models, self.errors = {}, {}, {}
         self.events, self.launches, self.unreachable = {}, [], []
@@ -98,14 +99,14 @@ def database_url(tmp_path):
 
 
 @pytest.fixture
-def ray(monkeypatch):
+def ray(monkeypatch, tmp_path):
     monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.05)
-    return PretendCluster()
+    return PretendCluster(Storage(str(tmp_path / "storage")))
 
 
 @contextmanager
 def scheduling(store, ray, confine=lambda spec, has_data: None):
-    scheduler = Scheduler(store, ray, confine)
+    scheduler = Scheduler(store, ray, ray.storage, confine)
     scheduler.start()
     try:
         yield scheduler

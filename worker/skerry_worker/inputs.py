@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry_worker.errors import InputError
+from skerry_worker.retries import retried
 from skerry_worker.storage import node_cache
 from skerry_worker.untrusted import check_tokenizer_settings
 from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload, stays_inside
@@ -44,7 +46,9 @@ Provide = Callable[[Sequence[str]], Path]
 """Makes the files that match some patterns local, and returns their folder."""
 
 
-def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
+def model_folder(
+    name: str, storage: str, *, field: str, weights: bool, revision: str | None = None
+) -> Path:
     """A folder with the config and the tokenizer and, if `weights`, the safetensors files.
 
     Pickles and code are never fetched. Any number of ranks may call this at once.
@@ -55,7 +59,7 @@ def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
     elif Path(name).is_absolute():
         provide = partial(_from_disk, name, field)
     else:
-        provide = partial(_from_hub, name, field)
+        provide = partial(_from_hub, name, revision, field)
     wanted = [*TOKENIZER_FILES, "generation_config.json", WEIGHTS_INDEX]
     folder = provide(wanted)
     check_tokenizer_settings(folder, name, field)
@@ -111,14 +115,49 @@ def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) ->
     return folder
 
 
-def _from_hub(name: str, field: str, patterns: Sequence[str]) -> Path:
-    download = partial(huggingface_hub.snapshot_download, name, allow_patterns=list(patterns))
-    try:
+def hub_commits(model: dict[str, Any]) -> dict[str, str]:
+    """The revisions of a spec's `model` as commits, so that every node reads the same files."""
+    commits: dict[str, str] = {}
+    for key, pin in ("name", "revision"), ("tokenizer", "tokenizer_revision"):
+        name = model[key]
+        if name in (None, "bytes") or name.startswith(("/", SCHEME)):
+            continue
+        if key == "tokenizer" and name == model["name"] and not model[pin]:
+            commits[pin] = commits["revision"]
+        else:
+            with _explaining(name, model[pin], f"model.{key}"):
+                commits[pin] = retried(_commit, name, model[pin])
+    return commits
+
+
+def _commit(name: str, revision: str | None) -> str:
+    try:  # unlike the API's call it has a timeout, after which this node's cache answers
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+    except hub_errors.RemoteEntryNotFoundError:  # a tokenizer needs none
+        return str(huggingface_hub.resolve_revision(name, revision=revision).resolved)
+    return Path(config).parent.name
+
+
+def _from_hub(name: str, revision: str | None, field: str, patterns: Sequence[str]) -> Path:
+    download = partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
+    )
+    with _explaining(name, revision, field):
         with suppress(hub_errors.CachedRepoTreeNotFoundError, hub_errors.LocalEntryNotFoundError):
             # Without the repository's listing, a partly cached model would pass for a whole one.
-            huggingface_hub.get_cached_repo_tree(name)
+            huggingface_hub.get_cached_repo_tree(name, revision=revision)
             return Path(download(local_files_only=True))
         return Path(download())
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None, field: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except hub_errors.RevisionNotFoundError:
+        field = "model.revision" if field == "model.name" else f"{field}_revision"
+        problem = f"has no branch, tag or commit {revision}."
     except hub_errors.HFValidationError:
         problem = "is neither a folder nor a Hugging Face id, such as HuggingFaceTB/SmolLM2-135M."
     except hub_errors.GatedRepoError:

@@ -12,6 +12,7 @@ from skerry_worker.bootstrap.rendezvous import host_store, join_store
 from skerry_worker.data import prepare as data
 from skerry_worker.data.preview import first_samples
 from skerry_worker.errors import InputError, PeerError
+from skerry_worker.inputs import hub_commits
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import FAMILIES
 from skerry_worker.models.shape import measure
@@ -28,6 +29,11 @@ def preload() -> None:
     for family in FAMILIES:
         package = family.removesuffix("_text")
         importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+
+
+def pin(request: dict[str, Any], emit: Emit) -> dict[str, str]:
+    """The commits for the revisions in `spec`'s model."""
+    return hub_commits(request["spec"]["model"])
 
 
 def probe(request: dict[str, Any], emit: Emit) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Commands that submit a job, or look at and act on one."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -25,7 +26,7 @@ from skerry.cli.terminal import (
 from skerry.faults import SkerryError
 from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
-from skerry.sdk.errors import JobError
+from skerry.sdk.errors import JobError, WaitTimeoutError
 from skerry.spec import JobSpec
 
 
@@ -125,9 +126,20 @@ def cancel(job_id: JobId, as_json: Json = False) -> None:
 
 def pause(job_id: JobId, as_json: Json = False) -> None:
     """Save a job and free its devices."""
-    with waiting("Saving"):
-        job = served(job_id).pause()
+    pause_and_tell(job := served(job_id))
     print(job.model_dump_json() if as_json else f"{job.id} {job.state} at step {job.step}")
+
+
+def pause_and_tell(job: Job) -> None:
+    """A save can wait for room in the storage, and the user is the one to make it."""
+    told = None
+    with waiting("Saving"):
+        while True:
+            with suppress(WaitTimeoutError):
+                job.pause(timeout=2)
+                return
+            if job.reason and job.reason != told:
+                terminal(stderr=True).print(plain(told := job.reason, "yellow"))
 
 
 def download(

@@ -9,7 +9,7 @@ from typer import Exit
 
 from skerry.cli.embedded import local_service
 from skerry.cli.extras import require
-from skerry.cli.jobs import announce, default_output, report
+from skerry.cli.jobs import announce, default_output, pause_and_tell, report
 from skerry.cli.kept import KeptRun
 from skerry.cli.local import check_room, fewest_workers, read_local_spec
 from skerry.cli.options import JobId, Json, Output, Overrides, SpecFile, Watch
@@ -21,7 +21,6 @@ from skerry.spec.changes import apply_changes
 from skerry.spec.files import read_changes
 
 LOG_LINES_ON_FAILURE = 30
-PAUSE_S = 300
 
 
 def run(
@@ -60,7 +59,7 @@ def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
         check_room(spec, client)
         job = client.job(kept.job.id)
         if not job.state.at_rest:  # its command was killed
-            job.pause(PAUSE_S)
+            pause_and_tell(job)
         if job.state != JobState.SUCCEEDED:
             job.resume(changes)
         elif changes:  # only the download is left
@@ -77,8 +76,8 @@ def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
         report(job, as_json)
         folder = job.download(output)
     except KeyboardInterrupt:
-        with suppress(SkerryError), waiting("Saving"):
-            job.pause(PAUSE_S)
+        with suppress(SkerryError):
+            pause_and_tell(job)
             notes.print(plain(f"Job {job.id} is {job.state} at step {job.step}."))
         kept.note(job, output)
         raise

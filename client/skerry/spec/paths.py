@@ -11,6 +11,11 @@ DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model.name", "model.tokenizer")
 
 
+def is_hub_id(name: str | None) -> bool:
+    """Whether `model.name` or `model.tokenizer`, once anchored, names a Hugging Face repository."""
+    return name != "bytes" and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name or "", re.ASCII))
+
+
 def path_fields(spec: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each path in `spec`: its field's dotted name, the map or list that holds it, and its key."""
     for field in DATA_FIELDS + MODEL_FIELDS:

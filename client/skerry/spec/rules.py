@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from skerry.faults import Fault
+from skerry.spec.paths import is_hub_id
 
 DEGREES = ("data", "tensor", "pipeline", "sequence")
 
@@ -19,6 +21,12 @@ _TEXT_SETTINGS = re.compile(r"label|name|version|revision|hash")
 def _model_is_described(fields: Fields) -> str | None:
     if fields["model.name"] is None and "model_type" not in (fields["model.config"] or {}):
         return "give a Hugging Face id or a folder, or a model.config with a model_type."
+    return None
+
+
+def _revision_is_of_a_repository(field: str, revision: str, fields: Fields) -> str | None:
+    if fields[revision] is not None and not is_hub_id(fields[field]):
+        return f"only a Hugging Face id has revisions, and {field} is none. Remove this."
     return None
 
 
@@ -95,6 +103,10 @@ def _degrees_fill_the_workers(fields: Fields) -> str | None:
 
 RULES: dict[str, Callable[[Fields], str | None]] = {
     "model.name": _model_is_described,
+    "model.revision": partial(_revision_is_of_a_repository, "model.name", "model.revision"),
+    "model.tokenizer_revision": partial(
+        _revision_is_of_a_repository, "model.tokenizer", "model.tokenizer_revision"
+    ),
     "model.config": _config_has_no_number_as_text,
     "train.steps": _length_is_given_once,
     "train.eval_every": _evaluation_has_data,

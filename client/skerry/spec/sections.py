@@ -17,6 +17,7 @@ from skerry.spec.values import (
     OptionalText,
     OptionalWireType,
     Positive,
+    Revision,
     Switch,
     Whole,
     WireType,
@@ -34,10 +35,15 @@ class Section(BaseModel):
 class ModelSpec(Section):
     name: OptionalText = None
     """A Hugging Face id or a folder."""
+    revision: Revision = None
+    """A branch, tag or commit of a Hugging Face id. The job's spec records the commit that this,
+    or the default branch, stood for at submission."""
     config: Annotated[dict[str, JsonValue] | None, expects("a map of settings, or null")] = None
     """Overrides the named model's config. Alone it describes a new model, by `model_type`."""
     tokenizer: OptionalText = None
     """An id, a folder or `bytes`. Default: the model's own, or `bytes` for a new model."""
+    tokenizer_revision: Revision = None
+    """The same as `revision`, for a `tokenizer` in another repository."""
     chat_template: Annotated[
         Literal["chatml"] | Annotated[str, Field(max_length=2**16, pattern=r"\{[{%]")] | None,
         expects("chatml, the text of a Jinja template, or null"),

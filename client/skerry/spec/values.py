@@ -51,6 +51,10 @@ OptionalCount = Annotated[Whole | None, expects("a whole number from 1, or null"
 Degree = Annotated[Whole | Auto, expects("a whole number from 1, or auto")]
 NonNegative = Annotated[Finite, Field(ge=0), expects("a number from 0")]
 OptionalText = Annotated[Text | None, expects("text, or null")]
+Revision = Annotated[
+    Annotated[str, Field(max_length=255, pattern=r"^[\w+@-]+([./][\w+@-]+)*$")] | None,
+    expects("a branch, tag or commit (in quotes if it looks like a number), or null"),
+]
 WireType = Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
 OptionalWireType = Annotated[Literal["fp32", "bf16"] | None, one_of("fp32", "bf16", "null")]
 NetworkName = Annotated[Text, expects("an NCCL network: IB, Socket or a plugin's name")]

@@ -75,7 +75,7 @@ def find_file(sha256: Sha256, service: TheService) -> Response:
     return Response(headers={"Content-Length": str(size)})
 
 
-@router.delete("/{sha256}", status_code=204, responses=may_give(403, 404, 409))
+@router.delete("/{sha256}", status_code=204, responses=may_give(403, 404, 409, 507))
 def delete_file(sha256: Sha256, caller: Caller, service: TheService) -> None:
     """For whoever first sent the file, and admins. Refused while an unfinished job needs it."""
     service.delete_upload(sha256, caller)

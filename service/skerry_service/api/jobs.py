@@ -106,7 +106,7 @@ def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
 
 
 @router.delete(
-    "/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY, responses=may_give(403, 409)
+    "/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY, responses=may_give(403, 409, 507)
 )
 def delete_job(job_id: str, service: TheService) -> None:
     """Remove a finished job with its events, logs, checkpoints and model."""

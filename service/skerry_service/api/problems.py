@@ -1,6 +1,5 @@
 """Every error as an RFC 9457 problem document."""
 
-import errno
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
+from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
@@ -16,10 +16,12 @@ from skerry.faults import Fault, SpecError
 from skerry_service.cluster import ClusterError
 from skerry_service.errors import Conflict, Forbidden, NotFound, QueueFull
 from skerry_service.redaction import redact
+from skerry_worker.errors import StorageError
+from skerry_worker.retries import is_passing
 
 MEDIA_TYPE = "application/problem+json"
 _FAILED = "The server failed. Its log has the cause."
-_STORAGE_FULL = "The server's storage is full. Remove old jobs or uploads."
+_NO_WRITES = "The server's storage takes no writes ({}). If it is full, remove old jobs or uploads."
 _BAD_FIELD = Fault(field="optimizer.beta", message="unknown key. Did you mean betas?")
 _KINDS = {  # what each status means, and an example's detail
     401: ("The token is missing, wrong or revoked.", "Send `Authorization: Bearer TOKEN`."),
@@ -36,8 +38,11 @@ _KINDS = {  # what each status means, and an example's detail
         "ada is over the limit of 500 requests a second.",
     ),
     500: ("A fault of the server.", _FAILED),
-    503: ("Ray does not answer. Try again.", "Ray's head has died, and is being started again."),
-    507: ("The storage is full.", _STORAGE_FULL),
+    503: (
+        "Ray or the storage does not answer. Try again.",
+        "Ray's head has died, and is being started again.",
+    ),
+    507: ("The storage is full, or read-only.", _NO_WRITES.format("No space left on device")),
 }
 
 
@@ -72,7 +77,14 @@ RESPONSES = may_give(401, 429, 500)
 
 def install(app: FastAPI) -> None:
     expected = (SpecError, Forbidden, NotFound, Conflict, QueueFull, ClusterError)
-    for kind in (*expected, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (
+        *expected,
+        StorageError,
+        RequestValidationError,
+        HTTPException,
+        ClientDisconnect,
+        Exception,
+    ):
         app.add_exception_handler(kind, _explain)
 
 
@@ -100,8 +112,12 @@ async def _explain(request: Request, error: Exception) -> Response:
             return _problem(error.status_code, detail, headers=_allow(request) or error.headers)
         case HTTPException():
             return _problem(error.status_code, error.detail, headers=error.headers)
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return _problem(507, _STORAGE_FULL)
+        case StorageError() if is_passing(error):
+            return _problem(503, redact(f"The server's storage does not answer: {error}"))
+        case StorageError():
+            return _problem(507, redact(_NO_WRITES.format(error)))
+        case OperationalError() if "disk is full" in str(error.orig):  # SQLite's
+            return _problem(507, _NO_WRITES.format(error.orig))
     return _problem(500, _FAILED)
 
 

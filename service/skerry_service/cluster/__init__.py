@@ -6,7 +6,16 @@ from skerry_service.cluster.reports import (
     DevicesTaken,
     Outcome,
     Report,
+    StorageUnusable,
     SupervisorLost,
 )
 
-__all__ = ["Cluster", "ClusterError", "DevicesTaken", "Outcome", "Report", "SupervisorLost"]
+__all__ = [
+    "Cluster",
+    "ClusterError",
+    "DevicesTaken",
+    "Outcome",
+    "Report",
+    "StorageUnusable",
+    "SupervisorLost",
+]

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from skerry.faults import SpecError
 from skerry_service.cluster import gcs
 from skerry_service.cluster.logs import logs_folder
-from skerry_service.cluster.reports import ClusterError
+from skerry_service.cluster.reports import ClusterError, StorageUnusable
 
 ANSWER_S = 20.0
 LATECOMERS_S = 3.0
@@ -85,7 +85,9 @@ class Errand:
             return outcome["result"]
         if failure["kind"] == "input":
             raise SpecError.at(failure["field"], failure["message"])
-        what = "model" if task == "probe" else "data"
+        if failure["kind"] == "storage":
+            raise StorageUnusable(f"{site.address} cannot use the storage: {failure['message']}.")
+        what = "model" if task in ("pin", "probe") else "data"
         raise SpecError.at(
             what, f"reading the {what} failed on {site.address}: {failure['message']}"
         )

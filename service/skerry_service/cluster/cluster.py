@@ -5,8 +5,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ from skerry.cluster import ClusterInfo, Diagnosis
 from skerry.plan import Plan
 from skerry.preview import DataPreview
 from skerry.spec import JobSpec
+from skerry.spec.paths import is_hub_id
+from skerry_service.background import in_background
 from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
@@ -31,7 +34,7 @@ PROBE_S = 300.0
 PREPARE_S = 24 * 3600.0
 PROGRESS_S = 2.0
 SHAPE_S = 60.0
-"""How long a shape stands whose folder or Hub repository may have changed since."""
+"""How long a shape stands whose folder may have changed since."""
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +139,14 @@ class Cluster:
     def doctor(self) -> Diagnosis:
         return self._call(EXAMINE_S, "examination.doctor")
 
+    def pin(self, spec: JobSpec) -> JobSpec:
+        """With the commit of each Hub repository that it names. Workers have the Hub's token."""
+        if not is_hub_id(spec.model.name) and not is_hub_id(spec.model.tokenizer):
+            return spec
+        return spec.model_copy(
+            update={"model": spec.model.model_copy(update=self._run("pin", spec, None))}
+        )
+
     def probe(self, spec: JobSpec, job_id: str | None = None) -> ModelShape:
         """Raises `SpecError`. With `job_id`, output goes to its logs, and `release` ends it."""
         key, now = spec.model.model_dump_json(), time.monotonic()
@@ -144,7 +155,8 @@ class Cluster:
             shape = ModelShape(**self._run("probe", spec, job_id))
             if len(self._shapes) >= 1000:
                 self._shapes.clear()
-            fixed = spec.model.name is None or spec.model.name.startswith("upload://")
+            name = spec.model.name
+            fixed = name is None or name.startswith("upload://") or spec.model.revision
             self._shapes[key] = shape, float("inf") if fixed else time.monotonic() + SHAPE_S
         return shape
 
@@ -158,17 +170,9 @@ class Cluster:
 
         `progress` is told now and then how many bytes of how many are done.
         """
-        dataset: Future[dict[str, Any]] = Future()
-
-        def call() -> None:
-            try:
-                arguments = spec.model_dump(mode="json"), job_id, PREPARE_S
-                dataset.set_result(self._call(PREPARE_S + CALL_S, "tokenizing.prepare", *arguments))
-            except Exception as error:
-                dataset.set_exception(error)
-
-        # Not an executor's thread, which would hold up the server's exit.
-        threading.Thread(target=call, name=f"tokenize {job_id}", daemon=True).start()
+        arguments = "tokenizing.prepare", spec.model_dump(mode="json"), job_id, PREPARE_S
+        call = partial(self._call, PREPARE_S + CALL_S, *arguments)
+        dataset = in_background(f"tokenize {job_id}", call)
         while not wait([dataset], PROGRESS_S).done:
             with suppress(ClusterError):
                 if counts := self._call(CALL_S, "tokenizing.progress", job_id):
@@ -198,8 +202,8 @@ class Cluster:
     ) -> None:
         """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`.
 
-        `reported` gives the last `step` and `eval` that the job's events hold. A recovery gives
-        its `cause` and `rank`, and the `restarts` in a row so far.
+        `reported` gives the last `step`, `eval` and `checkpoint` that the job's events hold. A
+        recovery gives its `cause` and `rank`, and the `restarts` in a row so far.
         """
         request = {
             "job_id": job_id,

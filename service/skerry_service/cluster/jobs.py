@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import fsspec
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError
 
@@ -20,6 +19,7 @@ from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.nodes import RESOURCE
 from skerry_service.cluster.reports import DevicesTaken, Outcome, Report, SupervisorLost
+from skerry_worker.storage import names
 
 RESERVE_S = 2.0
 LATE_S = 2.0
@@ -170,13 +170,7 @@ class Jobs:
 
 def _last_attempt(checkpoints: str) -> int:
     """A supervisor may have restarted its job and died, all while the service was away."""
-    files, folder = fsspec.url_to_fs(checkpoints)
-    files.invalidate_cache(folder)
-    try:
-        paths = files.ls(folder, detail=False)
-    except FileNotFoundError:
-        return 0
-    found = (re.search(r"/attempt-(\d+)-[^/]*/?$", path) for path in paths)
+    found = (re.match(r"attempt-(\d+)-", name) for name in names(checkpoints))
     return max((int(match[1]) for match in found if match), default=0)
 
 

@@ -6,10 +6,9 @@ import json
 import re
 from datetime import UTC, datetime
 
-import fsspec
-
 from skerry.faults import SpecError
 from skerry.job import LogLine, LogPage
+from skerry_worker.storage import names, open_file
 
 _CURSOR = re.compile(r"(\d+-\d+)\.(\d{1,9})")
 
@@ -29,17 +28,13 @@ def read_logs(
                 "cursor", "pass the `next` or `tail` of the page before, or nothing."
             )
         first, skip = match[1], int(match[2])
-    files, folder = fsspec.url_to_fs(logs_folder(storage, job_id))
-    files.invalidate_cache(folder)
-    try:
-        paths = [path for path in files.ls(folder, detail=False) if path.endswith(".json")]
-    except FileNotFoundError:
-        paths = []
+    folder = logs_folder(storage, job_id)
     lines: list[LogLine] = []
-    for name in sorted(path.rpartition("/")[2].removesuffix(".json") for path in paths):
+    for name in [name.removesuffix(".json") for name in names(folder) if name.endswith(".json")]:
         if name < first:
             continue
-        chunk = json.loads(files.cat_file(f"{folder}/{name}.json"))
+        with open_file(f"{folder}/{name}.json") as file:
+            chunk = json.load(file)
         for index, (writer, when, text) in enumerate(chunk["lines"]):
             if (name == first and index < skip) or rank not in (None, writer):
                 continue

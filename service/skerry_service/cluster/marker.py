@@ -2,20 +2,18 @@
 
 from contextlib import suppress
 
-import fsspec
+from skerry_worker.storage import publish, remove
 
 
 def place_marker(storage: str, name: str) -> str:
-    files, path = fsspec.url_to_fs(uri := _uri(storage, name))
-    files.makedirs(path.rpartition("/")[0], exist_ok=True)
-    files.pipe_file(path, b"")
+    with publish(uri := _uri(storage, name)) as path:
+        path.touch()
     return uri
 
 
 def remove_marker(storage: str, name: str) -> None:
-    files, path = fsspec.url_to_fs(_uri(storage, name))
     with suppress(OSError):
-        files.rm_file(path)
+        remove(_uri(storage, name))
 
 
 def _uri(storage: str, name: str) -> str:

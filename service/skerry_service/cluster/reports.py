@@ -27,5 +27,9 @@ class DevicesTaken(ClusterError):
     """A plan's devices went to somebody else before they could be reserved."""
 
 
+class StorageUnusable(ClusterError):
+    """A task could not use the storage, which may well pass."""
+
+
 class SupervisorLost(SkerryError):
     """The job has no supervisor any more."""

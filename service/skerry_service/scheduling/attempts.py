@@ -39,7 +39,7 @@ def launch(store: Store, cluster: Cluster, job: Job, spec: JobSpec, plan: Plan) 
         spec,
         plan,
         job.dataset,
-        reported={"step": job.step, "eval": job.evaluated},
+        reported={"step": job.step, "eval": job.evaluated, "checkpoint": store.saved_step(job)},
         restarts=job.restarts,
         cause=job.cause,
     )

@@ -9,7 +9,7 @@ from typing import Any
 from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry.spec import JobSpec
-from skerry_service.cluster import Cluster, ClusterError
+from skerry_service.cluster import Cluster, ClusterError, StorageUnusable
 from skerry_service.planning import Speeds
 from skerry_service.scheduling.sizing import Planner, needs_speeds
 from skerry_service.scheduling.tasks import Tasks
@@ -89,7 +89,8 @@ class Preparation:
             self._planners[job.id] = job.spec, Planner(spec, shape, speeds)
         except ClusterError as error:
             if self._wanted(job):
-                self._store.explain_wait(job.id, f"It will be prepared once Ray answers: {error}")
+                when = "there is room" if isinstance(error, StorageUnusable) else "Ray answers"
+                self._store.explain_wait(job.id, f"It will be prepared once {when}: {error}")
                 self._stopping.wait(_RETRY_S)
         except Exception as error:
             if self._wanted(job):

@@ -21,8 +21,10 @@ from skerry_service.scheduling import attempts
 from skerry_service.scheduling.claims import Running, Waiting
 from skerry_service.scheduling.preparation import Confine, Preparation
 from skerry_service.scheduling.queue import Preempt, Start, Wait, decide
+from skerry_service.scheduling.room import Room
 from skerry_service.scheduling.sizing import Planner
 from skerry_service.scheduling.tasks import Tasks
+from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
 
 STOPPED = "The server was stopped, and its Ray with it. Resume the job to go on."
@@ -42,8 +44,9 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(self, store: Store, cluster: Cluster, confine: Confine) -> None:
+    def __init__(self, store: Store, cluster: Cluster, storage: Storage, confine: Confine) -> None:
         self._store, self._cluster, self._confine = store, cluster, confine
+        self._room = Room(storage)
         self._awake, self._closing, self._stopping = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         self._tasks = Tasks(on_done=self.wake)
@@ -156,7 +159,10 @@ class Scheduler:
         if (nodes := {node.id for node in info.nodes}) - self._nodes:
             self._last_join = time.monotonic()
         self._nodes = nodes
-        waiting = [self._waiting(job, planners[job.id]) for job in jobs.values()]
+        lacking = self._room.lacking(planners)  # these preempt nobody, and hold nobody up
+        for job_id, reason in lacking.items():
+            self._explain(jobs[job_id], reason)
+        waiting = [self._waiting(j, planners[j.id]) for j in jobs.values() if j.id not in lacking]
         demand: Counter[str] = Counter()
         for decision in decide(waiting, [_running(job) for job in placed], info.nodes):
             match decision:

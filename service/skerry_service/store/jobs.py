@@ -11,6 +11,7 @@ from sqlalchemy import Engine, delete, func, insert, select
 from sqlalchemy.orm import Session, sessionmaker
 
 from skerry.access import ADMIN
+from skerry.events import CheckpointEvent
 from skerry.job import JobState, Worker
 from skerry.plan import Plan
 from skerry.spec import JobSpec
@@ -89,6 +90,15 @@ class Store:
             rows = session.execute(query.order_by(JobEvent.seq).limit(limit))
             return job.state, [StoredEvent(*row) for row in rows]
 
+    def saved_step(self, job: Job) -> int:
+        """Of the last checkpoint that the job announced, or 0."""
+        query = select(JobEvent.json).where(
+            JobEvent.job == job.number, JobEvent.type == "checkpoint"
+        )
+        with self._sessions() as session:
+            last = session.scalar(query.order_by(JobEvent.seq.desc()).limit(1))
+        return CheckpointEvent.model_validate_json(last).step if last else 0
+
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[StoredEvent]:
         """Each step once, in order; of a step that was redone, the latest. None that was undone."""
         with self._sessions() as session:
@@ -112,15 +122,17 @@ class Store:
         key: str | None = None,
         uploads: Iterable[str] = (),
         owner: str = ADMIN,
+        pinned: JobSpec | None = None,
     ) -> Job:
-        """Queue a job, unless its idempotency key already has one."""
+        """Queue a job, unless its idempotency key already has one. It runs as `pinned`."""
         job_id = f"job-{secrets.token_hex(5)}"
         job = Job(
             id=job_id,
             owner=owner,
             idempotency_key=key,
             name=spec.name or job_id,
-            spec=spec.model_dump(mode="json"),
+            spec=(pinned or spec).model_dump(mode="json"),
+            first_spec=None if pinned in (None, spec) else spec.model_dump(mode="json"),
             state=JobState.QUEUED,
             steps=spec.train.steps,
             created_at=datetime.now(UTC),

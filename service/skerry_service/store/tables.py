@@ -70,7 +70,7 @@ class Job(Base):
     name: Mapped[str]
     spec: Mapped[dict[str, Any]]
     first_spec: Mapped[dict[str, Any] | None]
-    """As submitted, once a resume may have changed it."""
+    """As submitted, once a Hub commit or a resume may have changed it."""
     state: Mapped[JobState]
     reason: Mapped[str | None]
     next_state: Mapped[JobState | None]

@@ -12,6 +12,7 @@ KINDS = {
     "hang": "hung",
     "placement": "failed",
     "death": "died",
+    "storage": "could not use the storage",
     "environment": "failed",
     "peer": "lost its peers",
     "dismissed": "was ended",

@@ -152,6 +152,10 @@ class Supervisor:
             if self._cause:
                 self._journal.add({"type": "recovery", **self._cause, **origin})
             event = self._state("running") | origin
+        elif kind == "waiting":
+            event = self._state("running", event["reason"])
+        elif kind == "checkpoint":
+            self._reported[kind] = event["step"]
         elif kind in ("step", "eval") and event["step"] > self._reported[kind]:
             self._reported[kind] = event["step"]
             if kind == "step":
@@ -173,6 +177,6 @@ class Supervisor:
             with suppress(TimeoutError):  # the write goes on in its thread
                 await asyncio.wait_for(asyncio.to_thread(self._logs.flush), STORAGE_S)
         except Exception as error:  # each file system has errors of its own
-            cause = getattr(error, "strerror", None) or type(error).__name__
+            cause = getattr(error, "strerror", None) or error
             message = f"The workers' logs cannot be written to {self._order.logs}: {cause}."
             self._journal.add({"type": "warning", "message": message})

@@ -29,7 +29,11 @@ Reader = Callable[[dict[str, Any]], Tensor]
 
 
 class DamageError(Exception):
-    """What is stored is wrong or incomplete. Storage that does not answer is not that."""
+    """What was stored cannot be read back. Storage that does not answer is not that."""
+
+
+class IncompleteError(DamageError):
+    """Some rank never wrote its part."""
 
 
 @dataclass(frozen=True, order=True)
@@ -62,25 +66,22 @@ class Folder:
             entry = {"file": file, "key": str(key), "box": place, "crc32": _checksum(values)}
             tensors.setdefault(name, []).append(entry)
         with storage.publish(self.uri(file)) as path:
-            try:
-                save_file({str(key): record[2] for key, record in enumerate(records)}, path)
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
+            save_file({str(key): record[2] for key, record in enumerate(records)}, path)
         self._write_json(f"rank-{rank:05}.json", {**progress, "tensors": tensors})
 
-    def write_index(self) -> None:
-        """Merge the lists of the parts that are there, so that readers need only one."""
+    def merged_index(self) -> dict[str, Any]:
+        """Of the parts that are there."""
         names = [
             name for name in storage.names(self.uri()) if re.fullmatch(r"rank-\d+\.json", name)
         ]
         if not names:
-            raise DamageError("it holds no rank's part")
+            raise IncompleteError("it holds no rank's part")
         parts = [self._read_json(name) for name in names]
         tensors: dict[str, list[dict[str, Any]]] = {}
         for part in parts:
             for name, entries in part["tensors"].items():
                 tensors.setdefault(name, []).extend(entries)
-        self._write_json(INDEX, {**parts[0], "tensors": tensors})
+        return {**parts[0], "tensors": tensors}
 
     def read_index(self) -> dict[str, Any]:
         return self._read_json(INDEX)
@@ -106,6 +107,7 @@ class Folder:
         return storage.exists(self.uri(COMMITTED))
 
     def commit(self) -> None:
+        self._write_json(INDEX, self.merged_index())  # so that readers need only one list
         with storage.publish(self.uri(COMMITTED)) as path:
             path.write_text(f"{self.step}\n")
 

@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from skerry_worker.bootstrap.backend import COLLECTIVE_TIMEOUT
 from skerry_worker.bootstrap.mesh import Mesh
-from skerry_worker.checkpoint.folder import DamageError, Folder, Record
+from skerry_worker.checkpoint.folder import DamageError, Folder, IncompleteError, Record
 from skerry_worker.checkpoint.state import Shards
-from skerry_worker.errors import PeerError
+from skerry_worker.errors import InputError, PeerError, StorageError
 
 # With `every: auto`, the time between saves is at least so many times a save's cost, and so long.
 COST_RATIO, SHORTEST_INTERVAL_S = 60, 10.0
@@ -33,7 +32,9 @@ class Keeper:
         self.root, self.attempt = job["checkpoints"], job["attempt"]
         self.every, self.keep = (job["spec"]["checkpoint"][key] for key in ("every", "keep"))
         self.mesh, self.shards, self.emit = mesh, shards, emit
-        self._damaged: set[Folder] = set()
+        self._announced: int = job["reported"].get("checkpoint", 0)
+        self._unread: set[Folder] = set()
+        self._saves = 0
         self._copies = mesh.backend.lane("checkpoint-copy")
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[str | None] | None = None
@@ -42,27 +43,30 @@ class Keeper:
         self._plan_next(guessed_cost_s(parameters, job["plan"]["parallel"]))
 
     def restore(self) -> dict[str, Any] | None:
-        """Load the last state that is whole, and return the progress that was saved with it."""
-        world = self.mesh.world
-        for folder, committed in world.from_first(self._candidates):
-            index, damage = None, None
-            try:
-                if not committed and (damage := world.from_first(partial(_index, folder))):
-                    raise DamageError(damage)
-                index = folder.read_index()
-                self.shards.load(folder, index)
-            except DamageError as error:
-                damage = str(error)
-            found = filter(None, world.gather(damage) or [])
-            if not (damage := world.from_first(partial(next, found, None))):
+        """Load the last state that is whole, and return the progress that was saved with it.
+
+        None only for a job that has never saved one. Any other would silently begin again.
+        """
+        damages: list[str] = []
+        for folder, committed in self.mesh.world.from_first(self._candidates):
+            found = self._load(folder, committed)
+            if not isinstance(found, DamageError):
+                self._tell_of(damages, folder)
                 if not committed and self.mesh.rank == 0:
-                    self._commit(folder)
-                return index
-            self._damaged.add(folder)
-            if committed:  # a rescue with a part missing is ordinary
-                self._warn(
-                    f"The checkpoint of step {folder.step} is damaged and not used: {damage}."
-                )
+                    with suppress(StorageError):  # it stays a candidate as it is
+                        self._commit(folder)
+                return found
+            self._unread.add(folder)
+            # A failure may cut any save short, and leave a rescue without some rank's part.
+            if committed or (folder.is_rescue and not isinstance(found, IncompleteError)):
+                damages.append(f"The checkpoint of step {folder.step} is damaged: {found}.")
+        if damages or self._announced:
+            what = " ".join(damages) or f"That of step {self._announced} is gone."
+            raise InputError(
+                "checkpoint",
+                f"none in {self.root} can be read. {what} Nothing was changed. Put the files back "
+                "and resume the job, or submit a new one to start from step 1.",
+            )
         return None
 
     def is_due(self, step: int) -> bool:
@@ -78,6 +82,7 @@ class Keeper:
         records, fill = self.shards.snapshot(rescue=False)
         self.shards.optimizer.reader = self._copies.submit(fill)
         folder = Folder(self.attempt, progress["step"], False, self.root)
+        self._saves += 1
         self._saving = self._thread.submit(self._write, folder, records, progress, started)
 
     def finish(self) -> str | None:
@@ -98,8 +103,32 @@ class Keeper:
         folder.write_part(self.mesh.rank, records, progress)
 
     def _candidates(self) -> list[tuple[Folder, bool]]:
-        found = [(folder, folder.is_committed()) for folder in Folder.all_in(self.root)]
-        return [(folder, committed) for folder, committed in found if committed or folder.is_rescue]
+        return [(folder, folder.is_committed()) for folder in Folder.all_in(self.root)]
+
+    def _load(self, folder: Folder, committed: bool) -> dict[str, Any] | DamageError:
+        """The folder's index, or the worst that any rank found."""
+
+        def read_index() -> dict[str, Any] | DamageError:
+            try:
+                return folder.read_index() if committed else folder.merged_index()
+            except DamageError as error:
+                return error
+
+        world, mine = self.mesh.world, None
+        if isinstance(index := world.from_first(read_index), DamageError):
+            return index
+        try:
+            self.shards.load(folder, index)
+        except DamageError as error:
+            mine = error
+        errors = filter(None, world.gather_objects(mine))
+        return min(errors, key=lambda error: isinstance(error, IncompleteError), default=index)
+
+    def _tell_of(self, damages: list[str], used: Folder) -> None:
+        if not damages and used.step < self._announced:
+            damages = [f"The checkpoint of step {self._announced} is gone."]
+        for damage in damages:
+            self._warn(f"{damage} The job goes on from step {used.step}.")
 
     def _write(
         self, folder: Folder, records: list[Record], progress: dict[str, Any], began: float
@@ -111,7 +140,7 @@ class Keeper:
         except Exception as error:  # each file system has errors of its own
             fault = f"rank {self.mesh.rank} on {self.mesh.place['node']}: {error}"
         records.clear()  # frees the copy before the wait for the other ranks
-        store = self.mesh.own_store(folder.name)
+        store = self.mesh.own_store(f"save-{self.attempt}-{self._saves}")
         store.set(str(self.mesh.rank), fault)
         if self.mesh.rank > 0:
             return None
@@ -120,11 +149,13 @@ class Keeper:
         try:
             if fault := next(filter(None, store.multi_get(ranks)), b"").decode():
                 raise OSError(fault)
-            folder.write_index()
             self._commit(folder)
         except Exception as error:
-            fault = f"The checkpoint of step {folder.step} was not saved to {self.root}: {error}."
-            self._warn(f"{fault} Earlier ones are unharmed.")
+            fault = str(error)
+            self._warn(
+                f"The checkpoint of step {folder.step} was not saved to {self.root}: {fault}. "
+                "Earlier ones are unharmed."
+            )
             with suppress(Exception):
                 folder.remove()
         self._plan_next(copying_s + time.thread_time() - started)
@@ -133,12 +164,9 @@ class Keeper:
     def _commit(self, folder: Folder) -> None:
         folder.commit()
         try:
-            older = [other for other in Folder.all_in(self.root) if other < folder]
-            sound = [
-                other for other in older if other not in self._damaged and other.is_committed()
-            ]
-            kept = [other for other in sound if other.step != folder.step][: self.keep - 1]
-            for other in set(older) - set(kept):
+            folders = Folder.all_in(self.root)
+            committed = set(filter(Folder.is_committed, folders))
+            for other in superseded(folders, committed, self._unread, self.keep):
                 other.remove()
         except Exception as error:
             self._warn(f"Old checkpoints in {self.root} cannot be removed: {error}.")
@@ -157,9 +185,15 @@ def guessed_cost_s(parameters: int, degrees: dict[str, int]) -> float:
     return min(size / FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S / COST_RATIO)
 
 
-def _index(folder: Folder) -> str | None:
-    try:
-        folder.write_index()
-    except DamageError as error:
-        return str(error)
-    return None
+def superseded(
+    folders: list[Folder], committed: set[Folder], unread: set[Folder], keep: int
+) -> list[Folder]:
+    """Those that may go. One that could not be read may be good all the same, so it goes no sooner
+    than a sound one would, and takes no sound one's place."""
+    sound = committed - unread
+
+    def may_go(folder: Folder) -> bool:
+        later = {other.step for other in sound if other > folder and other.step >= folder.step}
+        return folder.step in later or len(later) >= (keep if folder in committed else 1)
+
+    return list(filter(may_go, folders))

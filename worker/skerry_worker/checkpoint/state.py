@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from skerry_worker.checkpoint.boxes import Box, boxes_of
-from skerry_worker.checkpoint.folder import DamageError, Folder, Reader, Record, box_of
+from skerry_worker.checkpoint.folder import Folder, IncompleteError, Reader, Record, box_of
 from skerry_worker.distopt.buckets import State
 from skerry_worker.distopt.optimizer import DistributedAdamW
 from skerry_worker.models.pieces import Piece
@@ -66,7 +66,7 @@ class Shards:
                 for state in self.optimizer.states_of(piece.parameter):
                     for box, views in _views(piece, state):
                         if not _fill(views, box, stored, read):
-                            raise DamageError(f"part of {piece.name} is missing")
+                            raise IncompleteError(f"part of {piece.name} is missing")
 
 
 class _Staging:

@@ -86,7 +86,7 @@ def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokeni
     field, name = _choice(model)
     if name == BYTES:
         return _byte_tokenizer()
-    folder = model_folder(name, storage, field=field, weights=False)
+    folder = _folder(model, storage)
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any((folder / file).is_file() for file in VOCABULARIES):
         if model["tokenizer"] is None:
@@ -102,10 +102,10 @@ def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokeni
 
 def tokenizer_fingerprint(model: dict[str, Any], storage: str) -> list[str]:
     """Changes whenever the tokenizer's output might, and is far quicker than loading it."""
-    (field, name), template = _choice(model), model.get("chat_template") or ""
+    (_, name), template = _choice(model), model.get("chat_template") or ""
     if name == BYTES:
         return [BYTES, template]
-    folder = model_folder(name, storage, field=field, weights=False)
+    folder = _folder(model, storage)
     files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
     versions = transformers.__version__, tokenizers.__version__
     return [*versions, template, str(_model_stops(model, folder)), *map(_describe, files)]
@@ -119,6 +119,14 @@ def _choice(model: dict[str, Any]) -> tuple[str, str]:
     if model["tokenizer"] is not None:
         return "model.tokenizer", model["tokenizer"]
     return "model.name", model["name"] or BYTES
+
+
+def _folder(model: dict[str, Any], storage: str) -> Path:
+    field, name = _choice(model)
+    revision = model.get("tokenizer_revision")
+    if name == model["name"]:
+        revision = revision or model.get("revision")
+    return model_folder(name, storage, field=field, weights=False, revision=revision)
 
 
 def byte_symbols() -> list[str]:

@@ -44,7 +44,7 @@ class Blueprint:
         overrides = spec["config"] or {}
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
-        stored = _stored_settings(spec["name"], storage) if spec["name"] else {}
+        stored = _stored_settings(spec, storage) if spec["name"] else {}
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
         unused = unused_keys(overrides, config_class, stored)
         if not spec["name"]:
@@ -75,8 +75,7 @@ class Blueprint:
         return FAMILIES.get(self.config.model_type)
 
     def folder(self, weights: bool) -> Path | None:
-        name = self.spec["name"]
-        return name and model_folder(name, self.storage, field="model.name", weights=weights)
+        return self.spec["name"] and _folder(self.spec, self.storage, weights)
 
     def skeleton(self, **options: Any) -> PreTrainedModel:
         try:
@@ -93,8 +92,15 @@ class Blueprint:
         )
 
 
-def _stored_settings(name: str, storage: str) -> dict[str, Any]:
-    folder = model_folder(name, storage, field="model.name", weights=False)
+def _folder(spec: dict[str, Any], storage: str, weights: bool) -> Path:
+    revision = spec.get("revision")
+    return model_folder(
+        spec["name"], storage, field="model.name", weights=weights, revision=revision
+    )
+
+
+def _stored_settings(spec: dict[str, Any], storage: str) -> dict[str, Any]:
+    name, folder = spec["name"], _folder(spec, storage, weights=False)
     try:
         if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
             return without_loaders(PreTrainedConfig.get_config_dict(folder)[0])

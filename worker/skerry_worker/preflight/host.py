@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from skerry_worker import storage
 from skerry_worker.bootstrap.nccl_conf import socket_ifname
 
 PACKAGES = ("skerry", "ray", "torch", "transformers")
@@ -47,16 +48,13 @@ def nccl_ifname() -> str | None:
 def storage_fault(marker: str) -> str | None:
     """Why this node cannot use the storage in which the service has just written `marker`."""
     try:
-        import fsspec
-
-        files, path = fsspec.url_to_fs(marker)
-        if not files.exists(path):
+        if not storage.exists(marker):
             return "a file that the service wrote is not there"
-        own = f"{path}.{uuid.uuid4().hex}"
-        files.pipe_file(own, b"")
-        files.rm_file(own)
+        with storage.publish(own := f"{marker}.{uuid.uuid4().hex}") as path:
+            path.touch()
+        storage.remove(own)
     except Exception as error:  # each file system has errors of its own
-        return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        return getattr(error, "strerror", None) or str(error)
     return None
 
 

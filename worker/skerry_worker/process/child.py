@@ -27,8 +27,8 @@ Message = tuple[str, Any]
 | `line` | `(time, text)` of its standard output or error. |
 | `end` | `{"result": ...}`, or `{"failure": {"kind", "message"}}`. |
 
-A failure's kind is `input` (with a `field`), `peer`, `environment`, `exception`, `death`, or
-`dismissed` after `kill`.
+A failure's kind is `input` (with a `field`), `peer`, `storage`, `environment`, `exception`,
+`death`, or `dismissed` after `kill`.
 """
 
 

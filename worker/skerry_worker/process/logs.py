@@ -5,6 +5,8 @@ import threading
 import time
 from itertools import groupby
 
+from skerry_worker import storage
+
 VERSION = 1
 
 Line = tuple[int, float, str]
@@ -31,12 +33,6 @@ class LogWriter:
                 del self.pending[: len(lines)]
 
     def _write(self, attempt: int, lines: list[Line]) -> None:
-        import fsspec  # most jobs start without printing, and need not wait for this
-
         self._stamp = max(self._stamp + 1, time.time_ns())
-        files, folder = fsspec.url_to_fs(self.folder)
-        path = f"{folder}/{attempt:06}-{self._stamp}.json"
-        document = {"version": VERSION, "attempt": attempt, "lines": lines}
-        files.makedirs(folder, exist_ok=True)
-        files.pipe_file(f"{path}.part", json.dumps(document).encode())
-        files.mv(f"{path}.part", path)
+        with storage.publish(storage.join(self.folder, f"{attempt:06}-{self._stamp}.json")) as path:
+            path.write_text(json.dumps({"version": VERSION, "attempt": attempt, "lines": lines}))

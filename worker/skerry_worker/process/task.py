@@ -14,7 +14,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from skerry_worker.errors import InputError, PeerError, is_out_of_memory
+from skerry_worker.errors import InputError, PeerError, StorageError, is_out_of_memory
 
 DEVICE_FAULT = re.compile(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS|NCCL|\bECC\b|gloo")
 
@@ -33,6 +33,8 @@ def describe(error: BaseException) -> dict[str, Any]:
         return {"kind": "input", "field": error.field, "message": error.message}
     if isinstance(error, PeerError):
         return {"kind": "peer", "message": str(error)}
+    if isinstance(error, StorageError):
+        return {"kind": "storage", "message": str(error)}
     kind = "environment" if is_environmental(error) else "exception"
     return {"kind": kind, "message": f"{type(error).__name__}: {error}"}
 

@@ -1,6 +1,8 @@
 """A job on one rank: resume, train, and then export, pause, or rescue what it holds."""
 
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ from skerry_worker.training.trainer import Totals, Trainer, Wishes
 from skerry_worker.training.vitals import Vitals
 
 MOST_SKIPS_IN_A_ROW = 5
+STORAGE_RETRY_S = 2.0
 
 
 class Loop:
@@ -107,20 +110,20 @@ class Loop:
         for step in range(self.vitals.step + 1, self.steps + 1):
             run = self._profile if step in self.profiles.steps else self.step
             wishes = run(step).wishes
-            pausing = wishes.pause and step < self.steps
-            if wishes.save or pausing:
+            if wishes.pause and step < self.steps:
+                return True
+            if wishes.save:
                 self.vitals.phase = "saving"
                 self.keeper.save(self._progress())
-            if pausing:
-                return True
             self._evaluate_if_due(step)
         return False
 
     def _conclude(self, paused: bool) -> None:
         self.vitals.phase = "saving"
         self.trainer.optimizer.finish_parameters()
-        if (fault := self.keeper.finish()) and paused:
-            raise InputError("checkpoint", f"the job cannot pause. {fault}")
+        self.keeper.finish()
+        if paused:
+            self._until_stored(f"save step {self.vitals.step}", self._save)
         self.reporter.flush()
         if not paused:
             self.vitals.phase = "exporting"
@@ -128,6 +131,25 @@ class Loop:
         self.mesh.world.barrier()
         self.fitter.close()
         self.mesh.world.barrier()  # rank 0 takes the store with it
+
+    def _save(self) -> str | None:
+        self.keeper.save(self._progress())
+        return self.keeper.finish()
+
+    def _until_stored(self, what: str, write: Callable[[], str | None]) -> None:
+        """All ranks write again until none returns a fault. Giving up would lose their state."""
+        waited = False
+        while True:
+            began = time.monotonic()
+            if not (fault := next(filter(None, self.mesh.world.gather_objects(write())), None)):
+                break
+            if not waited:
+                waited = True
+                self.reporter.send({"type": "waiting", "reason": _waits(what, fault)})
+            if self.vitals.aborted.wait(max(STORAGE_RETRY_S, time.monotonic() - began)):
+                raise PeerError("another rank failed while this one waited for the storage")
+        if waited:
+            self.reporter.send({"type": "waiting", "reason": None})
 
     def _rescue(self) -> None:
         self.vitals.abort()  # so that ranks which wait for this one learn of it
@@ -167,3 +189,10 @@ class Loop:
                 f"the gradient was not finite in steps {step - self._skips + 1} to {step}. "
                 "Lower the learning rate, or check the model's weights.",
             )
+
+
+def _waits(what: str, fault: str) -> str:
+    return (
+        f"It waits to {what}, since the storage takes no more ({fault}). It keeps its state and "
+        "its devices, and goes on by itself once there is room."
+    )
