@@ -12,9 +12,17 @@ class TokenInfo(Response):
     name: str
     """The owner of the jobs and uploads that the token makes."""
     admin: bool = False
-    """Whether it may change anyone's jobs, and make and revoke tokens."""
+    """Whether it may read and change anyone's jobs, and make and revoke tokens."""
+    viewer: bool = False
+    """Whether it reads every job's state, events and metrics, and changes nothing."""
+    max_priority: int | None = None
+    """The highest `resources.priority` that it may give a job. Null for no limit."""
     created_at: datetime | None = None
     """Null for the token in SKERRY_HOME."""
+
+    @property
+    def sees_every_job(self) -> bool:
+        return self.admin or self.viewer
 
 
 class NewToken(TokenInfo):

@@ -7,7 +7,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Prometheus cannot scrape Skerry. Its Targets page says why; 401 means the token.
+          summary: Prometheus cannot scrape Skerry. Its Targets page says why; 401 or 403 means the token, which must be a viewer's.
 
       - alert: SkerryRayDown
         expr: skerry_ray_up == 0

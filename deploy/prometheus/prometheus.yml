@@ -10,6 +10,6 @@ rule_files:
 scrape_configs:
   - job_name: skerry # SkerryDown and the dashboard look for this name
     authorization:
-      credentials_file: /run/secrets/skerry_token
+      credentials_file: /run/secrets/skerry_token # from `skerry token create prometheus --viewer`
     static_configs:
       - targets: ["skerry:8470"]

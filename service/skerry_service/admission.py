@@ -25,13 +25,16 @@ from skerry_service.planning import (
 from skerry_service.redaction import secrets_in
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.sizing import needs_speeds
-from skerry_service.sources import Sources
+from skerry_service.sources import OpenUploads, Sources
 
 
 class Admission:
     def __init__(self, cluster: Cluster, sources: Sources) -> None:
         self._cluster = cluster
         self._sources = sources
+
+    def with_uploads(self, open_uploads: OpenUploads) -> "Admission":
+        return Admission(self._cluster, self._sources.with_uploads(open_uploads))
 
     def parse(self, document: Any, faults: Sequence[Fault] = ()) -> JobSpec:
         """`faults` are those already found in the document's text."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
+from sqlalchemy import URL
 
 from skerry.access import Limits
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
@@ -25,7 +26,7 @@ from skerry_service.feed import Feed
 from skerry_service.home import admin_token, database_url, make_home
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.service import Service
-from skerry_service.sources import SCHEMES, Sources
+from skerry_service.sources import SCHEMES, USERS_FOLDERS, Sources
 from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.store.lease import file_lease
@@ -145,7 +146,9 @@ def _running(options: _Options) -> Iterator[Server]:
         store = Store(database.engine, feed.publish)
         store.tokens.set_home_token(token)
         # An embedded server has one user, from whom it has nothing to hide.
-        private = [] if options.tied else _private_paths(options, home)
+        private = (
+            [] if options.tied else _private_paths(options, home, storage, database.engine.url)
+        )
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, admission.confine)
         scheduler.start()
@@ -159,11 +162,17 @@ def _running(options: _Options) -> Iterator[Server]:
         yield Server(f"http://{host}:{port}", token, service, database.renew_lease)
 
 
-def _private_paths(options: _Options, home: Path) -> list[Path]:
+def _private_paths(options: _Options, home: Path, storage: Storage, database: URL) -> list[Path]:
     """What no spec may read, even under a data root."""
     ray_token = os.getenv("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
     secrets = options.token_file, options.database_password_file, ray_token
-    return [Path(path).resolve() for path in (home / "token", home / "ray", *secrets) if path]
+    copies = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
+    paths = [home / "token", home / "ray", copies, *filter(None, secrets)]
+    if database.drivername == "sqlite":
+        paths += [f"{database.database}{suffix}" for suffix in ("", "-wal", "-shm")]
+    if "://" not in (folder := storage.uri.removeprefix("file://")):
+        paths += [Path(folder, name) for name in USERS_FOLDERS]
+    return [Path(path).resolve() for path in paths]
 
 
 def _data_root(root: Path) -> Path:

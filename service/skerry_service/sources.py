@@ -1,12 +1,13 @@
 """What a spec may reach: uploads, the operator's data roots and URIs, and models on the Hub."""
 
+import copy
 import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 from skerry.faults import Fault
@@ -16,6 +17,11 @@ SHA256 = "[0-9a-f]{64}"
 MAX_FOLDER_MAP_BYTES = 16 * 2**20
 SCHEMES = ("s3://", "hf://")
 """Those that workers read data from."""
+USERS_FOLDERS = ("files", "incoming", "tokens", "jobs")
+"""Those of the storage, which hold every user's data, logs and models."""
+
+OpenUploads = Callable[[Collection[str]], set[str]]
+"""Of some hashes, those that one user may use."""
 
 _UPLOAD = re.compile(f"upload://({SHA256})/(.*)", re.DOTALL)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -37,9 +43,16 @@ class Sources:
         uris: Sequence[str] = (),
         private: Sequence[Path] = (),
     ) -> None:
-        """`uris` are prefixes that end in a slash. `private` holds the server's own secrets."""
+        """`uris` are prefixes that end in a slash. `private` holds the server's own files."""
         self._storage = storage
         self._roots, self._uris, self._private = data_roots, uris, private
+        self._open_uploads: OpenUploads = lambda hashes: set()
+
+    def with_uploads(self, open_uploads: OpenUploads) -> Self:
+        """For one user. Until then no upload can be reached."""
+        theirs = copy.copy(self)
+        theirs._open_uploads = open_uploads
+        return theirs
 
     def check(self, document: Any) -> tuple[list[Fault], set[str]]:
         """The faults of what a spec names, and the uploads that it needs.
@@ -98,9 +111,9 @@ class Sources:
                 "Upload the data, or ask the operator to add an --allow-uri."
             )
         fixed = re.split(r"[*?[]", f"s3://{path}/")[0]
-        uploads = f"{self._storage.uri}/files/"
-        if name.startswith("s3://") and (uploads.startswith(fixed) or fixed.startswith(uploads)):
-            raise _OutOfBounds(f"{name} could reach the server's uploads. Name another folder.")
+        for own in (f"{self._storage.uri}/{folder}/" for folder in USERS_FOLDERS):
+            if name.startswith("s3://") and (own.startswith(fixed) or fixed.startswith(own)):
+                raise _OutOfBounds(f"{name} could reach the server's storage. Name another folder.")
 
     def _check_upload(self, name: str, is_model: bool) -> set[str]:
         match = _UPLOAD.fullmatch(name)
@@ -108,7 +121,7 @@ class Sources:
             file = "" if is_model else "upload://SHA256/name.jsonl for a file, or "
             raise _Unreachable(f"{name} is malformed. Write {file}upload://SHA256/ for a folder.")
         sha256, file = match.groups()
-        size = self._size(sha256, name)
+        size = self._size(sha256, name, self._open_uploads([sha256]))
         if file:
             return {sha256}
         members = self._folder(sha256) if size <= MAX_FOLDER_MAP_BYTES else None
@@ -117,12 +130,13 @@ class Sources:
                 f"{name} is not a folder: a JSON map, of up to {MAX_FOLDER_MAP_BYTES >> 20} MiB, "
                 "from relative paths to SHA-256 hashes. For a file, add its name after the slash."
             )
+        usable = self._open_uploads(members.values())
         for path, member in members.items():
-            self._size(member, f"{path} of {name}")
+            self._size(member, f"{path} of {name}", usable)
         return {sha256, *members.values()}
 
-    def _size(self, sha256: str, what: str) -> int:
-        size = self._storage.upload_size(sha256)
+    def _size(self, sha256: str, what: str, usable: set[str]) -> int:
+        size = self._storage.upload_size(sha256) if sha256 in usable else None
         if size is None:
             raise _Unreachable(f"{what} has not been uploaded. PUT it to /v1/files/{sha256}.")
         return size
@@ -148,6 +162,10 @@ class Sources:
         if ".." in pattern.parts:
             raise _Unreachable(f"{name} has .. after a wildcard. Write the path without it.")
         try:
+            # Folders on the way too, or the answer would tell which files a private one holds.
+            for depth in range(1, len(pattern.parts)):
+                for folder in base.glob(f"{Path(*pattern.parts[:depth])}/"):
+                    self._resolve(folder, name)
             found = list(base.glob(str(pattern))) if pattern.parts else [path]
         except ValueError as error:
             raise _Unreachable(f"{name} is not a valid glob. {error}.") from None
@@ -166,10 +184,17 @@ class Sources:
                 with os.scandir(real) as entries:
                     pending += [Path(e) for e in entries if e.is_symlink() or e.is_dir()]
 
-    def _confine(self, path: Path, name: str) -> Path:
+    def _resolve(self, path: Path, name: str) -> Path:
         real = Path(os.path.realpath(path))
         if any(real.is_relative_to(secret) for secret in self._private):
-            raise _OutOfBounds(f"{name} reaches the server's own credentials. Name another path.")
+            raise _OutOfBounds(
+                f"{name} reaches the server's own credentials, database or storage. "
+                "Name another path."
+            )
+        return real
+
+    def _confine(self, path: Path, name: str) -> Path:
+        real = self._resolve(path, name)
         if any(real.is_relative_to(root) for root in self._roots):
             return real
         roots = ", ".join(map(str, self._roots)) or "it has none"

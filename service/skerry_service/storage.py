@@ -109,9 +109,12 @@ class Incoming:
         self._hash.update(chunk)
         self._file.write(chunk)
 
-    def commit(self) -> None:
+    def verify(self) -> None:
         if (found := self._hash.hexdigest()) != self._expected:
             raise SpecError.at("sha256", f"the body's SHA-256 is {found}. Send it under that name.")
+
+    def commit(self) -> None:
+        self.verify()
         if isinstance(self._fs, LocalFileSystem):
             self._file.flush()
             os.fsync(self._file.fileno())

@@ -40,7 +40,7 @@ def test_secrets_are_random_private_and_made_once(compose):
 
     made = secrets()
     run(str(compose / "make-secrets"))
-    assert secrets() == made and made.pop("metrics_token") == made["admin_token"]
+    assert secrets() == made and made.pop("metrics_token") == ""
     assert len(set(made.values())) == 3 and min(map(len, made.values())) >= 64
     assert redact(admin_token(compose, compose / "secrets" / "admin_token")) == "[redacted]"
     assert (compose / "secrets").stat().st_mode & 0o077 == 0

@@ -16,7 +16,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: skerry}
             exp_annotations:
-              summary: Prometheus cannot scrape Skerry. Its Targets page says why; 401 means the token.
+              summary: Prometheus cannot scrape Skerry. Its Targets page says why; 401 or 403 means the token, which must be a viewer's.
       - eval_time: 5m
         alertname: SkerryRayDown
         exp_alerts:

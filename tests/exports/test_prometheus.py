@@ -31,7 +31,9 @@ def prometheus(service, tmp_path):
     config = folder / "prometheus.yml"
     text = re.sub(r"\b1[05]s\b", "1s", config.read_text())
     text = text.replace("skerry:8470", service.url.removeprefix("http://"))
-    config.write_text(text.replace("/run/secrets/skerry_token", str(service.home / "token")))
+    made = service.api.post("/tokens", json={"name": "prometheus", "viewer": True})
+    (token := config.with_name("token")).write_text(made.raise_for_status().json()["token"])
+    config.write_text(text.replace("/run/secrets/skerry_token", str(token)))
     promtool("check", "config", config)
     command = [program("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:0"]
     command += ["--storage.tsdb.path=data"]  # Debian's default is the system's own folder

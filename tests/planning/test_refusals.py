@@ -22,8 +22,8 @@ def refusal(spec, shape, nodes):
         (job({"data": 4}), cluster([(3, 8)]), "and the cluster has 3 of 8 free.", True),
         (job(resources={"device": "cuda"}), cluster([8]), "1 GPU, and the cluster has 0.", False),
         (job(), [], "needs 1 CPU slot, and the cluster has 0.", False),
-        (job("auto", workers=2**31 - 1), cluster([8]), "and the cluster has 8.", False),
-        (job({"data": 2**30, "pipeline": 2**30}), cluster([8]), "the cluster has 8.", False),
+        (job("auto", workers=2**17), cluster([8]), "and the cluster has 8.", False),
+        (job({"data": 2**8, "pipeline": 2**9}), cluster([8]), "the cluster has 8.", False),
     ],
 )
 def test_a_shortage_gives_both_sizes(spec, nodes, message, ever):

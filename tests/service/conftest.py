@@ -55,6 +55,21 @@ def store(database_url):
 
 
 @pytest.fixture
+def user(service):
+    """Makes a token, and gives the headers that send it."""
+    names = []
+
+    def user(name, **rights):
+        made = service.api.post("/tokens", json={"name": name, **rights})
+        names.append(name)
+        return {"Authorization": f"Bearer {made.raise_for_status().json()['token']}"}
+
+    yield user
+    for name in names:
+        service.api.delete(f"/tokens/{name}")
+
+
+@pytest.fixture
 def jobs(service, tmp_path):
     with Jobs(service, tmp_path) as jobs:
         yield jobs

@@ -1,8 +1,10 @@
 """Jobs and events for tests of the store, made without a cluster."""
 
+from skerry.access import ADMIN, TokenInfo
 from skerry_service.planning import plan
 from tests.planning.cases import SMALL, cluster, job
 
+CHIEF = TokenInfo(name=ADMIN, admin=True)
 SPEC = job()
 PLAN = plan(SPEC, SMALL, cluster([1]))
 DATASET = dict.fromkeys(["documents", "tokens", "samples", "eval_samples", "steps"], 1)

@@ -6,25 +6,10 @@ import pytest
 
 from skerry_service import redaction as service_redaction
 from skerry_worker.process import redaction as worker_redaction
-from tests.service.jobs import TEXT, faults, problem
+from tests.service.jobs import faults, problem
 
 TOO_MANY = 64
 HUB_TOKEN = "hf_" + "Ab" * 17
-
-
-@pytest.fixture
-def user(service):
-    """Makes a token, and gives the headers that send it."""
-    names = []
-
-    def user(name, admin=False):
-        made = service.api.post("/tokens", json={"name": name, "admin": admin})
-        names.append(name)
-        return {"Authorization": f"Bearer {made.raise_for_status().json()['token']}"}
-
-    yield user
-    for name in names:
-        service.api.delete(f"/tokens/{name}")
 
 
 def submit(jobs, headers):
@@ -32,27 +17,40 @@ def submit(jobs, headers):
     return response.raise_for_status().json()["id"]
 
 
-def test_anyone_reads_a_job_and_only_its_owner_or_an_admin_changes_it(jobs, user):
-    ada, bo, chief = user("ada"), user("bo"), user("chief", admin=True)
-    job = f"/jobs/{submit(jobs, ada)}"
-    changes = [("POST", f"{job}/{verb}") for verb in ("pause", "resume", "cancel")]
-    for (method, path), allowed in zip([*changes, ("DELETE", job)], [ada, chief] * 2, strict=True):
-        assert jobs.api.get(job, headers=bo).json()["owner"] == "ada"
-        assert (
-            "belongs to ada" in problem(jobs.api.request(method, path, headers=bo), 403)["detail"]
-        )
-        assert jobs.api.request(method, path, headers=allowed).is_success
+def test_a_token_has_one_role_and_a_cap_that_suits_it(service, user):
+    user("ada"), user("bo", max_priority=3), user("chief", admin=True), user("eye", viewer=True)
+    listed = {each["name"]: each for each in service.api.get("/tokens").json()["items"]}
+    assert [listed[name]["max_priority"] for name in ("ada", "bo", "chief")] == [0, 3, None]
+    assert listed["eye"]["viewer"] and not listed["ada"]["viewer"]
+    for field, wanted in [
+        ("viewer", {"viewer": True, "admin": True}),
+        ("max_priority", {"viewer": True, "max_priority": 1}),
+        ("max_priority", {"max_priority": 2**31}),
+        ("max_priority", {"max_priority": True}),
+    ]:
+        assert set(faults(service.api.post("/tokens", json={"name": "odd", **wanted}))) == {field}
 
 
-def test_only_its_first_sender_or_an_admin_deletes_an_upload(jobs, user):
-    ada, bo = user("ada"), user("bo")
-    file = f"/files/{jobs.upload(content := TEXT + b'owned')}"
-    jobs.api.put(file, content=content, headers=ada).raise_for_status()
-    problem(jobs.api.delete(file, headers=ada), 403)
-    assert jobs.api.delete(file).status_code == 204
-    jobs.api.put(file, content=content, headers=ada).raise_for_status()
-    problem(jobs.api.delete(file, headers=bo), 403)
-    assert jobs.api.delete(file, headers=ada).status_code == 204
+def test_a_cap_on_priority_holds_at_submit_and_on_a_resume_with_changes(jobs, user):
+    def post(path, token, **body):
+        return jobs.api.post(path, json=body, headers=token)
+
+    ada, chief = user("ada", max_priority=2), user("chief", admin=True, max_priority=7)
+    for token, most in (ada, 2), (user("bo"), 0), (chief, 7):
+        refused = faults(post("/jobs", token, **jobs.spec(workers=TOO_MANY, priority=most + 1)))
+        assert f"limit of {most}" in refused["resources.priority"]
+    made = post("/jobs", ada, **jobs.spec(workers=TOO_MANY, priority=2))
+    job = f"/jobs/{made.raise_for_status().json()['id']}"
+    for token, changes, status in [
+        (ada, {"resources": {"priority": 3}}, 422),
+        (chief, {"resources": {"priority": 7}}, 200),
+        (ada, {"train": {"steps": 1000}}, 422),  # what an admin granted was for the job as it was
+        (ada, {}, 200),
+        (ada, {"resources": {"priority": 1}}, 200),
+    ]:
+        jobs.api.post(f"{job}/cancel").raise_for_status()
+        assert post(f"{job}/resume", token, **changes).status_code == status, changes
+    jobs.api.post(f"{job}/cancel").raise_for_status()
 
 
 def test_only_an_admin_manages_tokens(service, user):

@@ -8,12 +8,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import event, text
 
+from skerry.access import TokenInfo
 from skerry.job import JobState
 from skerry_service.errors import StartError
 from skerry_service.store import Store, open_database
 from skerry_service.store.tables import Base
 from tests.service.process import eventually
-from tests.service.records import SPEC, started
+from tests.service.records import CHIEF, SPEC, started
 
 
 def refusal(url):
@@ -78,11 +79,12 @@ def test_sqlite_is_in_wal_mode_and_no_query_walks_a_whole_table(tmp_path):
         event.listen(database.engine, "before_cursor_execute", lambda *a: queries.append(a[2:4]))
         store.events(job_id, 0, 10)
         store.metrics(job_id, 0, 10)
-        store.listing.load(store.listing.newest(JobState.RUNNING, None, 10))
+        store.listing.load(store.listing.newest(CHIEF, JobState.RUNNING, None, 10))
         store.unfinished()
-        store.needing("a")
+        store.needing("a", ["ada"])
         store.count_queued("ada")
-        store.uploaders.owner("a")
+        store.uploaders.owners("a")
+        store.uploaders.open_to(TokenInfo(name="ada"), ["a", "b"])
         store.with_key("key", SPEC)
         selects = [query for query in queries if query[0].startswith("SELECT")]
         assert len(selects) >= 9

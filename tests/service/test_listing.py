@@ -16,7 +16,7 @@ from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import Job, Store, open_database
 from skerry_service.store.listing import Listing
 from tests.planning.cases import job
-from tests.service.records import DATASET, PLAN, RUNNING, SPEC, started, step
+from tests.service.records import CHIEF, DATASET, PLAN, RUNNING, SPEC, started, step
 
 
 def service_of(store):
@@ -26,7 +26,7 @@ def service_of(store):
 def listed(store, state=None, limit=3):
     jobs, cursor = [], None
     while True:
-        page = json.loads(asyncio.run(page_json(service_of(store), state, cursor, limit)))
+        page = json.loads(asyncio.run(page_json(service_of(store), CHIEF, state, cursor, limit)))
         jobs += page["items"]
         if page["next"] is None:
             return jobs
@@ -89,10 +89,10 @@ def test_a_page_needs_no_query_once_read_and_memory_is_bounded(tmp_path):
         whole = stored(store)
         store.listing = Listing(sessionmaker(database.engine), len(json.dumps(whole[:2])))
         assert listed(store, limit=1) == whole
-        oldest = store.listing.newest(None, 3, 2)
-        assert list(store.listing.at_hand(store.listing.newest(None, None, 6))) == oldest
+        oldest = store.listing.newest(CHIEF, None, 3, 2)
+        assert list(store.listing.at_hand(store.listing.newest(CHIEF, None, None, 6))) == oldest
         event.listen(database.engine, "before_cursor_execute", lambda *a: queries.append(a[2]))
-        page = asyncio.run(page_json(service_of(store), None, 3, 2))
+        page = asyncio.run(page_json(service_of(store), CHIEF, None, 3, 2))
         assert (json.loads(page)["items"], queries) == (whole[-2:], [])
 
 
@@ -100,7 +100,7 @@ def test_a_slow_read_does_not_hide_a_change_made_meanwhile(tmp_path):
     with open_database(f"sqlite:///{tmp_path}/skerry.db") as database:
         job_id = started(Store(database.engine))
         store = Store(database.engine)
-        entries = store.listing.newest(None, None, 1)
+        entries = store.listing.newest(CHIEF, None, None, 1)
         # The reader hands its connection back between its query and keeping the result.
         change = iter([lambda: store.relay(job_id, 1, [(2, step(7))])])
         event.listen(database.engine, "checkin", lambda *_: next(change, lambda: None)())

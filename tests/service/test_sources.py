@@ -97,7 +97,9 @@ def test_a_model_is_a_hub_id_or_a_folder(check):
 def test_a_folder_upload_needs_each_of_its_files(storage):
     def check(members):
         folder = put(storage, json.dumps(members).encode())
-        return folder, *Sources(storage, []).check({"data": {"eval": [f"upload://{folder}/"]}})
+        return folder, *Sources(storage, []).with_uploads(set).check(
+            {"data": {"eval": [f"upload://{folder}/"]}}
+        )
 
     file = put(storage, b"text")
     folder, faults, needed = check({"sub/a.txt": file})
@@ -131,9 +133,9 @@ def test_storage_from_a_newer_version_is_refused(tmp_path):
         ("s3://shelf/open/%2e%2e/closed/a.txt", "plain address"),
         ("s3://shelf/open/a.txt::file:///a.txt", "plain address"),
         ("s3://own/corpus/a.txt", ""),
-        ("s3://own/*/files", "the server's uploads"),
-        ("s3://own/skerry", "the server's uploads"),
-        (f"s3://own/skerry/files/{ABSENT}", "the server's uploads"),
+        ("s3://own/*/files", "the server's storage"),
+        ("s3://own/skerry", "the server's storage"),
+        (f"s3://own/skerry/files/{ABSENT}", "the server's storage"),
         ("gs://shelf/open/a.txt", "not an s3:// or hf:// URI"),
     ],
 )

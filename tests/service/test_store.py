@@ -85,10 +85,10 @@ def test_one_idempotency_key_makes_one_job_even_in_a_race(store):
 
 def test_an_upload_is_needed_until_its_job_finishes(store):
     job_id = store.create(SPEC, "Waiting.", uploads=["a"]).id
-    assert (store.needing("a"), store.needing("b")) == (job_id, None)
+    assert (store.needing("a", ["admin"]), store.needing("b", ["admin"])) == (job_id, None)
     store.head_for(job_id, JobState.CANCELLED)
     store.settle(job_id)
-    assert store.needing("a") is None
+    assert store.needing("a", ["admin"]) is None
 
 
 def test_a_deleted_job_leaves_nothing_to_the_next(store):
@@ -171,13 +171,10 @@ def test_tokens_outlast_the_server_as_hashes_until_they_are_revoked(database_url
     assert "ada" in stored and kept.token[4:] not in stored
 
 
-def test_keys_and_queues_are_each_owners_own_and_an_upload_its_first_senders(store):
+def test_keys_and_queues_are_each_owners_own(store):
     ids = [store.create(SPEC, "Waiting.", "key", owner=name).id for name in ("ada", "bo", "ada")]
     assert ids[0] == ids[2] != ids[1]
     assert [store.count_queued(name) for name in ("ada", "bo", "cy")] == [1, 1, 0]
-    for name in ("ada", "bo"):
-        store.uploaders.note("a", name)
-    assert store.uploaders.owner("a") == "ada"
 
 
 def test_no_reason_or_warning_keeps_a_credential(store):

@@ -88,7 +88,7 @@ def test_a_real_job_is_watched_paused_resumed_and_cancelled(browser, service, jo
 
 def test_a_link_or_a_token_signs_in_and_the_address_keeps_neither(tab, stage):
     page, tab.may_be_refused = tab.page, True
-    job_id = stage.run("not bo's")
+    job_id = stage.run("not bo's", visibility="shared")
     link, _ = sign_in_link(find_settings(stage.url, stage.token), job_id)
     page.goto(link)
     expect(page.get_by_role("button", name="Pause")).to_be_enabled()
@@ -109,6 +109,47 @@ def test_a_link_or_a_token_signs_in_and_the_address_keeps_neither(tab, stage):
     stage.store.tokens.revoke("bo")
     ask_again(page)
     expect(page.get_by_role("alert")).to_have_text("The server no longer takes this token.")
+
+
+def test_an_owner_a_viewer_and_a_stranger_each_get_their_own_page(browser, stage):
+    private = stage.run("ida's own", owner="ida")
+    shared = stage.run("ida's gift", owner="ida", visibility="shared")
+    stage.queue("ida's next", owner="ida", resources={"priority": 1000})
+    for job_id in private, shared:
+        stage.tell(job_id, step(1))
+        log = LogWriter(logs_folder(stage.storage.uri, job_id), 1)
+        log.add(0, 0, "a line")
+        log.flush()
+
+    def opened(tab, name, jobs, **rights):
+        page = tab.sign_in("?search=ida's", stage.store.tokens.create(name, **rights).token)
+        expect(card(page, "Jobs").locator("tbody tr")).to_have_count(jobs)
+        expect(card(page, "Queue")).to_contain_text("ida's next" if jobs > 1 else "No job")
+        tab.visit(f"jobs/{shared}/logs")
+        expect(page.get_by_role("log")).to_contain_text("a line")
+        expect(page.get_by_role("button", name="Pause")).to_be_enabled(enabled=name == "ida")
+        tab.visit(f"jobs/{private}/logs")
+        return page
+
+    with Tab(browser, stage) as tab:
+        page = opened(tab, "ida", 3)
+        expect(page.get_by_role("heading", name="ida's own")).to_be_visible()
+        expect(page.get_by_role("log")).to_contain_text("a line")
+    with Tab(browser, stage) as tab:  # which also finds that no request is refused
+        page = opened(tab, "eye", 3, viewer=True)
+        expect(page.locator("main")).to_contain_text("A viewer reads no logs")
+        page.get_by_role("link", name="Downloads").click()
+        assert len(downloaded(page, "CSV").splitlines()) == 2
+        expect(card(page, "Model and traces")).to_have_count(0)
+        page.get_by_role("link", name="Overview").click()
+        says(page, "Loss", "1 point")
+    with Tab(browser, stage) as tab:
+        tab.may_be_refused = True
+        page = opened(tab, "stranger", 1)
+        expect(page.get_by_role("alert")).to_contain_text("There is no job")
+        tab.visit(f"compare?jobs={shared},{private}")
+        says(page, "Loss", "ida's gift: 1 point")
+        expect(page.locator("main")).not_to_contain_text("ida's own")
 
 
 def test_users_text_stays_text(tab, stage):

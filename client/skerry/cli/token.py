@@ -17,12 +17,20 @@ app = Typer(no_args_is_help=True, help="Make, list and revoke tokens. For admins
 def create(
     name: Name,
     admin: Annotated[
-        bool, Option("--admin", help="Let it change anyone's jobs, and manage tokens.")
+        bool, Option("--admin", help="Let it read and change anyone's jobs, and manage tokens.")
     ] = False,
+    viewer: Annotated[
+        bool,
+        Option("--viewer", help="Let it watch every job and scrape /metrics, and change nothing."),
+    ] = False,
+    max_priority: Annotated[
+        int | None,
+        Option(metavar="N", help="Its jobs' highest priority. Default: 0, or any for an admin."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a token and print it. It cannot be shown again."""
-    made = Client().create_token(name, admin=admin)
+    made = Client().create_token(name, admin=admin, viewer=viewer, max_priority=max_priority)
     print(made.model_dump_json() if as_json else made.token)
 
 
@@ -36,12 +44,13 @@ def ls(as_json: Json = False) -> None:
     rows = [
         (
             token.name,
-            "admin" if token.admin else "user",
+            "admin" if token.admin else "viewer" if token.viewer else "user",
+            "any" if token.max_priority is None else str(token.max_priority),
             f"{token.created_at.astimezone():%Y-%m-%d %H:%M}" if token.created_at else "by serve",
         )
         for token in tokens
     ]
-    terminal().print(table(("Name", "Role", "Made"), rows), soft_wrap=False)
+    terminal().print(table(("Name", "Role", "Max priority", "Made"), rows), soft_wrap=False)
 
 
 @app.command()

@@ -191,8 +191,15 @@ class AsyncClient:
     async def doctor(self) -> Diagnosis:
         return await self._connection.fetch(Diagnosis, "POST", "/doctor")
 
-    async def create_token(self, name: str, *, admin: bool = False) -> NewToken:
-        wanted = {"name": name, "admin": admin}
+    async def create_token(
+        self,
+        name: str,
+        *,
+        admin: bool = False,
+        viewer: bool = False,
+        max_priority: int | None = None,
+    ) -> NewToken:
+        wanted = {"name": name, "admin": admin, "viewer": viewer, "max_priority": max_priority}
         return await self._connection.fetch(NewToken, "POST", "/tokens", json=wanted)
 
     async def tokens(self) -> list[TokenInfo]:

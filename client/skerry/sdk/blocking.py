@@ -174,9 +174,18 @@ class Client:
         """Check the cluster's versions, storage, interfaces and links."""
         return finish(self._client.doctor())
 
-    def create_token(self, name: str, *, admin: bool = False) -> NewToken:
+    def create_token(
+        self,
+        name: str,
+        *,
+        admin: bool = False,
+        viewer: bool = False,
+        max_priority: int | None = None,
+    ) -> NewToken:
         """For admins. The result's `token` cannot be had again."""
-        return finish(self._client.create_token(name, admin=admin))
+        return finish(
+            self._client.create_token(name, admin=admin, viewer=viewer, max_priority=max_priority)
+        )
 
     def tokens(self) -> list[TokenInfo]:
         """For admins."""

@@ -32,9 +32,11 @@ def apply_changes(spec: Mapping[str, Any], changes: Any) -> tuple[JobSpec, list[
         for field in FIXED
         for name in _differences(field, _at(spec, field), _at(merged, field))
     }
-    if faults := [*refused.values(), *(f for f in _faults(merged) if f.field not in refused)]:
+    kept = _faults(spec)  # sizes with which the job was admitted
+    new = (fault for fault in _faults(merged) if fault.field not in refused and fault not in kept)
+    if faults := [*refused.values(), *new]:
         raise SpecError(faults)
-    return JobSpec.parse(merged), notes
+    return JobSpec.parse(merged, admitted=True), notes
 
 
 def _merge(old: Any, new: Any) -> Any:

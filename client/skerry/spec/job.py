@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,13 +14,15 @@ from pydantic import (
     ModelWrapValidatorHandler,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 from pydantic_core import ErrorDetails, InitErrorDetails
 
 from skerry.faults import Fault, SpecError
 from skerry.spec.files import read_spec
-from skerry.spec.rules import DEGREES, broken_rules
+from skerry.spec.limits import LIMITS
+from skerry.spec.rules import DEGREES, RULES, broken_rules
 from skerry.spec.sections import (
     CheckpointSpec,
     DataSpec,
@@ -35,7 +37,7 @@ from skerry.spec.sections import (
     Section,
     TrainSpec,
 )
-from skerry.spec.values import Auto, expects, fault
+from skerry.spec.values import Auto, expects, fault, one_of
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
@@ -47,6 +49,9 @@ def _expand_auto(parallel: Any) -> Any:
 class JobSpec(Section):
     name: Annotated[Name | None, expects("a line of up to 200 characters")] = None
     """What lists and the dashboard call the job."""
+    visibility: Annotated[Literal["private", "shared"], one_of("private", "shared")] = "private"
+    """`private` is for its owner and the admins. With `shared`, every token may read the job, its
+    logs and its model, and use its uploads."""
     model: ModelSpec
     """What to train: a pretrained model, or a new one."""
     data: DataSpec
@@ -73,10 +78,13 @@ class JobSpec(Section):
     """What counts as a hang, and how often the job restarts."""
 
     @classmethod
-    def parse(cls, data: Any) -> Self:
-        """Validate plain data. Raises `SpecError`."""
+    def parse(cls, data: Any, *, admitted: bool = False) -> Self:
+        """Validate plain data. Raises `SpecError`.
+
+        A job that is `admitted` keeps its sizes, whatever the limits have become since.
+        """
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context={"admitted": admitted})
         except ValidationError as error:
             raise SpecError.from_validation(error) from None
 
@@ -101,7 +109,9 @@ class JobSpec(Section):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _report_every_fault(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+    def _report_every_fault(
+        cls, data: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
         faults: list[Fault] = []
         if isinstance(data, Mapping):
             # An absent or empty section has its defaults, so a fault names the field that it lacks.
@@ -111,7 +121,10 @@ class JobSpec(Section):
             spec = handler(data)
         except ValidationError as error:
             faults += map(_explain, error.errors())
-        faults += broken_rules(_sound_fields(data))
+        fields = _sound_fields(data)
+        if not (info.context or {}).get("admitted"):
+            faults += broken_rules(fields, LIMITS)
+        faults += broken_rules(fields, RULES)
         if faults:
             raise ValidationError.from_exception_data(
                 cls.__name__,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from skerry.spec.syntax import MAX_VALUES
+
 DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model.name", "model.tokenizer")
 
@@ -20,7 +22,8 @@ def path_fields(spec: Any) -> Iterator[tuple[str, Any, Any]]:
             continue
         places: list[tuple[Any, Any]] = [(section, key)]
         if isinstance(section[key], list):
-            places = [(section[key], at) for at in range(len(section[key]))]
+            # A longer list is refused, and would take long to look for.
+            places = [(section[key], at) for at in range(min(len(section[key]), MAX_VALUES))]
         for holder, at in places:
             is_map = isinstance(holder[at], dict) and "path" in holder[at]
             yield (field, holder[at], "path") if is_map else (field, holder, at)

@@ -11,6 +11,8 @@ DEGREES = ("data", "tensor", "pipeline", "sequence")
 
 Fields = Mapping[str, Any]
 """Values by dotted path. A field that has a fault of its own is absent."""
+Rules = Mapping[str, Callable[[Fields], str | None]]
+"""By the field that each blames."""
 
 _NOT_TEXT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false", re.I)
 _TEXT_SETTINGS = re.compile(r"label|name|version|revision|hash")
@@ -93,7 +95,7 @@ def _degrees_fill_the_workers(fields: Fields) -> str | None:
     return None
 
 
-RULES: dict[str, Callable[[Fields], str | None]] = {
+RULES: Rules = {
     "model.name": _model_is_described,
     "model.config": _config_has_no_number_as_text,
     "train.steps": _length_is_given_once,
@@ -103,8 +105,8 @@ RULES: dict[str, Callable[[Fields], str | None]] = {
 }
 
 
-def broken_rules(fields: Fields) -> Iterator[Fault]:
-    for field, rule in RULES.items():
+def broken_rules(fields: Fields, rules: Rules) -> Iterator[Fault]:
+    for field, rule in rules.items():
         try:
             message = rule(fields)
         except KeyError:

@@ -17,6 +17,7 @@ from skerry.spec.values import (
     OptionalText,
     OptionalWireType,
     Positive,
+    Priority,
     Switch,
     Whole,
     WireType,
@@ -200,7 +201,7 @@ class ResourcesSpec(Section):
     """`auto` is `cuda` if the cluster has GPUs."""
     workers: OptionalCount = None
     """The number of ranks. Default: the product of the `parallel` degrees."""
-    priority: Annotated[int, Field(gt=-(2**31), lt=2**31), expects("a whole number")] = 0
+    priority: Annotated[Priority, expects("a whole number")] = 0
     """Jobs of a higher priority start first, and make lower ones save and yield their devices."""
 
 

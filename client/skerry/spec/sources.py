@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from skerry.spec.syntax import MAX_VALUES
 from skerry.spec.values import Amount, Text, expects, fault, one_of
 
 SHAPES = (
@@ -73,6 +74,11 @@ def explains_maps(*, weights: bool) -> BeforeValidator:
 
     def check(value: Any) -> Any:
         is_list = isinstance(value, list | tuple)
+        if is_list and len(value) > MAX_VALUES:
+            raise fault(
+                f"{len(value):,} sources are over the limit of {MAX_VALUES:,}. "
+                "Name many files by a folder or a glob."
+            )
         for number, source in enumerate(value if is_list else [value], 1):
             if isinstance(source, Mapping | SourceSpec) and (problem := _problem(source, weights)):
                 raise fault(f"source {number}, " * is_list + problem)

@@ -45,6 +45,8 @@ Amount = Annotated[Finite, Field(ge=1e-9, le=1e9)]
 """What sizes and times are worked out from, which a float's extremes would overflow."""
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
+Priority = Annotated[int, Field(gt=-(2**31), lt=2**31)]
+
 Switch = Annotated[bool, expects("true or false")]
 Count = Annotated[Whole, expects("a whole number from 1")]
 OptionalCount = Annotated[Whole | None, expects("a whole number from 1, or null")]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 from skerry.access import Limits, NewToken, TokenInfo
 from skerry.faults import SpecError
 from skerry.job import Page
-from skerry.spec.values import expects
+from skerry.spec.values import Priority, expects
 from skerry_service.api.callers import ADMINS_ONLY
 from skerry_service.api.parameters import Body, TheService, body_of, strict_json
 from skerry_service.api.problems import may_give
@@ -23,13 +23,20 @@ class TokenRequest(BaseModel, extra="forbid"):
         expects("up to 64 lower-case letters, digits and . _ @ -, the first a letter or digit"),
     ]
     admin: StrictBool = False
+    viewer: StrictBool = False
+    max_priority: Annotated[Priority | None, expects("a whole number, or null")] = None
 
 
 def _request(body: Body) -> TokenRequest:
     try:
-        return TokenRequest.model_validate(strict_json(body))
+        wanted = TokenRequest.model_validate(strict_json(body))
     except ValidationError as error:
         raise SpecError.from_validation(error) from None
+    if wanted.viewer and wanted.admin:
+        raise SpecError.at("viewer", "a token is an admin's or a viewer's, not both. Keep one.")
+    if wanted.viewer and wanted.max_priority:
+        raise SpecError.at("max_priority", "a viewer submits no jobs. Leave it out.")
+    return wanted
 
 
 @router.post(
@@ -39,23 +46,23 @@ def _request(body: Body) -> TokenRequest:
     openapi_extra=body_of(
         TokenRequest.model_json_schema(), example={"name": "ada", "admin": False}
     ),
-    responses=may_give(403, 409),
+    responses=may_give(409),
 )
 def create_token(
     wanted: Annotated[TokenRequest, Depends(_request)], service: TheService, response: Response
 ) -> NewToken:
     """For admins. Only this answer holds the token."""
     response.headers["Cache-Control"] = "no-store"
-    return service.store.tokens.create(wanted.name, admin=wanted.admin)
+    return service.store.tokens.create(**dict(wanted))
 
 
-@router.get("/tokens", dependencies=ADMINS_ONLY, responses=may_give(403))
+@router.get("/tokens", dependencies=ADMINS_ONLY)
 def list_tokens(service: TheService) -> Page[TokenInfo]:
     """For admins. All of them, by name."""
     return Page(items=service.store.tokens.all())
 
 
-@router.delete("/tokens/{name}", dependencies=ADMINS_ONLY, responses=may_give(403, 404, 409))
+@router.delete("/tokens/{name}", dependencies=ADMINS_ONLY, responses=may_give(404, 409))
 def revoke_token(name: str, service: TheService) -> TokenInfo:
     """For admins. The token's jobs go on."""
     return service.store.tokens.revoke(name)

@@ -20,7 +20,7 @@ from skerry_service.api import (
     prometheus,
     public,
 )
-from skerry_service.api.callers import identify
+from skerry_service.api.callers import authorize
 from skerry_service.api.rates import Rates
 from skerry_service.service import Service
 
@@ -38,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
     openapi.install(app)
 
     app.include_router(public.router)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(identify)], responses=problems.RESPONSES)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)], responses=problems.RESPONSES)
     for routes in (jobs, previews, outputs, charts, exports, files, cluster, access):
         v1.include_router(routes.router)
     app.include_router(v1)

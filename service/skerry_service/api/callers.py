@@ -6,9 +6,28 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from skerry.access import TokenInfo
-from skerry_service.api.parameters import TheService
-from skerry_service.errors import Forbidden
-from skerry_service.service import check_owner
+from skerry.spec import JobSpec
+from skerry_service.api.bodies import parse_json
+from skerry_service.api.parameters import Body, TheService
+from skerry_service.errors import Forbidden, NoSuchJob
+from skerry_service.rights import Right, right_to
+
+FOR_VIEWERS = {
+    "list_jobs",
+    "list_summaries",
+    "list_queue",
+    "get_job",
+    "stream_events",
+    "list_metrics",
+    "get_series",
+    "get_overview",
+    "export_csv",
+    "export_tensorboard",
+    "get_cluster",
+    "get_limits",
+    "create_sign_in",
+}
+"""The routes that change nothing and show no data, log or model. A new one is closed to viewers."""
 
 _SCHEME = HTTPBearer(
     scheme_name="token",
@@ -45,10 +64,35 @@ async def _admin(caller: Caller) -> None:
         raise Forbidden(f"Only an admin may manage tokens, and {caller.name} is none.")
 
 
-def _owner(job_id: str, caller: Caller, service: TheService) -> None:
-    job = service.store.get(job_id)
-    check_owner(caller, job.owner, f"Job {job.id}")
-
-
 ADMINS_ONLY = [Depends(_admin)]
-OWNER_ONLY = [Depends(_owner)]
+
+
+async def authorize(caller: Caller, request: Request, service: TheService) -> None:
+    """Stands before every route of /v1, so that none can forget whose job it shows."""
+    watches = request.scope["route"].name in FOR_VIEWERS
+    if (job_id := request.path_params.get("job_id")) is None:
+        if caller.viewer and not watches:
+            raise Forbidden(
+                f"{caller.name} is a viewer, which only watches jobs. Use another token."
+            )
+        return
+    job = service.store.listing.get(job_id)
+    if job is None or not (right := right_to(job, caller)):
+        raise NoSuchJob(job_id)
+    if request.method != "GET" and right < Right.CHANGE:
+        raise Forbidden(
+            f"Job {job.id} belongs to {job.owner}, and this token is {caller.name}'s. "
+            "Only its owner or an admin may change it."
+        )
+    if not watches and right < Right.READ:
+        raise Forbidden(
+            f"{caller.name} is a viewer, which reads no logs or model of a private job. "
+            f"Ask {job.owner} or an admin."
+        )
+
+
+def _spec(body: Body, caller: Caller, service: TheService) -> JobSpec:
+    return service.admission_for(caller).parse(*parse_json(body))
+
+
+Spec = Annotated[JobSpec, Depends(_spec)]

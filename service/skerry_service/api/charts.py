@@ -9,6 +9,7 @@ from skerry.job import JobState
 from skerry_service.api import sign_in
 from skerry_service.api.callers import Caller
 from skerry_service.api.parameters import Cursor, Limit, TheService
+from skerry_service.rights import Right, for_watchers, right_to
 from skerry_service.store.series import METRICS, Curves, Metric, Overview
 from skerry_service.store.summaries import SummaryPage
 
@@ -17,6 +18,8 @@ router.include_router(sign_in.router)
 
 
 class JobOverview(Overview):
+    may_read: bool
+    """Whether this token may read the job's logs and model."""
     may_change: bool
     """Whether this token may cancel, pause and resume the job."""
 
@@ -54,11 +57,19 @@ def get_overview(job_id: str, window: Window, caller: Caller, service: TheServic
     job = service.store.get(job_id)
     with service.store.series.history(job) as history:
         overview = history.overview(*window)
-    return JobOverview(**dict(overview), may_change=caller.admin or caller.name == job.owner)
+    if (right := right_to(job, caller)) < Right.READ:
+        overview.milestones = [
+            each.model_copy(update={"text": for_watchers(each.text)}) if each.state else each
+            for each in overview.milestones
+        ]
+    return JobOverview(
+        **dict(overview), may_read=right >= Right.READ, may_change=right >= Right.CHANGE
+    )
 
 
 @router.get("/summaries", tags=["jobs"])
 def list_summaries(
+    caller: Caller,
     service: TheService,
     state: Annotated[
         list[JobState], Query(max_length=len(JobState), description="Repeatable. Default: all.")
@@ -68,10 +79,12 @@ def list_summaries(
     limit: Limit = 100,
 ) -> SummaryPage:
     """Jobs without their specs and plans, with their last loss. The newest first."""
-    return service.store.summaries.newest(state, search, cursor, limit)
+    return service.store.summaries.newest(caller, state, search, cursor, limit)
 
 
 @router.get("/queue", tags=["jobs"])
-def list_queue(service: TheService, cursor: Cursor = None, limit: Limit = 100) -> SummaryPage:
+def list_queue(
+    caller: Caller, service: TheService, cursor: Cursor = None, limit: Limit = 100
+) -> SummaryPage:
     """Jobs that wait for devices: recovering ones first, then by priority, then by age."""
-    return service.store.summaries.queue(cursor or 0, limit)
+    return service.store.summaries.queue(caller, cursor or 0, limit)

@@ -13,7 +13,6 @@ from skerry_service.api.callers import Caller
 from skerry_service.api.examples import requests
 from skerry_service.api.parameters import Body, TheService, body_of, strict_json
 from skerry_service.api.problems import may_give
-from skerry_service.errors import NotFound
 from skerry_service.sources import SHA256
 from skerry_service.storage import CHUNK_BYTES
 
@@ -49,33 +48,29 @@ async def upload_file(
                 await run_in_threadpool(incoming.write, bytes(pending))
                 pending.clear()
         await run_in_threadpool(incoming.write, bytes(pending))
-        await run_in_threadpool(incoming.commit)
+        await run_in_threadpool(service.keep_upload, sha256, incoming, caller)
     finally:
         await run_in_threadpool(incoming.close)
-    await run_in_threadpool(service.store.uploaders.note, sha256, caller.name)
 
 
 @router.post("/missing", openapi_extra=body_of(_HASHES, example=[requests.SHA256]))
-def find_missing(body: Body, service: TheService) -> Page[str]:
-    """Those of a list of hashes that are yet to be uploaded."""
+def find_missing(body: Body, caller: Caller, service: TheService) -> Page[str]:
+    """Those of a list of hashes that this token has yet to upload."""
     hashes = strict_json(body)
     if not isinstance(hashes, list) or not all(
         isinstance(each, str) and re.fullmatch(SHA256, each) for each in hashes
     ):
         raise SpecError.at("body", "expected a list of SHA-256 hashes in lower-case hexadecimal.")
-    return Page(items=[each for each in hashes if service.storage.upload_size(each) is None])
+    return Page(items=service.missing_uploads(hashes, caller))
 
 
 @router.head("/{sha256}", response_class=Response, responses=may_give(404))
-def find_file(sha256: Sha256, service: TheService) -> Response:
-    """200 with the file's length, or 404."""
-    size = service.storage.upload_size(sha256)
-    if size is None:
-        raise NotFound(f"There is no upload {sha256}.")
-    return Response(headers={"Content-Length": str(size)})
+def find_file(sha256: Sha256, caller: Caller, service: TheService) -> Response:
+    """200 with the file's length, or 404 if this token may not use it."""
+    return Response(headers={"Content-Length": str(service.upload_size(sha256, caller))})
 
 
-@router.delete("/{sha256}", status_code=204, responses=may_give(403, 404, 409))
+@router.delete("/{sha256}", status_code=204, responses=may_give(404, 409))
 def delete_file(sha256: Sha256, caller: Caller, service: TheService) -> None:
-    """For whoever first sent the file, and admins. Refused while an unfinished job needs it."""
+    """Others who sent the same bytes keep them. Refused while an unfinished job needs it."""
     service.delete_upload(sha256, caller)

@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from skerry.job import JobInfo, JobState, Page
 from skerry.plan import Plan
-from skerry_service.api.callers import OWNER_ONLY, Caller
+from skerry_service.api.callers import Caller, Spec
 from skerry_service.api.listed import job_info, job_json, page_json
 from skerry_service.api.parameters import (
     CHANGES_BODY,
@@ -17,7 +17,6 @@ from skerry_service.api.parameters import (
     Changes,
     Cursor,
     Limit,
-    Spec,
     TheService,
 )
 from skerry_service.api.problems import may_give
@@ -44,7 +43,7 @@ def submit_job(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> JobInfo:
     """Queue a job. The same `Idempotency-Key` with the same spec gives the same job."""
-    job = service.submit(spec, idempotency_key, caller.name)
+    job = service.submit(spec, idempotency_key, caller)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job_info(service, job)
 
@@ -52,6 +51,7 @@ def submit_job(
 @router.post("/plans", openapi_extra=SPEC_BODY, responses=may_give(409, 503))
 def plan_job(
     spec: Spec,
+    caller: Caller,
     service: TheService,
     cluster: Annotated[
         str | None,
@@ -65,49 +65,47 @@ def plan_job(
     ] = False,
 ) -> Plan:
     """Where the job would run. No job is made. One that is larger than the cluster is a 409."""
-    return service.admission.preview(spec, cluster, link, rehearse)
+    return service.admission_for(caller).preview(spec, cluster, link, rehearse)
 
 
 @router.get("/jobs", response_model=Page[JobInfo])
 async def list_jobs(
-    service: TheService, state: JobState | None = None, cursor: Cursor = None, limit: Limit = 100
+    caller: Caller,
+    service: TheService,
+    state: JobState | None = None,
+    cursor: Cursor = None,
+    limit: Limit = 100,
 ) -> Response:
-    """The newest first."""
-    return Response(await page_json(service, state, cursor, limit), media_type="application/json")
+    """Those that the token may see, the newest first."""
+    page = await page_json(service, caller, state, cursor, limit)
+    return Response(page, media_type="application/json")
 
 
 @router.get("/jobs/{job_id}", response_model=JobInfo)
-async def get_job(job_id: str, service: TheService) -> Response:
+async def get_job(job_id: str, caller: Caller, service: TheService) -> Response:
     """The job as it stands, with its spec and its plan."""
-    return Response(await job_json(service, job_id), media_type="application/json")
+    return Response(await job_json(service, caller, job_id), media_type="application/json")
 
 
-@router.post("/jobs/{job_id}/cancel", dependencies=OWNER_ONLY, responses=may_give(403, 409))
+@router.post("/jobs/{job_id}/cancel", responses=may_give(409))
 async def cancel_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job's devices are free, or after 20 s with the job as it then stands."""
     return await _stopped(service, service.cancel, job_id)
 
 
-@router.post("/jobs/{job_id}/pause", dependencies=OWNER_ONLY, responses=may_give(403, 409))
+@router.post("/jobs/{job_id}/pause", responses=may_give(409))
 async def pause_job(job_id: str, service: TheService) -> JobInfo:
     """Answers once the job has saved and freed its devices, or after 20 s as it then stands."""
     return await _stopped(service, service.pause, job_id)
 
 
-@router.post(
-    "/jobs/{job_id}/resume",
-    dependencies=OWNER_ONLY,
-    openapi_extra=CHANGES_BODY,
-    responses=may_give(403, 409, 503),
-)
-def resume_job(job_id: str, changes: Changes, service: TheService) -> JobInfo:
+@router.post("/jobs/{job_id}/resume", openapi_extra=CHANGES_BODY, responses=may_give(409, 503))
+def resume_job(job_id: str, changes: Changes, caller: Caller, service: TheService) -> JobInfo:
     """Queue a paused, failed or cancelled job again. A body is merged into its spec."""
-    return job_info(service, service.resume(job_id, changes))
+    return job_info(service, service.resume(job_id, changes, caller))
 
 
-@router.delete(
-    "/jobs/{job_id}", status_code=204, dependencies=OWNER_ONLY, responses=may_give(403, 409)
-)
+@router.delete("/jobs/{job_id}", status_code=204, responses=may_give(409))
 def delete_job(job_id: str, service: TheService) -> None:
     """Remove a finished job with its events, logs, checkpoints and model."""
     service.delete(job_id)

@@ -3,7 +3,10 @@
 from fastapi.concurrency import run_in_threadpool
 from pydantic_core import to_json
 
+from skerry.access import TokenInfo
 from skerry.job import JobInfo, JobState
+from skerry_service.errors import NoSuchJob
+from skerry_service.rights import Right, json_for_watchers, right_to
 from skerry_service.service import Service
 from skerry_service.store import Job
 from skerry_service.store.listing import Entry
@@ -15,24 +18,24 @@ def job_info(service: Service, job: Job) -> JobInfo:
 
 
 async def page_json(
-    service: Service, state: JobState | None, before: int | None, limit: int
+    service: Service, caller: TokenInfo, state: JobState | None, before: int | None, limit: int
 ) -> bytes:
     """A `Page[JobInfo]`."""
-    entries = service.store.listing.newest(state, before, limit + 1)
+    entries = service.store.listing.newest(caller, state, before, limit + 1)
     following = str(entries[limit - 1].number) if len(entries) > limit else None
-    items = await _objects(service, entries[:limit])
+    items = await _objects(service, caller, entries[:limit])
     return b"".join([b'{"items":[', *items, b'],"next":', to_json(following), b"}"])
 
 
-async def job_json(service: Service, job_id: str) -> bytes:
+async def job_json(service: Service, caller: TokenInfo, job_id: str) -> bytes:
     """A `JobInfo`, from the same source as a page, so that neither is ever behind the other."""
     entry = service.store.listing.get(job_id)
-    if entry and (pieces := await _objects(service, [entry])):
+    if entry and (pieces := await _objects(service, caller, [entry])):
         return b"".join(pieces)
-    return to_json(job_info(service, await run_in_threadpool(service.store.get, job_id)))
+    raise NoSuchJob(job_id)
 
 
-async def _objects(service: Service, entries: list[Entry]) -> list[bytes]:
+async def _objects(service: Service, caller: TokenInfo, entries: list[Entry]) -> list[bytes]:
     """With commas between them. In pieces, so that a large page is copied once."""
     listing = service.store.listing
     found = listing.at_hand(entries)
@@ -42,7 +45,10 @@ async def _objects(service: Service, entries: list[Entry]) -> list[bytes]:
     for entry in entries:
         if rendered := found.get(entry):
             link = b',"dashboard_url":%b,' % to_json(_dashboard_url(service, entry))
-            pieces += b",{" if pieces else b"{", rendered.progress, link, rendered.setup, b"}"
+            progress = rendered.progress
+            if right_to(entry, caller) < Right.READ:
+                progress = json_for_watchers(progress)
+            pieces += b",{" if pieces else b"{", progress, link, rendered.setup, b"}"
     return pieces
 
 

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from skerry.events import KnownEvent
 from skerry.spec import JobSpec
 from skerry_service.api import problems
+from skerry_service.api.callers import FOR_VIEWERS
 from skerry_service.api.examples import answers, requests
 
 DESCRIPTION = """\
@@ -84,6 +85,8 @@ def _add_problems(operation: dict[str, Any], has_body: bool) -> None:
     """Those that the route declares, and those that follow from what it takes."""
     responses, parameters = operation["responses"], operation.get("parameters", [])
     statuses = {int(status) for status in responses if status >= "400"} - {422}
+    if "security" in operation and operation["operationId"] not in FOR_VIEWERS:
+        statuses.add(403)
     if any(each["name"] == "job_id" for each in parameters):
         statuses.add(404)
     if "requestBody" in operation:

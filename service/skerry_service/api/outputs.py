@@ -1,6 +1,5 @@
 """What a job puts out: events, metrics, logs and the model."""
 
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
@@ -11,8 +10,9 @@ from skerry.events import StepEvent
 from skerry.job import Artifact, LogPage, Page
 from skerry_service.api.callers import Caller
 from skerry_service.api.parameters import Cursor, Limit, TheService
-from skerry_service.api.stream import event_frames, while_true
+from skerry_service.api.stream import as_allowed, event_frames
 from skerry_service.cluster.logs import read_logs
+from skerry_service.rights import Right, right_to
 
 # OpenAPI 3.1 has no word for a stream's items. Some tools read this as the text, others as a frame.
 _FRAMES = {
@@ -48,9 +48,13 @@ def stream_events(
     Each `data` is an `Event`. If the stream closes without `end`, connect again with the last `id`.
     """
     job = service.store.get(job_id)
+
+    def right() -> Right:
+        now = service.store.listing.get(job.id) or job  # a resume can make it private
+        return right_to(now, caller) if service.store.tokens.stands(caller) else Right.NONE
+
     frames = event_frames(service.store, service.feed, job.id, last_event_id)
-    allowed = while_true(frames, partial(service.store.tokens.stands, caller))
-    return EventSourceResponse(allowed, sep="\n", ping=10, send_timeout=300)
+    return EventSourceResponse(as_allowed(frames, right), sep="\n", ping=10, send_timeout=300)
 
 
 @router.get("/metrics")

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request
 
 from skerry.faults import SpecError
-from skerry.spec import JobSpec
 from skerry.spec.syntax import MAX_BYTES
 from skerry_service.api.bodies import chunks, parse_json
 from skerry_service.api.examples.requests import CHANGES, SPECS
@@ -42,10 +41,6 @@ async def _body(request: Request) -> bytes:
 Body = Annotated[bytes, Depends(_body)]
 
 
-def _spec(body: Body, service: TheService) -> JobSpec:
-    return service.admission.parse(*parse_json(body))
-
-
 def strict_json(body: bytes) -> Any:
     document, faults = parse_json(body)
     if faults:
@@ -59,6 +54,5 @@ def _changes(body: Body) -> Any:
 
 
 Changes = Annotated[Any, Depends(_changes)]
-Spec = Annotated[JobSpec, Depends(_spec)]
 Limit = Annotated[int, Query(ge=1, le=10_000, description="The most items in the page.")]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="The last page's `next`.")]

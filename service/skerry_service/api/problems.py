@@ -24,7 +24,7 @@ _BAD_FIELD = Fault(field="optimizer.beta", message="unknown key. Did you mean be
 _KINDS = {  # what each status means, and an example's detail
     401: ("The token is missing, wrong or revoked.", "Send `Authorization: Bearer TOKEN`."),
     403: (
-        "This is for its owner, or for admins.",
+        "The token may not do this.",
         "Only an admin may manage tokens, and ada is none.",
     ),
     404: ("There is no such thing.", "There is no job 'job-0'. `skerry ls` lists the jobs."),

@@ -1,17 +1,18 @@
 """`/metrics`."""
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
 from skerry_service.api import problems
-from skerry_service.api.callers import identify
+from skerry_service.api.callers import Caller
+from skerry_service.errors import Forbidden
 from skerry_service.exports.http_metrics import Measured
 from skerry_service.exports.monitor import Monitor
 from skerry_service.service import Service
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
-router = APIRouter(tags=["cluster"], dependencies=[Depends(identify)], responses=problems.RESPONSES)
+router = APIRouter(tags=["cluster"], responses=problems.RESPONSES)
 
 
 def install(app: FastAPI, service: Service) -> None:
@@ -21,6 +22,11 @@ def install(app: FastAPI, service: Service) -> None:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def scrape_metrics(request: Request) -> PlainTextResponse:
-    """Jobs, devices and requests, for Prometheus. It answers even when Ray does not."""
+def scrape_metrics(request: Request, caller: Caller) -> PlainTextResponse:
+    """For viewers and admins. Jobs, devices and requests, even when Ray does not answer."""
+    if not caller.sees_every_job:
+        raise Forbidden(
+            f"/metrics shows every job, and {caller.name} is no viewer or admin. "
+            "Make a token with `skerry token create NAME --viewer`."
+        )
     return PlainTextResponse(request.app.state.monitor.scrape(), media_type=MEDIA_TYPE)

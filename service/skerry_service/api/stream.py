@@ -10,6 +10,7 @@ from skerry.events import EndEvent
 from skerry.job import JobState
 from skerry_service.errors import NotFound
 from skerry_service.feed import Feed
+from skerry_service.rights import Right, json_for_watchers
 from skerry_service.store import Store, StoredEvent
 
 _BATCH = 1000
@@ -41,14 +42,14 @@ async def event_frames(
                 after = events[-1].seq
 
 
-async def while_true(
-    frames: AsyncGenerator[bytes, None], condition: Callable[[], bool]
+async def as_allowed(
+    frames: AsyncGenerator[bytes, None], present_right: Callable[[], Right]
 ) -> AsyncIterator[bytes]:
     async with aclosing(frames):
         async for frame in frames:
-            if not condition():
+            if not (right := present_right()):
                 return
-            yield frame
+            yield frame if right >= Right.READ else json_for_watchers(frame)
 
 
 def _go_straight_on(events: list[StoredEvent], after: int) -> bool:

@@ -114,7 +114,7 @@ def _vetted(event: dict[str, Any], job: Job, confine: Confine) -> dict[str, Any]
     """An export copies files from the model's folder, whose links may have changed by now."""
     if event.get("state") == "succeeded":
         try:
-            confine(JobSpec.parse(job.spec), True)
+            confine(JobSpec.parse(job.spec, admitted=True), True)
         except SpecError as error:
             return event | {"state": "failed", "reason": str(error)}
     return event

@@ -76,7 +76,7 @@ class Preparation:
     def _prepare(self, job_id: str) -> None:
         job = self._store.get(job_id)
         try:
-            spec = JobSpec.parse(job.spec)
+            spec = JobSpec.parse(job.spec, admitted=True)
             self._confine(spec, job.dataset is not None)
             shape = self._cluster.probe(spec, job.id)
             speeds = self._cluster.speeds(spec.resources.device) if needs_speeds(spec) else Speeds()

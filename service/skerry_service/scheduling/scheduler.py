@@ -200,6 +200,7 @@ class Scheduler:
         self.wake()
 
     def _explain(self, job: Job, reason: str) -> None:
+        reason = self._store.without_hidden_jobs(job.id, reason)
         if job.explained(reason) != job.reason:
             self._store.explain_wait(job.id, reason)
 

@@ -1,8 +1,9 @@
 """Every read and write of jobs and events."""
 
+import re
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +15,8 @@ from skerry.access import ADMIN
 from skerry.job import JobState, Worker
 from skerry.plan import Plan
 from skerry.spec import JobSpec
-from skerry_service.errors import Conflict, NotFound
+from skerry_service.errors import Conflict, NoSuchJob
+from skerry_service.rights import may_name
 from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
 from skerry_service.store.listing import Listing
@@ -29,6 +31,7 @@ Listener = Callable[[str, list[StoredEvent]], None]
 """Told a job's new events, in order, once they are committed. It must not block."""
 
 _EVENT = (JobEvent.seq, JobEvent.type, JobEvent.step, JobEvent.json)
+_JOB_ID = re.compile(r"job-[0-9a-f]{10}")
 
 
 class Store:
@@ -61,7 +64,11 @@ class Store:
             return None
         with self._sessions() as session:
             job = session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))
-        if job and JobSpec.parse(job.first_spec or job.spec).model_dump() != spec.model_dump():
+        if (
+            job
+            and JobSpec.parse(job.first_spec or job.spec, admitted=True).model_dump()
+            != spec.model_dump()
+        ):
             raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
         return job
 
@@ -75,11 +82,22 @@ class Store:
         with self._sessions() as session:
             return session.scalar(query) or 0
 
-    def needing(self, sha256: str) -> str | None:
-        """The id of an unfinished job that needs this upload."""
+    def needing(self, sha256: str, owners: Collection[str]) -> str | None:
+        """The id of an unfinished job of one of these owners that needs this upload."""
         query = select(Job.id).join(JobUpload).where(JobUpload.sha256 == sha256)
+        query = query.where(Job.state.in_(UNFINISHED), Job.owner.in_(owners))
         with self._sessions() as session:
-            return session.scalar(query.where(Job.state.in_(UNFINISHED)).limit(1))
+            return session.scalar(query.limit(1))
+
+    def without_hidden_jobs(self, job_id: str, reason: str) -> str:
+        """A reason for this job, less the ids of jobs that its readers may not know of."""
+        job = self.listing.get(job_id)
+
+        def shown(found: re.Match[str]) -> str:
+            other = self.listing.get(found[0])
+            return found[0] if job and other and may_name(other, job) else "another job"
+
+        return _JOB_ID.sub(shown, reason)
 
     def events(self, job_id: str, after: int, limit: int) -> tuple[JobState, list[StoredEvent]]:
         """The job's state, and events that are at least as new as that."""
@@ -118,6 +136,7 @@ class Store:
         job = Job(
             id=job_id,
             owner=owner,
+            shared=spec.visibility == "shared",
             idempotency_key=key,
             name=spec.name or job_id,
             spec=spec.model_dump(mode="json"),
@@ -211,6 +230,7 @@ class Store:
         return journal.job
 
     def preempt(self, job_id: str, reason: str) -> None:
+        reason = self.without_hidden_jobs(job_id, reason)
         with self._change(job_id) as journal:
             if journal.job.supervised:
                 lifecycle.head_for(journal, JobState.QUEUED, reason, save=True)
@@ -250,5 +270,5 @@ class Store:
 def _find(session: Session, job_id: str) -> Job:
     job = session.scalar(select(Job).where(Job.id == job_id)) if job_id.isprintable() else None
     if job is None:
-        raise NotFound(f"There is no job {job_id!r}. `skerry ls` lists the jobs.")
+        raise NoSuchJob(job_id)
     return job

@@ -6,9 +6,11 @@ from fractions import Fraction
 from typing import Any
 
 from skerry.events import DataEvent, PlanEvent, StateEvent, WarningEvent, parse_event
+from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry.plan import Plan
 from skerry.spec import JobSpec
+from skerry.spec.limits import MOST_STEPS
 from skerry_service.errors import Conflict
 from skerry_service.store.journal import Journal, storable
 from skerry_service.store.tables import Job
@@ -17,7 +19,15 @@ from skerry_service.store.transitions import RESUMABLE, allowed, overrides
 
 def set_dataset(journal: Journal, dataset: dict[str, Any]) -> None:
     """Take the prepared data, at the length that the job's spec now gives."""
-    steps = _length(JobSpec.parse(journal.job.spec), dataset["samples"])
+    spec = JobSpec.parse(journal.job.spec, admitted=True)
+    steps = _length(spec, dataset["samples"])
+    had = (journal.job.dataset or {}).get("steps", 0)
+    if spec.train.epochs and steps > max(MOST_STEPS, had):
+        raise SpecError.at(
+            "train.epochs",
+            f"{spec.train.epochs:,} epochs of {dataset['samples']:,} samples are {steps:,} steps, "
+            f"over the limit of {MOST_STEPS:,}. Write fewer.",
+        )
     if (dataset := dataset | {"steps": steps}) != journal.job.dataset:
         journal.job.dataset = dataset
         told = dataset.keys() & DataEvent.model_fields.keys()
@@ -107,6 +117,7 @@ def resume(journal: Journal, spec: JobSpec, reason: str, warnings: Sequence[str]
         document["resources"]["device"] = "cuda"  # or it would take CPUs while the GPUs are away
     job.first_spec, job.spec = job.first_spec or job.spec, document
     job.name, job.steps = spec.name or job.id, steps_under(spec, job)
+    job.shared = spec.visibility == "shared"
     job.plan = job.cause = None
     job.restarts, job.workers = 0, []
     journal.enter(JobState.QUEUED, reason)

@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from pydantic_core import to_json
 from sqlalchemy import select
 from sqlalchemy.orm import Session, sessionmaker
 
+from skerry.access import TokenInfo
 from skerry.job import JobInfo, JobState
 from skerry.plan import Plan
+from skerry_service.rights import right_to
 from skerry_service.store.tables import Job
 
 MAX_BYTES = 128 * 2**20
@@ -41,6 +44,8 @@ class Entry:
     number: int
     id: str
     state: JobState
+    owner: str
+    shared: bool
     rendered: Rendered | None = None
 
 
@@ -51,18 +56,22 @@ class Listing:
         self._entries: dict[str, Entry] = {}
         self._by_state: dict[JobState | None, list[Entry]] = defaultdict(list)
         self._kept: OrderedDict[Entry, int] = OrderedDict()
+        query = select(Job.number, Job.id, Job.state, Job.owner, Job.shared).order_by(Job.number)
         with sessions() as session:
-            for row in session.execute(select(Job.number, Job.id, Job.state).order_by(Job.number)):
+            for row in session.execute(query):
                 self._add(Entry(*row))
 
     def get(self, job_id: str) -> Entry | None:
         return self._entries.get(job_id)
 
-    def newest(self, state: JobState | None, before: int | None, limit: int) -> list[Entry]:
+    def newest(
+        self, caller: TokenInfo, state: JobState | None, before: int | None, limit: int
+    ) -> list[Entry]:
         with self._lock:
             entries = self._by_state[state]
             stop = len(entries) if before is None else bisect_left(entries, before, key=_NUMBER)
-            return entries[max(0, stop - limit) : stop][::-1]
+            older = (entries[index] for index in reversed(range(stop)))
+            return list(islice((entry for entry in older if right_to(entry, caller)), limit))
 
     def at_hand(self, entries: list[Entry]) -> dict[Entry, Rendered]:
         """Those that need no query."""
@@ -91,7 +100,8 @@ class Listing:
         """Take a job as it was just committed. Calls come in the order of the commits."""
         before = self._entries.get(job.id)
         earlier = before.rendered if before and same_setup else None
-        entry, rendered = Entry(job.number, job.id, job.state), _render(job, earlier)
+        entry = Entry(job.number, job.id, job.state, job.owner, job.shared)
+        rendered = _render(job, earlier)
         with self._lock:
             self._remove(job.id)
             self._add(entry)

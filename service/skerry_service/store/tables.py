@@ -66,6 +66,8 @@ class Job(Base):
     """The order of submission."""
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str]
+    shared: Mapped[bool] = mapped_column(default=False)
+    """The spec's `visibility`, where a query can filter by it."""
     idempotency_key: Mapped[str | None]
     name: Mapped[str]
     spec: Mapped[dict[str, Any]]
@@ -173,10 +175,12 @@ class JobUpload(Base):
 
 
 class Upload(Base):
+    """One of an upload's owners."""
+
     __tablename__ = "uploads"
 
     sha256: Mapped[str] = mapped_column(primary_key=True)
-    owner: Mapped[str]
+    owner: Mapped[str] = mapped_column(primary_key=True)
 
 
 class Token(Base):
@@ -185,4 +189,6 @@ class Token(Base):
     sha256: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
     admin: Mapped[bool]
+    viewer: Mapped[bool]
+    max_priority: Mapped[int | None]
     created_at: Mapped[datetime]

@@ -47,9 +47,22 @@ class Tokens:
     def all(self) -> list[TokenInfo]:
         return sorted(self._known.copy().values(), key=lambda token: token.name)
 
-    def create(self, name: str, *, admin: bool) -> NewToken:
+    def create(
+        self,
+        name: str,
+        *,
+        admin: bool = False,
+        viewer: bool = False,
+        max_priority: int | None = None,
+    ) -> NewToken:
         secret = new_secret()
-        token = TokenInfo(name=name, admin=admin, created_at=datetime.now(UTC))
+        token = TokenInfo(
+            name=name,
+            admin=admin,
+            viewer=viewer,
+            max_priority=max_priority if admin else max_priority or 0,
+            created_at=datetime.now(UTC),
+        )
         with self._writing:
             if name == ADMIN or any(other.name == name for other in self._known.values()):
                 raise Conflict(f"{name} has a token already. Revoke it, or choose another name.")

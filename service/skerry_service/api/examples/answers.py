@@ -99,7 +99,7 @@ def stream() -> list[events.Event]:
 
 
 def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
-    job, ada = _job(), TokenInfo(name="ada", created_at=_TIME)
+    job, ada = _job(), TokenInfo(name="ada", max_priority=0, created_at=_TIME)
     assert job.plan
 
     def idle(state: JobState, **fields: Any) -> JobInfo:
@@ -133,7 +133,11 @@ def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
         "list_summaries": SummaryPage(items=[summary], total=1),
         "list_queue": SummaryPage(items=[summary.model_copy(update=queued)], total=1),
         "get_series": history.curves(["loss"], 0, 100, 1000),
-        "get_overview": {**dict(history.overview(0, 100, 1000)), "may_change": True},
+        "get_overview": {
+            **dict(history.overview(0, 100, 1000)),
+            "may_read": True,
+            "may_change": True,
+        },
         "create_sign_in": SignIn(code=SHA256[:32], expires_in_s=300),
         "list_logs": LogPage(
             items=[LogLine(rank=0, attempt=1, time=_TIME, text="NCCL INFO Init")],

@@ -50,7 +50,6 @@ export function filesTab({ id, feed, until }) {
     update(list, hint, items.length > 0 && table(["File", "Size.number", ""], items.map(row)));
   }
 
-  const { check } = feed.poll(load, until, showListError);
   const metrics = h(
     "div.row",
     {},
@@ -58,6 +57,8 @@ export function filesTab({ id, feed, until }) {
     button("TensorBoard events", "metrics.tfevents", `events.out.tfevents.${id}`),
     h("span.faint", {}, "Every step, with nothing thinned."),
   );
+  if (!feed.overview.may_read) return { element: card("Metrics", errors, metrics), draw() {} };
+  const { check } = feed.poll(load, until, showListError);
   const cards = [card("Metrics", metrics), card("Model and traces", listErrors, list)];
   return { element: h("div.stack", {}, errors, cards), draw: check };
 }

@@ -21,6 +21,7 @@ export function heading(job, buttons) {
   const facts = [
     h("span.mono", {}, job.id),
     job.owner,
+    job.spec.visibility === "shared" && "shared",
     ["submitted ", when(job.created_at)],
     ...(job.plan ? layoutOf(job.plan) : []),
     job.attempt > 1 && `attempt ${job.attempt}`,

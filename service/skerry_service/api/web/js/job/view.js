@@ -22,8 +22,13 @@ const TABS = {
   files: ["Downloads", filesTab],
 };
 
-function tabLinks(id, chosen) {
-  return Object.entries(TABS).map(([name, [label]]) => {
+/** A viewer has no way to a private job's logs. */
+const isOpen = (name, overview) => name !== "logs" || overview.may_read;
+const closedTab = () => ({ element: empty("A viewer reads no logs of a private job."), draw() {} });
+
+function tabLinks(id, chosen, overview) {
+  const open = Object.entries(TABS).filter(([name]) => isOpen(name, overview));
+  return open.map(([name, [label]]) => {
     const href = jobLink(id, name) + (location.hash.match(/\?.*/s) ?? ""); // the settings go along
     return h("a", { href, "aria-current": name === chosen && "page" }, label);
   });
@@ -43,12 +48,13 @@ export function jobView(id, until) {
     if (!overview) return;
     if (loading.isConnected) loading.replaceWith(top, actionErrors, bar, body);
     if (!tab) {
-      tab = TABS[name][1]({ id, feed, controls, until: tabsLife.signal });
+      const make = isOpen(name, overview) ? TABS[name][1] : closedTab;
+      tab = make({ id, feed, controls, until: tabsLife.signal });
       body.replaceChildren(tab.element);
     }
     setTitle(`${job.name} · ${job.state}`);
     update(top, heading(job, buttons()), notices(job), tiles(job, overview));
-    update(tabs, tabLinks(id, name));
+    update(tabs, tabLinks(id, name, overview));
     tab.draw();
   }
 

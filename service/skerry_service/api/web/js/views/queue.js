@@ -10,7 +10,6 @@ import { card, empty, errorBox, table, when } from "../widgets.js";
 const FIRST = 5;
 const MOST = 10_000;
 const COLUMNS = [
-  "#",
   "Job",
   "Why it waits",
   "Owner.wide",
@@ -18,11 +17,10 @@ const COLUMNS = [
   "Submitted.number.wide",
 ];
 
-const row = (job, index) =>
+const row = (job) =>
   h(
     "tr",
     { "data-key": job.id },
-    h("td.faint.tight", {}, index + 1),
     h("td.name", {}, h("a", { href: jobLink(job.id) }, job.name)),
     h("td.prose", {}, job.reason),
     h("td.wide", {}, job.owner),
@@ -45,7 +43,7 @@ export function queueCard(until) {
     const more = h("button.quiet", { onclick: showMore }, `Show more of the ${whole(total)}`);
     update(
       body,
-      total ? table(COLUMNS, items.map(row)) : h("p.faint", {}, "No job is waiting."),
+      total ? table(COLUMNS, items.map(row)) : h("p.faint", {}, "No job that you may see is waiting."),
       total > items.length && limit < MOST && more,
     );
   }

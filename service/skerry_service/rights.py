@@ -1,0 +1,55 @@
+"""What a token may do with a job."""
+
+import re
+from enum import IntEnum
+from typing import Protocol
+
+from pydantic_core import from_json, to_json
+
+from skerry.access import TokenInfo
+
+_ABOUT_DATA = re.compile(r"(data[\w.]*|model\.chat_template|The job could not be prepared):")
+_REASON = re.compile(rb'(?<=[{,]"reason":)"(?:[^"\\]|\\.)*"')
+
+
+class Right(IntEnum):
+    """Each includes those before it."""
+
+    NONE = 0
+    """The job is as one that does not exist."""
+    WATCH = 1
+    """Its state, spec, events and metrics."""
+    READ = 2
+    """Its logs, traces and model."""
+    CHANGE = 3
+
+
+class Owned(Protocol):
+    @property
+    def owner(self) -> str: ...
+    @property
+    def shared(self) -> bool: ...
+
+
+def right_to(job: Owned, caller: TokenInfo) -> Right:
+    if caller.admin or (caller.name == job.owner and not caller.viewer):
+        return Right.CHANGE
+    if job.shared:
+        return Right.READ
+    return Right.WATCH if caller.viewer else Right.NONE
+
+
+def may_name(other: Owned, job: Owned) -> bool:
+    """Whether all who read `job` may know of `other`."""
+    return other.shared or (other.owner == job.owner and not job.shared)
+
+
+def for_watchers(reason: str | None) -> str | None:
+    """A refusal of the data quotes its rows, which a right to watch does not cover."""
+    found = _ABOUT_DATA.match(reason or "")
+    return f"{found[0]} the cause may quote data, so a viewer is not told it." if found else reason
+
+
+def json_for_watchers(rendered: bytes) -> bytes:
+    """The same for each `reason` in JSON that is ready to be sent."""
+    return _REASON.sub(lambda text: to_json(for_watchers(from_json(text[0]))), rendered)

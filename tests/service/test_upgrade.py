@@ -1,0 +1,86 @@
+"""What the first release stored. `release-1/write.py` says how it was made."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import MetaData, create_engine, insert, select
+
+from skerry import Client, SpecError
+from skerry.sdk.errors import NotFoundError
+from skerry_service.store import Store, database, open_database
+from tests.service.jobs import TEXT
+from tests.service.process import ServerProcess, eventually
+
+RELEASE = Path(__file__).with_name("release-1")
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+IDS, TOKENS = EXPECTED["jobs"], EXPECTED["tokens"]
+[UPLOAD] = (RELEASE / "storage" / "files").iterdir()
+
+
+def copy_rows(source, url):
+    """Into the release's schema, on either kind of database."""
+    old, new = create_engine(f"sqlite:///{source}"), database._connect(url)
+    config, tables = Config(), MetaData()
+    config.set_main_option("script_location", str(Path(database.__file__).with_name("migrations")))
+    with old.connect() as reading, new.begin() as writing:
+        config.attributes["connection"] = writing
+        command.upgrade(config, "0001")
+        tables.reflect(reading, only=lambda name, _: name != "alembic_version")
+        for table in tables.sorted_tables:
+            writing.execute(
+                insert(table), [row._asdict() for row in reading.execute(select(table))]
+            )
+    old.dispose(), new.dispose()
+
+
+def test_jobs_become_private_tokens_get_a_cap_and_uploads_go_to_their_users(database_url, tmp_path):
+    source = shutil.copy(RELEASE / "skerry.db", tmp_path / "release.db")
+    copy_rows(source, database_url)
+    with closing(sqlite3.connect(source)) as old:
+        query = "SELECT json FROM events JOIN jobs ON number = job WHERE id = ? ORDER BY seq"
+        before = {id_: [row[0] for row in old.execute(query, [id_])] for id_ in IDS.values()}
+    assert IDS["urgent"] in "".join(before[IDS["paused"]])
+
+    with open_database(database_url) as opened:
+        store = Store(opened.engine)
+        caps = {name: store.tokens.holder(token).max_priority for name, token in TOKENS.items()}
+        assert caps == {"ada": 0, "bo": 0, "cy": 0, "ops": None}
+        assert not any(token.viewer for token in store.tokens.all())
+        assert store.uploaders.owners(UPLOAD.name) == {"ada", "bo", "cy"}
+        for job_id, events in before.items():
+            job = store.get(job_id)
+            assert (job.shared, job.spec["visibility"]) == (False, "private")
+            unnamed = [event.replace(IDS["urgent"], "another job") for event in events]
+            assert [event.json for event in store.events(job_id, 0, 10_000)[1]] == unnamed
+
+
+def test_a_paused_job_resumes_on_the_same_curve(tmp_path):
+    home = shutil.copytree(RELEASE, tmp_path / "home")
+    with ServerProcess(home, "--slots", "1") as server:
+        ada, bo, cy = (Client(server.url, TOKENS[name]) for name in ("ada", "bo", "cy"))
+        job, step = ada.job(IDS["paused"]), EXPECTED["step"]
+        assert (job.state, job.step) == ("paused", step)
+        with pytest.raises(NotFoundError):
+            bo.job(job.id)
+
+        job.resume({"train": {"steps": step + 5}}).wait()
+        assert job.state == "succeeded", job.reason
+        redone = [each for each in job.metrics() if each.attempt == job.attempt]
+        assert [each.step for each in redone] == list(range(step + 1, step + 6))
+        assert [each.loss for each in redone] == pytest.approx(EXPECTED["losses"], rel=1e-4)
+
+        [source] = bo.preview(job.spec, upload=False).sources
+        assert source.first[0].documents[0][-1].text.encode() in TEXT
+
+        endless = cy.job(IDS["endless"])
+        with pytest.raises(SpecError, match=r"train\.steps: 2,000,000,000 is over the limit"):
+            endless.resume({"train": {"steps": 2 * 10**9}})
+        endless.resume()
+        eventually(lambda: "the cluster has 1" in endless.refresh().reason and endless.steps)
+        assert (endless.state, endless.steps) == ("queued", 10**9)
