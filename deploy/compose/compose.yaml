@@ -1,5 +1,6 @@
 # Skerry on one machine, with PostgreSQL, Prometheus and Grafana. In this folder:
 #   ./make-secrets && docker compose up -d --build
+# Then give Prometheus a viewer's token, as docs/deploy.md says.
 name: skerry
 
 services:

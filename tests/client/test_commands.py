@@ -183,13 +183,21 @@ def test_no_service_and_a_bad_address_exit_2(skerry, monkeypatch, dead_url):
 
 
 def test_a_token_is_made_used_listed_and_revoked(skerry, service, corpus, monkeypatch):
-    token = skerry("token", "create", "cli-user").out.strip()
+    token = skerry("token", "create", "cli-user", "--max-priority", "4").out.strip()
+    viewer = json.loads(skerry("token", "create", "cli-eye", "--viewer", "--json").out)
+    assert viewer["viewer"] and "viewer" in skerry("token", "ls").out
+    assert "not both" in skerry("token", "create", "x", "--viewer", "--admin", status=2).err
     assert token not in (listed := skerry("token", "ls").out) and "cli-user" in listed
     assert skerry("token", "create", "Two Words", status=2).err.startswith("name: expected")
     with monkeypatch.context() as as_user:
         as_user.setenv("SKERRY_TOKEN", token)
         job_id = skerry("submit", saved(never_starts(corpus))).out.strip()
         assert "Only an admin" in skerry("token", "revoke", "cli-user", status=2).err
+        urgent = saved(never_starts(corpus)), "--set", "resources.priority=5"
+        assert "limit of 4" in skerry("submit", *urgent, status=2).err
+        as_user.setenv("SKERRY_TOKEN", viewer["token"])
+        assert job_id in skerry("ls").out and "cli-user" in skerry("show", job_id).out
+        assert "is a viewer" in skerry("logs", job_id, status=2).err
     assert "cli-user" in skerry("show", job_id).out
     skerry("cancel", job_id)
     assert skerry("token", "revoke", "cli-user").out == "cli-user revoked\n"

@@ -78,7 +78,9 @@ def test_the_list_follows_every_kind_of_change_and_a_restart(database_url):
             for state in (None, *JobState):
                 assert listed(each, state) == stored(store, state)
             for info in stored(store):
-                assert json.loads(asyncio.run(job_json(service_of(each), info["id"]))) == info
+                assert (
+                    json.loads(asyncio.run(job_json(service_of(each), CHIEF, info["id"]))) == info
+                )
 
 
 def test_a_page_needs_no_query_once_read_and_memory_is_bounded(tmp_path):

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from skerry.faults import Fault, SpecError
 from skerry.plan import Degrees
 from skerry.spec.rules import DEGREES
+from skerry_service.planning.hardware import MIB
 from skerry_service.planning.workload import Workload
 
 SPLITS = ("tensor", "pipeline", "sequence")
+MOST_BUCKETS = 10_000_000
 
 
 def fixed_degrees(work: Workload) -> dict[str, int]:
@@ -32,6 +34,14 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
             message=f"{spec.data.seq_len} is more than the model's {shape.max_positions} "
             f"positions. Write {shape.max_positions} or less.",
         )
+    if (cap := spec.distopt.bucket_cap_mb) != "auto":
+        buckets = shape.parameters // max(int(cap * MIB) // 4, 64)  # the runtime makes none smaller
+        if buckets > MOST_BUCKETS:
+            yield Fault(
+                field="distopt.bucket_cap_mb",
+                message=f"{cap:g} MiB cuts the gradients into {buckets:,} buckets, over the limit "
+                f"of {MOST_BUCKETS:,}. Write a larger number, or auto.",
+            )
     if not shape.splittable:
         for name in SPLITS:
             if fixed.get(name, 1) > 1:
