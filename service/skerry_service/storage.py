@@ -115,10 +115,13 @@ class Incoming:
         self._hash.update(chunk)
         self._file.write(chunk)
 
-    @writing()
-    def commit(self) -> None:
+    def verify(self) -> None:
         if (found := self._hash.hexdigest()) != self._expected:
             raise SpecError.at("sha256", f"the body's SHA-256 is {found}. Send it under that name.")
+
+    @writing()
+    def commit(self) -> None:
+        self.verify()
         if isinstance(self._fs, LocalFileSystem):
             self._file.flush()
             os.fsync(self._file.fileno())

@@ -13,6 +13,8 @@ DEGREES = ("data", "tensor", "pipeline", "sequence")
 
 Fields = Mapping[str, Any]
 """Values by dotted path. A field that has a fault of its own is absent."""
+Rules = Mapping[str, Callable[[Fields], str | None]]
+"""By the field that each blames."""
 
 _NOT_TEXT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false", re.I)
 _TEXT_SETTINGS = re.compile(r"label|name|version|revision|hash")
@@ -101,7 +103,7 @@ def _degrees_fill_the_workers(fields: Fields) -> str | None:
     return None
 
 
-RULES: dict[str, Callable[[Fields], str | None]] = {
+RULES: Rules = {
     "model.name": _model_is_described,
     "model.revision": partial(_revision_is_of_a_repository, "model.name", "model.revision"),
     "model.tokenizer_revision": partial(
@@ -115,8 +117,8 @@ RULES: dict[str, Callable[[Fields], str | None]] = {
 }
 
 
-def broken_rules(fields: Fields) -> Iterator[Fault]:
-    for field, rule in RULES.items():
+def broken_rules(fields: Fields, rules: Rules) -> Iterator[Fault]:
+    for field, rule in rules.items():
         try:
             message = rule(fields)
         except KeyError:
