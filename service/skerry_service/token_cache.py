@@ -1,0 +1,123 @@
+"""Takes deleted data's tokens out of the storage.
+
+A cache key does not tell which files it came from, so the jobs do: an entry stays only while a job
+names it. Nothing names a part, so all parts go, and are made again where they are wanted.
+"""
+
+import json
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sqlalchemy import ColumnElement, select
+
+from skerry.job import JobState
+from skerry_service.storage import Storage
+from skerry_service.store import Store
+from skerry_service.store.tables import Job, JobUpload
+
+RETRY_S = 5.0
+RECORD = "deleted.json"
+_DONE = Job.state == JobState.SUCCEEDED
+"""Any other job can go on, and does so from its samples alone."""
+
+log = logging.getLogger(__name__)
+
+
+class TokenCache:
+    def __init__(self, store: Store, storage: Storage, queueing: threading.Lock) -> None:
+        """No job may join the queue while `queueing` is held. Hold it to call `delete_*`."""
+        self._store, self._storage, self._queueing = store, storage, queueing
+        self._doomed: set[str] = set()
+        """Entries of deleted data that are still there."""
+        self._due = False
+        """Whether there has been a deletion since the last sweep."""
+        self._holders: list[str] = []
+        """The jobs for whose sake the last sweep left doomed entries."""
+
+    def delete_upload(self, sha256: str) -> None:
+        users = select(JobUpload.job).where(JobUpload.sha256 == sha256)
+        self._doom(self._keys(Job.number.in_(users)))
+
+    def delete_job(self, job: Job) -> None:
+        """For a job that has left the store. Samples that it shared go with their last job."""
+        self._doom(_keys_of(job.dataset) - self._keys())
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Meanwhile, finishes the deletions that had to wait, an earlier server's too."""
+        with suppress(FileNotFoundError, ValueError):
+            self._doomed, self._due = set(json.loads(self._storage.read_cached(RECORD))), True
+        stopping = threading.Event()
+
+        def watch() -> None:
+            while not stopping.wait(RETRY_S):
+                self.catch_up()
+
+        threading.Thread(target=watch, name="token-cache", daemon=True).start()
+        try:
+            yield
+        finally:
+            stopping.set()
+
+    def catch_up(self) -> None:
+        try:
+            with self._queueing:
+                if self._due or (self._holders and self._any(Job.id.in_(self._holders), _DONE)):
+                    self._sweep()
+        except Exception as error:  # each fsspec backend and database has errors of its own
+            log.warning("Deleted data's tokens cannot be removed yet: %s", error)
+
+    def _doom(self, keys: set[str]) -> None:
+        self._doomed, self._due = self._doomed | keys, True
+        self._record()
+        self._sweep()
+
+    def _sweep(self) -> None:
+        # A preparation may count on any part or entry, and names none until it ends.
+        if self._any(Job.state == JobState.QUEUED, Job.dataset.is_(None)):
+            return
+        resumable = self._datasets(~_DONE)
+        needed = set[str]().union(*resumable.values())
+        gone = self._doomed - needed
+        if not self._is_shared():
+            gone |= set(self._storage.names("tokens")) - self._keys() - {RECORD}
+        for name in {*gone, "parts"}:
+            self._storage.delete_cached(name)
+        self._doomed, self._due = self._doomed & needed, False
+        self._holders = [job_id for job_id, keys in resumable.items() if keys & self._doomed]
+        self._record()
+
+    def _record(self) -> None:
+        with suppress(OSError):  # full storage must not keep anyone from making room
+            if self._due or self._doomed:
+                self._storage.write_cached(RECORD, json.dumps(sorted(self._doomed)).encode())
+            else:
+                self._storage.delete_cached(RECORD)
+
+    def _is_shared(self) -> bool:
+        """Whether another database's jobs have checkpoints here, and may need unnamed entries."""
+        with self._store.reading() as session:
+            others = set(self._storage.names("jobs")) - set(session.scalars(select(Job.id)))
+        return any("checkpoints" in self._storage.names(f"jobs/{other}") for other in others)
+
+    def _any(self, *conditions: ColumnElement[bool]) -> bool:
+        with self._store.reading() as session:
+            return session.scalar(select(Job.id).where(*conditions).limit(1)) is not None
+
+    def _keys(self, *conditions: ColumnElement[bool]) -> set[str]:
+        return set[str]().union(*self._datasets(*conditions).values())
+
+    def _datasets(self, *conditions: ColumnElement[bool]) -> dict[str, set[str]]:
+        """The keys of each such job."""
+        with self._store.reading() as session:
+            rows = session.execute(select(Job.id, Job.dataset).where(*conditions))
+            return {job_id: _keys_of(dataset) for job_id, dataset in rows}
+
+
+def _keys_of(dataset: dict[str, Any] | None) -> set[str]:
+    if not dataset:
+        return set()
+    return {source["key"] for source in dataset["sources"]} | {dataset["eval_key"]} - {None}
