@@ -152,6 +152,7 @@ def _running(options: _Options) -> Iterator[Server]:
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
         service = Service(store, feed, storage, cluster, admission, scheduler, options.limits)
+        stack.enter_context(service.token_cache.sweeping())
         stack.enter_context(_http(service, listener))
 
         host = f"[{options.host}]" if ":" in options.host else options.host

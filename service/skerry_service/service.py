@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from skerry.access import Limits, TokenInfo
@@ -18,6 +19,7 @@ from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
 from skerry_service.store.lifecycle import check_resumable, steps_under
 from skerry_service.store.transitions import FINISHED
+from skerry_service.token_cache import TokenCache
 
 
 def check_owner(caller: TokenInfo, owner: str | None, what: str) -> None:
@@ -44,6 +46,10 @@ class Service:
     """
     _resting: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a job from being resumed while its files are deleted."""
+
+    @cached_property
+    def token_cache(self) -> TokenCache:
+        return TokenCache(self.store, self.storage, self._uploads)
 
     def submit(self, spec: JobSpec, key: str | None, owner: str) -> Job:
         if earlier := self.store.with_key(key, spec, owner):
@@ -99,6 +105,8 @@ class Service:
                 raise Conflict(f"Job {job.id} is {job.state}. Cancel it first.")
             self.storage.delete_job(job.id)
             self.store.delete(job.id)
+            with self._uploads:
+                self.token_cache.delete_job(job)
 
     def delete_upload(self, sha256: str, caller: TokenInfo) -> None:
         with self._uploads:
@@ -107,6 +115,7 @@ class Service:
             check_owner(caller, self.store.uploaders.owner(sha256), "This upload")
             if job_id := self.store.needing(sha256):
                 raise Conflict(f"Job {job_id} needs this upload. Wait for its end, or cancel it.")
+            self.token_cache.delete_upload(sha256)
             self.storage.delete_upload(sha256)
             self.store.uploaders.forget(sha256)
 

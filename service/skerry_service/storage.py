@@ -74,6 +74,23 @@ class Storage:
         with suppress(FileNotFoundError):
             self._fs.rm(f"{self._root}/jobs/{job_id}", recursive=True)
 
+    def names(self, folder: str) -> list[str]:
+        self._fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            return [Path(each).name for each in self._fs.ls(f"{self._root}/{folder}", detail=False)]
+        return []
+
+    def read_cached(self, name: str) -> bytes:
+        return bytes(self._fs.cat_file(f"{self._root}/tokens/{name}"))
+
+    def write_cached(self, name: str, content: bytes) -> None:
+        self._fs.pipe_file(f"{self._root}/tokens/{name}", content)
+
+    def delete_cached(self, name: str) -> None:
+        self._fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            self._fs.rm(f"{self._root}/tokens/{name}", recursive=True)
+
     def _upload(self, sha256: str) -> str:
         return f"{self._root}/files/{sha256}"
 
