@@ -1,13 +1,15 @@
 """A file to read, and what is noticed on the way."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from skerry_worker.data import remote
 from skerry_worker.errors import InputError
+from skerry_worker.roots import open_within
 from skerry_worker.storage import open_file
 
 
@@ -43,8 +45,7 @@ class Source:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         try:
-            is_remote = remote.is_remote(self.uri)
-            with remote.reader(self.uri, self.size) if is_remote else open_file(self.uri) as file:
+            with self._opened() as file:
                 yield file
         except OSError as error:
             raise self._unreadable(error) from None
@@ -60,6 +61,13 @@ class Source:
         if not same:
             raise self.error("the file changed while it was read. Submit the job again.")
 
+    def _opened(self) -> AbstractContextManager[BinaryIO]:
+        if remote.is_remote(self.uri):
+            return remote.reader(self.uri, self.size)
+        if self.stamp is None:  # an upload, which lies in the server's own storage
+            return open_file(self.uri)
+        return open_within(Path(self.uri), self.name, self.field)
+
     def _unreadable(self, error: OSError) -> InputError:
         return self.error(f"the worker cannot read it ({remote.cause_of(error)}).")
 
@@ -67,7 +75,10 @@ class Source:
 def stamp_of(uri: str) -> str:
     if remote.is_remote(uri):
         return remote.stamp(uri)
-    status = Path(uri).stat()
+    return disk_stamp(Path(uri).stat())
+
+
+def disk_stamp(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns} {status.st_size}"
 
 

@@ -1,13 +1,15 @@
 """The files that `data.train` or `data.eval` stands for, in their order."""
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skerry_worker.data import remote
-from skerry_worker.data.reading import Source, stamp_of
+from skerry_worker.data.reading import Source, disk_stamp
 from skerry_worker.data.walk import visible_files
 from skerry_worker.errors import InputError
+from skerry_worker.roots import open_within
 from skerry_worker.storage import join, size_of
 from skerry_worker.uploads import SCHEME, folder_map, not_uploaded, parse_upload
 
@@ -128,7 +130,9 @@ def _on_disk(path: Path, field: str) -> tuple[Found, bool]:
     def describe(file: Path) -> dict[str, Any]:
         uri = str(file)
         name = uri.encode(errors="replace").decode()  # a path need not be UTF-8, and a message must
-        return {"name": name, "uri": uri, "size": file.stat().st_size, "stamp": stamp_of(uri)}
+        with open_within(file, str(path), field) as opened:  # even a name may be a secret
+            status = os.fstat(opened.fileno())
+        return {"name": name, "uri": uri, "size": status.st_size, "stamp": disk_stamp(status)}
 
     try:
         if path.is_file():
