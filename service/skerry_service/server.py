@@ -146,6 +146,7 @@ def _running(options: _Options) -> Iterator[Server]:
         store.tokens.set_home_token(token)
         # An embedded server has one user, from whom it has nothing to hide.
         private = [] if options.tied else _private_paths(options, home)
+        cluster.bounds = {"roots": list(map(str, roots)), "private": list(map(str, private))}
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, admission.confine)
         scheduler.start()

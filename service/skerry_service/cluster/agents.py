@@ -50,6 +50,8 @@ class Errand:
     job_id: str | None
     timeout: float
     """For each task."""
+    common: dict[str, Any] = field(default_factory=dict)
+    """Joins the request of each task."""
     stopped: threading.Event = field(default_factory=threading.Event)
 
     def check(self) -> None:
@@ -65,7 +67,7 @@ class Errand:
     ) -> Any:
         """Runs a function of the tasks' module, by default on the least busy node."""
         site, storage = site or self.agents.usable(enough=1)[0], self.agents.storage
-        request = request | {"spec": self.spec, "storage": storage}
+        request = self.common | request | {"spec": self.spec, "storage": storage}
         logs, name = self.job_id and logs_folder(storage, self.job_id), uuid.uuid4().hex
         self.check()
         once = site.agent.run.options(max_task_retries=0)  # the task may be what killed the agent

@@ -56,6 +56,8 @@ class Cluster:
         self._closed = threading.Event()
         self._refusal, self._refused_until = "", 0.0
         self.links = Links()
+        self.bounds: dict[str, list[str]] | None = None
+        """The `roots` within which workers read a spec's paths, and what is `private` there."""
         (self._folder / "driver.log").unlink(missing_ok=True)
         self._channel = self._connect()
 
@@ -162,7 +164,7 @@ class Cluster:
 
         def call() -> None:
             try:
-                arguments = spec.model_dump(mode="json"), job_id, PREPARE_S
+                arguments = spec.model_dump(mode="json"), self.bounds, job_id, PREPARE_S
                 dataset.set_result(self._call(PREPARE_S + CALL_S, "tokenizing.prepare", *arguments))
             except Exception as error:
                 dataset.set_exception(error)
@@ -207,6 +209,7 @@ class Cluster:
             "spec": spec.model_dump(mode="json"),
             "plan": plan.model_dump(mode="json", exclude={"alternatives"}),
             "dataset": dataset,
+            "bounds": self.bounds,
             "reported": reported or {"step": 0, "eval": -1},
         }
         self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
@@ -229,6 +232,7 @@ class Cluster:
         return self._call(CALL_S, "jobs.supervised")
 
     def _run(self, task: str, spec: JobSpec, job_id: str | None, **request: Any) -> Any:
+        request["bounds"] = self.bounds
         arguments = task, spec.model_dump(mode="json"), request, job_id, PROBE_S
         return self._call(PROBE_S + 2 * CALL_S, "agents.run", *arguments)
 

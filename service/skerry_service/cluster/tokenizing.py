@@ -25,7 +25,9 @@ class Tokenizing:
         self._turns = threading.Semaphore(LARGE_AT_ONCE)
         self._progress: dict[str | None, Callable[[], tuple[int, int]]] = {}
 
-    def prepare(self, spec: Plain, job_id: str | None, timeout: float) -> Plain:
+    def prepare(
+        self, spec: Plain, bounds: Plain | None, job_id: str | None, timeout: float
+    ) -> Plain:
         """Returns the job's dataset. Parts that were finished outlast a failure, in the cache."""
 
         def note(event: Plain) -> None:
@@ -33,6 +35,7 @@ class Tokenizing:
 
         try:
             with self._agents.errand(spec, job_id, timeout) as errand:
+                errand.common = {"bounds": bounds}
                 found: Plain = errand.run("prepare", {"may_share": True}, on_progress=note)
                 if "work" not in found:
                     return found

@@ -14,6 +14,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from skerry_worker import roots
 from skerry_worker.errors import InputError, PeerError, is_out_of_memory
 
 DEVICE_FAULT = re.compile(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS|NCCL|\bECC\b|gloo")
@@ -66,6 +67,8 @@ def run(descriptor: int) -> NoReturn:
     sender.start()
     status = 0
     try:
+        if isinstance(order["request"], dict):
+            roots.confine(order["request"].get("bounds"))
         function = pkgutil.resolve_name(order["function"])
         extra = {"orders": orders} if "orders" in inspect.signature(function).parameters else {}
         post("result", function(order["request"], lambda event: post("event", event), **extra))
