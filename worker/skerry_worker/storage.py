@@ -16,6 +16,8 @@ from filelock import FileLock
 
 DOWNLOAD_TIMEOUT_S = 3600
 READ_AHEAD_BYTES = 2**23
+ORIGIN = ".origin"
+"""Ends the name of the file that holds a copy's URI."""
 
 
 def join(uri: str, *parts: str) -> str:
@@ -84,6 +86,9 @@ def fetch(uri: str) -> Path:
     copy = node_cache() / "files" / version
     copy.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.with_suffix(".lock"), timeout=DOWNLOAD_TIMEOUT_S):
+        if not (label := copy.with_suffix(ORIGIN)).exists():
+            with publish(str(label)) as draft:
+                draft.write_text(uri)
         if not copy.exists():
             with publish(str(copy)) as draft:
                 filesystem.get_file(key, str(draft))

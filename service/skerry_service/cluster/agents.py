@@ -123,7 +123,7 @@ class Agents:
                 max_task_retries=-1,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             )
-            return options.remote(self.tasks, RETIRE_S if gcs.autoscaling() else None)
+            return options.remote(self.tasks, RETIRE_S if gcs.autoscaling() else None, self.storage)
 
     def hardware(self, nodes: list[gcs.RayNode]) -> dict[str, dict[str, Any]]:
         """What agents have said of their nodes. Only a node that has just joined is waited for."""

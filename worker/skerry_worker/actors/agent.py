@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from skerry_worker.node_copies import drop_deleted
 from skerry_worker.preflight import host, wire
 from skerry_worker.preflight.sites import Site
 from skerry_worker.process.child import Child
@@ -18,10 +19,11 @@ from skerry_worker.process.forks import ForkServer
 from skerry_worker.process.logs import LogWriter
 
 STORAGE_S = 8.0
+COPIES_S = 60.0
 
 
 class Agent:
-    def __init__(self, tasks: str, retire_s: float | None) -> None:
+    def __init__(self, tasks: str, retire_s: float | None, storage: str | None = None) -> None:
         """It exits once idle for `retire_s`, since no autoscaler removes a node with an actor."""
         self._tasks = tasks
         self._forks = ForkServer(tasks)
@@ -32,6 +34,8 @@ class Agent:
         self._used = time.monotonic()
         self._progress: dict[str, dict[str, Any]] = {}
         """The last word of each running task."""
+        if storage:
+            self._tidying = asyncio.ensure_future(self._drop_copies(storage))
         if retire_s:
             self._retirement = asyncio.ensure_future(self._retire(retire_s))
 
@@ -105,6 +109,14 @@ class Agent:
 
     async def _in_thread(self, function: Any, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+    async def _drop_copies(self, storage: str) -> None:
+        while True:
+            try:
+                await self._in_thread(drop_deleted, storage)
+            except Exception as error:  # each file system has errors of its own
+                print(f"Copies of deleted files cannot be looked for: {error!r}")
+            await asyncio.sleep(COPIES_S)
 
     async def _retire(self, idle_s: float) -> None:
         while time.monotonic() - self._used < idle_s:
