@@ -118,6 +118,6 @@ class TokenCache:
 
 
 def _keys_of(dataset: dict[str, Any] | None) -> set[str]:
-    if not dataset:
-        return set()
-    return {source["key"] for source in dataset["sources"]} | {dataset["eval_key"]} - {None}
+    dataset = dataset or {}
+    keys = [dataset.get("eval_key"), *(source["key"] for source in dataset.get("sources", ()))]
+    return set(filter(None, keys))

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from skerry_worker.node_copies import drop_deleted
 from skerry_worker.storage import exists, fetch, join, names, publish, remove
 
 
@@ -53,3 +54,15 @@ def test_local_storage_needs_no_fsspec(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "file"], check=True, timeout=60)
     assert (tmp_path / "file").read_text() == "done"
+
+
+def test_a_nodes_copy_goes_when_its_original_has(tmp_path):
+    root = f"memory://{tmp_path}/root"
+    uris = [join(root, "kept"), join(root, "deleted"), f"{root}-of-another/deleted"]
+    for uri in uris:
+        put(uri, "text")
+    copies = list(map(fetch, uris))
+    remove(uris[1])
+    remove(uris[2])
+    drop_deleted(root)
+    assert [copy.exists() for copy in copies] == [True, False, True]

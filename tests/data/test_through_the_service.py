@@ -8,6 +8,7 @@ from skerry_worker.data.parts import PART_BYTES
 from skerry_worker.data.samples import Samples
 from tests.client.specs import LLAMA, never_starts, tiny
 from tests.data.test_formats import table
+from tests.service.process import eventually
 
 ROWS = [{"prompt": f"{n} + 1 =", "completion": f" {n + 1}"} for n in range(9)]
 
@@ -91,3 +92,14 @@ def test_the_command_marks_targets_and_names_a_fault(service, write, monkeypatch
 def test_a_preview_reaches_no_further_than_a_job(client):
     with pytest.raises(SpecError, match=r"data\.train: .*outside the server's --data-root"):
         client.preview(tiny([{"path": __file__, "format": "text"}]), upload=False)
+
+
+def test_deleting_a_job_deletes_its_tokens(client, service, write):
+    before = set(service.storage.glob("tokens/*/samples.bin"))
+    job = client.submit(never_starts(write("a.txt", "Nobody else has this text.")), upload=False)
+    next(event for event in job.events() if event.type == "data")
+    job.cancel()
+    job.wait()
+    [samples] = set(service.storage.glob("tokens/*/samples.bin")) - before
+    service.api.delete(f"/jobs/{job.id}").raise_for_status()
+    eventually(lambda: not samples.exists() and not any(service.storage.glob("tokens/parts/*")))
