@@ -1,5 +1,4 @@
 from dataclasses import replace
-from itertools import combinations
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -7,11 +6,10 @@ import pytest
 import tokenizers
 import transformers
 
-from skerry_worker.data.alignment import Alignment
 from skerry_worker.data.encoding import Encoder
 from skerry_worker.data.reading import Reading
 from skerry_worker.data.tokenizer import load_tokenizer
-from skerry_worker.data.words import ID_MASK, STARTS
+from skerry_worker.data.words import ID_MASK, NO_TARGET, STARTS
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 
@@ -105,17 +103,18 @@ def test_a_bad_tokenizer_folder_names_its_field(write, tmp_path, file, cause):
 
 
 @pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
-def test_a_span_gets_the_tokens_that_the_tokenizers_offsets_give(make):
-    tokenizer = make()
-    backend, alignment = tokenizer.backend_tokenizer, Alignment(tokenizer)
-    backend.no_truncation()
-    assert alignment.needs_offsets == (make is llama_style)
-    encode = backend.encode_batch if alignment.needs_offsets else backend.encode_batch_fast
-    for text in [f"the  café{tokenizer.eos_token}\n日本🙂 class", "a byte \x04 that SmolLM2 lacks"]:
-        [encoding] = encode([text], add_special_tokens=False)
-        offsets = backend.encode(text, add_special_tokens=False).offsets
-        spans = list(combinations(range(len(text) + 1), 2))
-        assert alignment.tokens_in(spans, text, encoding.ids, encoding) == [
-            (sum(end <= start for _, end in offsets), sum(at < stop for at, _ in offsets))
-            for start, stop in spans
-        ]
+def test_wherever_a_prompt_ends_it_has_the_tokens_that_it_gets_at_inference(make, write):
+    tokenizer, text = make(), "the class of an object\n\n  is the special method"
+    rows = [{"prompt": text[:at], "completion": text[at:]} for at in range(1, len(text))]
+    prompts = [tokenizer.encode(row["prompt"]) for row in rows]
+    whole = tokenizer.encode(text)
+    [block] = Encoder(tokenizer, len(tokenizer)).encode(
+        [Reading(*files_of(write("a.jsonl", rows)))]
+    )
+    examples = np.split(block.words, np.flatnonzero(block.words & STARTS)[1:])
+    for prompt, words in zip(prompts, examples, strict=True):
+        ids = (words & ID_MASK).tolist()
+        assert (words[words & NO_TARGET != 0] & ID_MASK).tolist() == prompt
+        spelt = "".join(tokenizer.convert_ids_to_tokens(ids[:-1]))
+        assert spelt == "".join(tokenizer.convert_ids_to_tokens(whole))
+        assert ids[:-1] == whole or whole[: len(prompt)] != prompt

@@ -17,7 +17,7 @@ from skerry_worker.storage import exists, fetch, join, open_file, publish
 
 VERSION = 2
 """Of the files' format. A resumed job needs its entries, so every version must stay readable."""
-RULES = 1
+RULES = 2
 """Goes up when the same input gives other samples or warnings. It is only part of the keys, so new
 jobs tokenize again while old ones keep their samples."""
 NUMBER = np.dtype("<i8")

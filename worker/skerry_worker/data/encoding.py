@@ -6,13 +6,13 @@ from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skerry_worker.data import pieces
-from skerry_worker.data.alignment import Alignment, Span
+from skerry_worker.data.alignment import continued, divided
 from skerry_worker.data.cells import check_whole_characters
 from skerry_worker.data.columns import RowError
 from skerry_worker.data.documents import Bad, Document, Text, Tokens
@@ -41,6 +41,8 @@ UNTEMPLATED = (
 )
 NO_END = "there is no end-of-text token to end this document with. Set model.tokenizer"
 
+Span = tuple[int, int]
+
 
 class Piece(NamedTuple):
     """A document, or a stretch of a long text."""
@@ -52,12 +54,11 @@ class Piece(NamedTuple):
     """How many of the text's tokens belong to the piece before."""
     first: bool = True
     last: bool = True
-    answers: list[Span] | None = None
     templated: bool = False
     """Whether a chat template wrote it, and with it any start token."""
     tokens: Tokens | None = None
     parts: Example | None = None
-    """The text as contexts and answers, where each can be tokenized by itself."""
+    """The text as contexts and answers."""
     further: bool = False
     """Whether it comes from the same chat as the piece before."""
 
@@ -82,7 +83,6 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.post_processor = None  # some move offsets past a token's space
-            self._alignment = Alignment(tokenizer)
 
     def encode(self, readings: Iterable[Reading]) -> Iterator[Block]:
         """The tokenizer's threads work on one batch while this one reads the next."""
@@ -166,11 +166,7 @@ class Encoder:
         check_length(len(text := "".join(parts)))
         if templated and not text.isascii():
             check_whole_characters(text, "the chat")
-        if templated and self._takes_parts:
-            return Piece(source, line, text, templated=True, parts=parts)
-        edges = list(accumulate(map(len, parts)))
-        answers = list(zip(edges[::2], edges[1::2], strict=True))
-        return Piece(source, line, text, answers=answers, templated=templated)
+        return Piece(source, line, text, templated=templated, parts=parts)
 
     @cached_property
     def _special(self) -> set[str]:
@@ -181,7 +177,7 @@ class Encoder:
     def _takes_parts(self) -> bool:
         """Whether a text gets the same tokens at a start as further on.
 
-        Then an answer is tokenized apart from its prompt, as at inference, and no token spans both.
+        Then the parts of an example are simply tokenized one by one.
         """
         if any(token.rstrip for token in self._tokenizer.added_tokens_decoder.values()):
             return False
@@ -202,9 +198,11 @@ class Encoder:
                 if piece.tokens:
                     kind = self._add_ids(piece.tokens, ids, masked)
                 elif piece.parts:
-                    kind = self._add_parts(islice(encoded, len(piece.parts)), ids, masked)
+                    kind = self._add_example(
+                        piece, self._by_part(piece.parts, encoded), ids, masked
+                    )
                 else:
-                    kind = self._add_text(piece, next(encoded), ids, masked)
+                    kind = self._add_text(piece, self._ids(next(encoded)), ids)
             except RowError as error:
                 raise piece.source.error(str(error), piece.line) from None
             kind = FURTHER if piece.further else kind
@@ -238,14 +236,29 @@ class Encoder:
             ids.append(self._end)
         return TEXT
 
-    def _add_parts(self, encodings: Iterable[Any], ids: array, masked: list[Span]) -> int:
-        for number, encoding in enumerate(encodings):
-            at = len(ids)
-            ids.fromlist(own := encoding.ids if self._backend else encoding)
+    def _by_part(self, parts: Example, encoded: Iterator[Any]) -> list[list[int]]:
+        if self._takes_parts:
+            return list(map(self._ids, islice(encoded, len(parts))))
+        whole = next(encoded)
+        return (self._backend and divided(parts, whole)) or list(continued(parts, self._tokenize))
+
+    def _ids(self, encoding: Any) -> list[int]:
+        return encoding.ids if self._backend else encoding
+
+    def _add_example(
+        self, piece: Piece, parts: list[list[int]], ids: array, masked: list[Span]
+    ) -> int:
+        if not piece.templated:
+            parts[0] = self._start_for(parts[0] or parts[1]) + parts[0]
+        for number, own in enumerate(parts):
+            ids.fromlist(own)
             if number % 2 == 0:
-                masked.append((at, len(ids)))
-        self._add_end(own, self._stops, ids)
+                masked.append((len(ids) - len(own), len(ids)))
+        self._add_end(parts[-1], self._stops if piece.templated else [self._end], ids)
         return EXAMPLE
+
+    def _start_for(self, own: list[int]) -> list[int]:
+        return [] if own[: len(self._start)] == self._start else self._start
 
     def _add_end(self, own: list[int], ends: Container[int | None], ids: array) -> None:
         if own and own[-1] in ends:
@@ -254,26 +267,13 @@ class Encoder:
             raise RowError(f"{NO_END}.")
         ids.append(self._end)
 
-    def _add_text(self, piece: Piece, encoding: Any, ids: array, masked: list[Span]) -> int:
-        own = encoding.ids if self._backend else encoding
-        at = len(ids)
-        if self._start and piece.first and not piece.templated:
-            ids.fromlist([] if own[: len(self._start)] == self._start else self._start)
-        if piece.answers:
-            spans = self._tokens_in(piece.answers, piece.text, own, encoding)
-            for start, stop in spans:
-                masked.append((at, len(ids) + start))
-                at = len(ids) + stop
-            own = own[: spans[-1][1]]  # what follows the last answer teaches nothing
+    def _add_text(self, piece: Piece, own: list[int], ids: array) -> int:
+        if piece.first:
+            ids.fromlist(self._start_for(own))
         ids.fromlist(own[piece.repeated :] if piece.repeated else own)
         if piece.last:
-            self._add_end(own, self._stops if piece.templated else [self._end], ids)
-        return EXAMPLE if piece.answers else TEXT
-
-    def _tokens_in(self, spans: list[Span], text: str, ids: list[int], encoding: Any) -> list[Span]:
-        if self._backend:
-            return self._alignment.tokens_in(spans, text, ids, encoding)
-        return [(len(self._tokenize(text[:a])), len(self._tokenize(text[:b]))) for a, b in spans]
+            self._add_end(own, [self._end], ids)
+        return TEXT
 
     def _check_id(self, token: int) -> None:
         if token >= self._vocab_size:
@@ -292,10 +292,12 @@ class Encoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _tokenize_batch(self, batch: list[Piece]) -> list[Any]:
-        texts = [text for each in batch if not each.tokens for text in each.parts or [each.text]]
+        has_examples = any(piece.parts for piece in batch)
+        apart = has_examples and self._takes_parts
+        texts = [t for p in batch if not p.tokens for t in (apart and p.parts) or [p.text]]
         if not self._backend:
             return list(map(self._tokenize, texts))
-        with_offsets = any(piece.answers for piece in batch) and self._alignment.needs_offsets
+        with_offsets = has_examples and not apart
         encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         return list(encode(texts, add_special_tokens=False))
 

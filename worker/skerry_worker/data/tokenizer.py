@@ -121,7 +121,7 @@ def _choice(model: dict[str, Any]) -> tuple[str, str]:
     return "model.name", model["name"] or BYTES
 
 
-def byte_symbols() -> list[str]:
+def _byte_symbols() -> list[str]:
     """ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up."""
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
@@ -130,7 +130,7 @@ def byte_symbols() -> list[str]:
 
 def _byte_tokenizer() -> "transformers.PreTrainedTokenizerBase":
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
-    vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
+    vocab = {symbol: byte for byte, symbol in enumerate(_byte_symbols())}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {END_OF_TEXT: 256}, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=False
