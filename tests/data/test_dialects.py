@@ -122,3 +122,78 @@ def test_a_message_that_cannot_be_read_is_refused_by_line(read, message, cause):
 def test_a_row_cannot_replace_the_messages_through_the_templates_variables(read):
     with pytest.raises(InputError, match="line 1: 'chat_template_kwargs' may not set 'messages'"):
         read([{"messages": [user(), answer()], "chat_template_kwargs": {"messages": []}}])
+
+
+def calling(arguments, **schema):
+    calls = [{"type": "function", "function": BARE | {"arguments": arguments}}]
+    tools = json.dumps([{"name": "f", "parameters": schema}])
+    return {"messages": [user(), answer(None, tool_calls=calls)], "tools": tools}
+
+
+def test_parquet_keeps_the_nulls_and_whole_numbers_that_a_tool_calls_for(read):
+    schema = {"properties": {"x": {"type": "integer"}, "y": {}}, "required": ["x", "y"]}
+    rows = [calling({"x": 1, "y": None}, **schema), calling({"x": 0.5, "y": "b", "z": "a"})]
+    assert repr(read(rows, "a.parquet")) == repr(read(rows))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [calling({"x": None, "y": 1})],
+        [calling({"x": None}, properties={"x": {"type": ["string", "null"]}}), calling({"x": "a"})],
+    ],
+)
+def test_a_null_in_parquet_that_may_be_the_rows_own_is_refused(read, rows):
+    with pytest.raises(InputError, match="row 1: Parquet does not tell whether 'x' is null"):
+        read(rows, "a.parquet")
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        [answer(thought="t")],
+        [answer(reasoning_details=[{"type": "reasoning.text", "text": "t"}])],
+        [answer(thinking_blocks=[{"type": "thinking", "thinking": "t"}])],
+        [answer("t", channel="analysis"), answer(channel="final")],
+        [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "t"}]}, answer()],
+        [{"type": "reasoning", "summary": []}, answer(None, refusal="a", reasoning="t")],
+    ],
+)
+def test_reasoning_that_stands_apart_belongs_to_its_answer(read, turn):
+    usual = [user(), answer(reasoning_content="t")]
+    assert read([{"messages": [user(), *turn]}]) == read([{"messages": usual}])
+
+
+@pytest.mark.parametrize(
+    "keys", [{"function_calls": "f(1)"}, {"recipient": "python"}, {"reasoning": {"text": "t"}}]
+)
+def test_a_key_that_holds_a_part_of_the_turn_is_not_passed_over(read, keys):
+    with pytest.raises(InputError, match=f"line 1: message 2 .* has '{next(iter(keys))}'"):
+        read([{"messages": [user(), answer(**keys)]}])
+
+
+def test_calls_and_system_messages_as_other_tools_log_them(read):
+    twice = BARE | {"arguments": json.dumps(json.dumps(BARE["arguments"]))}
+    logged = {"system": [TEXT], "messages": [user(), answer("", toolCalls=[twice])]}
+    assert read([logged]) == read([{"system": "a", "messages": [user(), call("f")]}])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "system", "content": "one"}, user(), answer()], "system": "two"},
+        {"messages": [user(), answer(), user()], "completion": "the last answer"},
+        {"messages": [user(), answer()], "documents": [{"text": "the facts"}]},
+        {"messages": [user(), answer()], "images": ["bay.png"]},
+        {"instruction": "q", "output": "a", "reasoning": "because"},
+        {"prompt": "q", "completion": "a", "tools": [{"name": "tide"}]},
+    ],
+)
+def test_a_column_that_holds_a_part_of_the_example_is_not_passed_over(read, row):
+    with pytest.raises(InputError, match=f"line 1: '{list(row)[-1]}' is not read in such a row"):
+        read([row])
+
+
+def test_a_column_that_only_repeats_the_chat_is_no_loss(read):
+    row = {"messages": [user("Why so?"), answer("Tides.")]}
+    assert read([row | {"input": "Why so?", "response": "Tides. ", "images": []}]) == read([row])

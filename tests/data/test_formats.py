@@ -146,7 +146,12 @@ def test_other_json_in_a_cell_is_text(marked, write):
 
 
 @EACH_FORMAT
-def test_a_part_of_the_prompt_that_is_passed_over_is_warned_of(load, write, name, write_rows):
+def test_a_part_of_the_prompt_is_passed_over_only_if_the_spec_says_so(
+    load, write, name, write_rows
+):
     rows = [{"System": system, "prompt": "q", "completion": "a"} for system in ("", "Be brief.")]
-    [warning] = load(write(name, write_rows(rows)))[0]["warnings"]
+    source = write(name, write_rows(rows))
+    with pytest.raises(InputError, match="'System' is not read in such a row"):
+        load(source)
+    [warning] = load(source, columns={"prompt": "prompt"})[0]["warnings"]
     assert "'System' is not read" in warning and "first of" not in warning

@@ -149,3 +149,19 @@ def test_a_comparison_that_names_no_good_answer_is_refused(
 ):
     with pytest.raises(InputError, match=cause):
         load(write(f"a.{suffix}", save([row])), columns=columns or None)
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("jsonl", jsonl), ("parquet", parquet)])
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("metadata", {"id": 1, "label": True}, {"id": 2, "label": False}),
+        ("feedback", {"rating": "good"}, {"rating": "bad"}),
+        ("labels", [True, True], [True, False]),
+        ("thumbs", "up", "down"),
+    ],
+)
+def test_a_mark_counts_inside_an_object_or_a_list(write, suffix, save, name, good, bad):
+    rows = [{"messages": GOOD, name: good}, {"messages": WORSE, name: bad}]
+    found = read_documents(Reading(*files_of(write(f"a.{suffix}", save(rows)))))
+    assert [isinstance(document, Bad) for _, document in found] == [False, True]

@@ -130,6 +130,9 @@ def test_a_folder_of_splits_is_refused_unless_its_test_split_is_held_out(load, w
             load(source)
     assert load(folder, eval=test)[0]["documents"] == 1
     assert load([train, test])[0]["documents"] == 2
+    write("test/set/extra.jsonl", [{"text": "c"}])
+    with pytest.raises(InputError, match=r"test-0\.jsonl is held-out data by its name"):
+        load(folder)
 
 
 def test_such_names_among_other_files_are_warned_of(load, write, tmp_path):

@@ -24,8 +24,12 @@ OTHER_NAMES = {
     "tools": ("functions",),
 }
 OPTIONS = "chat_template_kwargs"
-PART_OF_A_PROMPT = ("system", "system_prompt", "input", "context", "history")
-"""An answer may depend on these, so passing one over is worth a warning."""
+PART_OF_AN_EXAMPLE = (
+    *("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    *("input", "context", "history", "documents", "tools", "images", "audios", "videos"),
+    *("reasoning", "reasoning_content", "thinking", "completion", "response", "output"),
+)
+"""These are no mere notes on a row, so none is passed over unless the spec names its columns."""
 COMPARISON = (
     "The row compares two answers. To train on the chosen one, name it in data.columns, as in "
     "{prompt: prompt, completion: chosen} or {messages: chosen}."
@@ -46,10 +50,13 @@ class Columns(NamedTuple):
         return [self.names[column] for column in SHAPES[self.shape][0]]
 
     def passed_over(self, names: Iterable[str]) -> list[str]:
-        """Those that look like part of the prompt, and are not read."""
+        """Those that look like part of the example, and may not be read."""
         if self.shape in ("text", "tokens"):
             return []
-        return [n for n in names if fold(n) in PART_OF_A_PROMPT and n not in self.names.values()]
+        # A chat may have its own system message, and a plain completion has no place for tools.
+        unsure = {"chat": "system", "completion": "tools"}.get(self.shape)
+        read = [name for column, name in self.names.items() if column != unsure]
+        return [name for name in names if fold(name) in PART_OF_AN_EXAMPLE and name not in read]
 
 
 def find_columns(names: Iterable[str], given: dict[str, str]) -> Columns | None:
@@ -80,7 +87,7 @@ def find_columns(names: Iterable[str], given: dict[str, str]) -> Columns | None:
 def is_known(name: str) -> bool:
     """Whether any shape would look at this column."""
     own = [column for needed, optional in SHAPES.values() for column in (*needed, *optional)]
-    return fold(name) in chain(own, *OTHER_NAMES.values(), PART_OF_A_PROMPT, [OPTIONS])
+    return fold(name) in chain(own, *OTHER_NAMES.values(), PART_OF_AN_EXAMPLE, [OPTIONS])
 
 
 def fold(name: str) -> str:

@@ -2,11 +2,12 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from skerry_worker.data import marks
 from skerry_worker.data.cells import Cells, as_list, is_missing
@@ -89,11 +90,6 @@ class Rows:
         columns, passed_over, marked, options = self._header(row)
         shape, names = columns
         self._cells.line = line
-        for name in passed_over:
-            if row[name] and not is_missing(row[name]):
-                advice = "If the answer depends on it, make it part of the prompt."
-                self._cells.note("passed over", f"{name!r} is not read in such a row. {advice}")
-                break
         document: Document | None
         if shape == "text":
             text = self._cells.text(row[names["text"]], names["text"])
@@ -102,6 +98,8 @@ class Rows:
             document = self._readers[shape]({key: (row[name], name) for key, name in names.items()})
         if options and isinstance(document, Chat):
             document = document._replace(options=_options(row[options], options))
+        if passed_over and isinstance(document, Chat | Completion):
+            self._check_unread(document, {name: row[name] for name in passed_over})
         if not marked:
             return document
         values = {name: row[name] for name in marked}
@@ -110,6 +108,23 @@ class Rows:
             or self._bad(document, values, columns)
             or document
         )
+
+    def _check_unread(self, document: Chat | Completion, values: dict[str, Any]) -> None:
+        """Many data sets repeat a part of the example in a column of its own, which is no loss."""
+        held = normalize("NFC", "\n".join(_texts(document)))
+        for name, value in values.items():
+            is_read = fold(name) == "tools" and isinstance(document, Chat) and document.tools
+            if is_read or value in ("[]", "{}"):
+                continue
+            if all(normalize("NFC", text.strip()) in held for text in _texts(value)):
+                continue
+            problem = f"{name!r} is not read in such a row."
+            if not self._given:
+                raise RowError(
+                    f"{problem} Make it part of the prompt or the answer. To train without it, "
+                    "name the columns to read in data.columns, as in {messages: messages}."
+                )
+            self._cells.note("passed over", f"{problem} The spec's columns leave it out.")
 
     def _worse(
         self, document: Document | None, marked: dict[str, Any], columns: Columns
@@ -192,13 +207,19 @@ class Rows:
             return None
         marks.check_not_one_of_two(columns.needed[-1], list(names))
         options = next((name for name in names if fold(name) == OPTIONS), None)
-        marked = list(filter(marks.is_mark, names))
+        holders = () if columns.shape == "text" else marks.HOLDERS
+        marked = [name for name in names if marks.is_mark(name) or fold(name) in holders]
         return Header(columns, columns.passed_over(names), marked, options)
 
     def _text(self, values: Values, column: str) -> str:
         return self._cells.text(*values[column]) if column in values else ""
 
     def _system(self, values: Values) -> list[Message]:
+        given, name = values.get("system", (None, ""))
+        if isinstance(given, list):  # Anthropic's parts
+            return read_messages([{"role": "system", "content": given}], name, self._cells)[
+                : len(given)
+            ]
         system = self._text(values, "system")
         return [{"role": "system", "content": system}] if _says(system) else []
 
@@ -273,6 +294,18 @@ class Rows:
 
 def _says(text: str) -> bool:
     return bool(text) and not text.isspace()
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Every string in it, at any depth."""
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), str):
+            yield value
+        elif isinstance(value, dict):
+            pending += (held for key, held in value.items() if key != "type")
+        elif isinstance(value, list | tuple):
+            pending += value
 
 
 def _lists_messages(value: Any) -> bool:

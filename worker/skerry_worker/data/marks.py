@@ -9,14 +9,17 @@ from typing import Any
 from skerry_worker.data.columns import RowError, fold
 
 REMEMBERED_NAMES = 1024
-LABELS = ("label",)
+LABELS = ("label", "labels")
 """A verdict, unless it names a class."""
 GOOD_IF_TRUE = (
     *("kto_tag", "good", "correct", "correctness", "desirable", "accepted", "approved", "chosen"),
     *("preferred", "passed", "success", "helpful", "thumbs_up", "liked", "feedback", "verdict"),
+    *("thumbs", "vote", "quality", "valid"),
 )
 BAD_IF_TRUE = ("bad", "rejected", "incorrect", "wrong", "undesirable", "thumbs_down")
 SCORES = ("score", "reward", "rating")
+HOLDERS = ("meta", "metadata")
+"""Objects whose keys may be marks."""
 OF_ANY_ROW = ("kto_tag", "desirable", "undesirable", "bad", "rejected")
 """Beside a text that answers nothing, any other name may be a fact about its subject."""
 TRAINED_IF_TRUE = ("train", "training", "trainable", "loss", "loss_mask")
@@ -62,6 +65,12 @@ def is_marked_bad(message: dict[str, Any]) -> bool:
 def condemns(name: str, value: Any, answer: str) -> bool:
     """Whether this value marks the answer as bad. Raises `RowError` where it only may."""
     key, verdict = key_of(name), _read(value)
+    if isinstance(value, list):  # a verdict on each step
+        return key in LABELS and any(each is False for each in value)
+    if isinstance(value, dict) and (key in HOLDERS or is_mark(name)):
+        # A number that stands so far from the answer may be about anything.
+        verdicts = {str(k): v for k, v in value.items() if is_verdict(v) or _read(v) in BAD_WORDS}
+        return any(condemns(inner, held, answer) for inner, held in verdicts.items())
     if verdict is None:
         return False
     if key in BAD_IF_TRUE:

@@ -10,7 +10,7 @@ from skerry_worker.data.columns import RowError
 from skerry_worker.data.marks import is_marked_bad
 from skerry_worker.data.reasoning import thought_of
 from skerry_worker.data.tool_calls import parsed, read_calls, result_text, without_nulls
-from skerry_worker.data.turns import Message
+from skerry_worker.data.turns import Message, is_answer
 
 CALL = "call"
 """The role of a message whose content is a tool call, until it is read."""
@@ -21,9 +21,14 @@ ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
     "human": "user",
 }
-KEYS = {"from": "role", "value": "content", "parts": "content"}
-REASONING = ("reasoning_content", "thinking", "reasoning", "tool_plan")
-SAYING = frozenset({"content", "tool_calls", "function_call", "tool_responses", *REASONING})
+KEYS = {"from": "role", "value": "content", "parts": "content", "toolcalls": "tool_calls"}
+REASONING = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+REASONING_PARTS = ("reasoning_details", "thinking_blocks")
+UNREAD = ("function_calls", "recipient", "images", "audio", *REASONING)
+"""Keys that hold a part of the turn, in a form that would not be trained as it is meant."""
+SAYING = frozenset(
+    {"content", "tool_calls", "function_call", "tool_responses", "refusal", *REASONING}
+)
 TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text")
 LISTED = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""", re.IGNORECASE)
 
@@ -33,7 +38,7 @@ def read_messages(value: Any, name: str, cells: Cells) -> list[Message]:
     for number, given in enumerate([value] if isinstance(value, dict) else as_list(value, name), 1):
         if _is_plain(given):  # most are, and this halves the time
             role, content = ROLES[given["role"]], cells.text(given["content"], name)
-            messages.append({"role": role, "content": content})
+            _add({"role": role, "content": content}, messages)
             continue
         for message in _read(given, f"message {number} of {name!r}"):
             for key in ("content", "reasoning_content"):
@@ -67,14 +72,26 @@ def _keys(given: Any) -> Message:
 
 
 def _add(message: Message, messages: list[Message]) -> None:
-    """A call that stands apart belongs to the turn before it, if that is the assistant's."""
+    """A call that stands apart belongs to the turn before it, if that is the assistant's.
+
+    Reasoning that stands apart belongs to the answer after it.
+    """
     if message["role"] == CALL:
         message["role"], last = "assistant", messages[-1] if messages else {}
         joins = last.get("role") == "assistant" and last.get("weight") == message.get("weight")
         if joins and not (message["content"] or "reasoning_content" in message):
             last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
             return
+    if messages and _only_thinks(messages[-1]) and message["role"] == "assistant":
+        before = messages.pop()
+        thoughts = before["reasoning_content"], message.get("reasoning_content")
+        message = before | message | {"reasoning_content": "\n\n".join(filter(None, thoughts))}
     messages.append(message)
+
+
+def _only_thinks(message: Message) -> bool:
+    thinks = "reasoning_content" in message and message["role"] == "assistant"
+    return thinks and is_answer(message) and not (message["content"] or "tool_calls" in message)
 
 
 def _read(given: Any, which: str) -> Iterator[Message]:
@@ -92,9 +109,16 @@ def _read(given: Any, which: str) -> Iterator[Message]:
     message: Message = without_nulls(keys) | {"role": role, "content": keys.get("content")}
     if role in ("assistant", CALL) and is_marked_bad(message):
         message["weight"] = 0
-    thoughts = [message.pop(key) for key in REASONING if isinstance(message.get(key), str)]
+    if role == "assistant" and not message["content"]:
+        message["content"] = message.pop("refusal", None)
+    parts = _Parts(which, _take_thought(message, which))
+    for key in UNREAD:
+        if message.get(key) and not isinstance(message[key], bool) and message[key] != "all":
+            raise RowError(
+                f"{which} has {key!r}, which is not read in this form. Give text as content, "
+                "reasoning as a string in reasoning_content, and calls as tool_calls."
+            )
     message.pop("reasoning_content", None)
-    parts = _Parts(which, [text for text in thoughts if text.strip()][:1])
     for key in ("tool_calls", "function_call"):
         parts.calls += read_calls(message.pop(key, None), which)
     results = [_result(each, which) for each in as_list(message.pop("tool_responses", None), which)]
@@ -110,14 +134,31 @@ def _read(given: Any, which: str) -> Iterator[Message]:
         yield message | {"content": ""}
         message = {key: message[key] for key in ("role", "content", "weight") if key in message}
     yield from results
-    if message["content"] or not results:
+    is_hidden = "reasoning_details" in keys and not (parts.thoughts or parts.calls)  # encrypted
+    if message["content"] or not (results or is_hidden):
         yield message
 
 
+def _take_thought(message: Message, which: str) -> list[str]:
+    """Takes its reasoning out of a message. Several keys often hold the same."""
+    thoughts = [message.pop(key) for key in REASONING if isinstance(message.get(key), str)]
+    for key in REASONING_PARTS:
+        parts = [each for each in as_list(message.pop(key, None), which) if isinstance(each, dict)]
+        texts = (each.get("text") or each.get("thinking") or each.get("summary") for each in parts)
+        thoughts.append("\n\n".join(text for text in texts if isinstance(text, str)))
+    if message["role"] == "assistant" and message.pop("channel", None) == "analysis":  # Harmony
+        thoughts.append(str(_Parts(which, []).read(message["content"], "assistant") or ""))
+        message["content"] = ""
+    return [text for text in thoughts if text.strip()][:1]
+
+
 def _from_item(keys: Message) -> Message:
-    """In OpenAI's Responses API, a call and its result are items without a role."""
+    """In OpenAI's Responses API, reasoning, a call and its result are items without a role."""
     if keys.get("role") is not None:
         return keys
+    if keys.get("type") == "reasoning":
+        parts = keys.get("content") or keys.get("summary")
+        return {"role": "assistant", "content": "", "reasoning_details": parts}
     if keys.get("type") == "function_call":
         return {"role": "function_call", "content": keys}
     if keys.get("type") == "function_call_output":
@@ -161,6 +202,8 @@ class _Parts:
             if isinstance(thought, str):
                 self.thoughts += [thought] * bool(thought.strip())
                 return ""
+        elif kind == "refusal" and isinstance(part.get(kind), str):
+            return str(part[kind])
         elif kind in TEXT_PARTS and text is not None:
             return text
         elif call := _inner(part, ("tool_use", "tool_call", "function_call", "functionCall")):

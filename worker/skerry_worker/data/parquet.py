@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from skerry_worker.data.columns import RowError, find_columns, is_known, unknown_columns
+from skerry_worker.data.columns import RowError, find_columns, fold, is_known, unknown_columns
 from skerry_worker.data.compression import BLOCK_BYTES, check_expansion
-from skerry_worker.data.marks import check_not_one_of_two, is_mark
+from skerry_worker.data.marks import HOLDERS, check_not_one_of_two, is_mark
 from skerry_worker.data.reading import Reading, Source
 from skerry_worker.data.remote import cause_of
+from skerry_worker.data.structs import row_restorer
 
 BATCH_ROWS = 256
 
@@ -27,6 +28,9 @@ def read_parquet(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
         start, stop, number = source.stretch or (0, table.num_row_groups, 1)
         # Rows of one table may differ in shape. What ids were made from is not worth reading.
         others = [n for n in names if is_mark(n) or (columns.shape != "tokens" and is_known(n))]
+        for field in table.schema_arrow:
+            if fold(field.name) in HOLDERS and str(field.type).startswith("struct"):
+                others += [f"{field.name}.{each.name}" for each in field.type if is_mark(each.name)]
         wanted, expanded = list(dict.fromkeys([*columns.names.values(), *others])), 0
         for group in range(start, stop):
             stored, rows = _group_size(table, group)
@@ -34,28 +38,21 @@ def read_parquet(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
                 expanded += batch.nbytes
                 check_expansion(source, source.size, expanded)
                 reading.done += stored * len(batch) // max(rows, 1)
-                yield from enumerate(_rows(batch), number)
+                yield from _rows(batch, number, source)
                 number += len(batch)
 
 
-def _rows(batch: Any) -> list[dict[str, Any]]:
-    """A struct has the keys of every row, so a call would get the arguments of all the others."""
-    types = {field.name: str(field.type) for field in batch.schema}
-    has_maps = any("map<" in each for each in types.values())
-    rows: list[dict[str, Any]] = batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
-    for name in (name for name, each in types.items() if each.count("struct<") > 1):
-        for row in rows:
-            row[name] = _pruned(row[name], keep=True)
-    return rows
-
-
-def _pruned(value: Any, keep: bool = False) -> Any:
-    """Without the nulls of its objects. `keep` spares the outermost, such as a null `content`."""
-    if isinstance(value, list):
-        return [_pruned(each, keep) for each in value]
-    if isinstance(value, dict):
-        return {key: _pruned(each) for key, each in value.items() if keep or each is not None}
-    return value
+def _rows(batch: Any, first: int, source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    has_maps = any("map<" in str(field.type) for field in batch.schema)
+    restore = row_restorer(batch.schema)
+    for number, row in enumerate(
+        batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None), first
+    ):
+        try:
+            restore(row)
+        except RowError as error:
+            raise source.error(str(error), number) from None
+        yield number, row
 
 
 def row_groups(source: Source) -> list[tuple[int, int]]:

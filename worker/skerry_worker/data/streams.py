@@ -98,7 +98,7 @@ def _identity(source: Source) -> tuple[str, frozenset[tuple[str, str]]]:
 
 
 def _mixed_splits(sources: list[Source]) -> list[str]:
-    """A data set's folder often holds all of its splits. Among other files, a name proves less."""
+    """A data set's folder often holds all of its splits. A text's name may be just its title."""
     folders = [source.name.lower().split("/") for source in sources]
     levels = zip(*folders, strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
@@ -106,8 +106,11 @@ def _mixed_splits(sources: list[Source]) -> list[str]:
     held = [name for name, own in names.items() if HELD_OUT.search(own)]
     if not held or not any(map(TRAINING.search, names.values())):
         return []
-    if all(TRAINING.search(own) or HELD_OUT.search(own) for own in names.values()):
-        problem = f"{held[0]} is held-out data by its name, but stands among training files."
+    rows = [s.name for s in sources if s.format != "text" and HELD_OUT.search(names[s.name])]
+    if rows or all(TRAINING.search(own) or HELD_OUT.search(own) for own in names.values()):
+        problem = (
+            f"{(rows or held)[0]} is held-out data by its name, but stands among training files."
+        )
         advice = "Name one split by a glob, or list each split as a source to read them all."
         raise InputError(sources[0].field, f"{problem} {advice}")
     problem = f"{held[0]} looks like held-out data, but is read with the training files."

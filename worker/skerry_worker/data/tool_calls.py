@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 from skerry_worker.data.cells import as_list, is_missing
@@ -67,7 +68,11 @@ def _call(given: Any, which: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise RowError(f"a tool call of {which} must have a name, got {reprlib.repr(given)}.")
     found = (function[key] for key in ARGUMENTS if not is_missing(function.get(key)))
-    arguments = parsed(next(found, {}))
+    arguments = next(found, {})
+    if isinstance(arguments, str) and arguments.startswith(('"{', "null")):  # dumped once too often
+        with suppress(ValueError):
+            arguments = json.loads(arguments) or {}
+    arguments = parsed(arguments)
     if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
         raise RowError(f"the arguments of {name} in {which} are not JSON: {arguments!r:.80}.")
     spelt = {"type": "function", "function": {"name": name, "arguments": arguments}}
