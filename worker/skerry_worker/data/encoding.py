@@ -85,12 +85,15 @@ class Encoder:
             self._backend.post_processor = None  # some move offsets past a token's space
 
     def encode(self, readings: Iterable[Reading]) -> Iterator[Block]:
-        """The tokenizer's threads work on one batch while this one reads the next."""
+        """The tokenizer's threads work on one batch while this one reads the next.
+
+        Two batches may overlap, so that no core waits for the last text of one.
+        """
         try:
-            with ThreadPoolExecutor(1, "tokenizer") as thread:
+            with ThreadPoolExecutor(2 if self._backend else 1, "tokenizer") as threads:
                 before = None
                 for batch in self._batches(readings, self._process):
-                    started = batch, thread.submit(self._tokenize_batch, batch)
+                    started = batch, threads.submit(self._tokenize_batch, batch)
                     if before:
                         yield self._block(before[0], before[1].result())
                     before = started
@@ -111,7 +114,7 @@ class Encoder:
         self, readings: Iterable[Reading], process: TemplateProcess
     ) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
-        size = 0
+        size, most = 0, BATCH_CHARACTERS // 4  # the tokenizer is idle until it has its first
         for reading in readings:
             rows = (
                 read_templated(reading, process)
@@ -124,9 +127,9 @@ class Encoder:
                         batch.append(piece)
                         # Even a short piece takes memory.
                         size += len(piece.tokens.ids if piece.tokens else piece.text) + 64
-                        if size >= BATCH_CHARACTERS:
+                        if size >= most:
                             yield batch
-                            batch, size = [], 0
+                            batch, size, most = [], 0, min(2 * most, BATCH_CHARACTERS)
                 except RowError as error:
                     raise reading.source.error(str(error), line) from None
             reading.source.check_unchanged()

@@ -1,5 +1,6 @@
 """Documents into samples of `seq_len` words, which stand in the order of their first tokens."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
@@ -42,6 +43,7 @@ class Packer:
         self._most_open = 1 if in_order else OPEN_SAMPLES
         self._text: _Sample | None = None
         self._examples: list[_Sample] = []
+        """The fullest first."""
         self._documents = self._tokens = self._targets = self._samples = 0
 
     def pack(self, blocks: Iterable[Block], file: BinaryIO) -> Counts:
@@ -90,7 +92,7 @@ class Packer:
     def _fitted(self, run: Run, words: np.ndarray) -> np.ndarray:
         """As much of an example as a sample holds, or nothing if that has no target."""
         kept, kind = words[: self._seq_len], None
-        has_target = not np.bitwise_and.reduce(kept) & NO_TARGET
+        has_target = not int(kept[-1]) & NO_TARGET or not (kept & NO_TARGET).all()
         if len(words) > self._seq_len:
             kind = "cut" if has_target else "cut off"
             fate = "Its end is cut off" if has_target else "No answer fits, so it is left out"
@@ -103,13 +105,15 @@ class Packer:
 
     def _add_example(self, words: np.ndarray) -> None:
         """Into the fullest sample that has room for it."""
-        length = len(words)
-        if not (choices := [sample for sample in self._examples if sample.room >= length]):
+        at = bisect_left(self._examples, len(words), key=_room)
+        if at < len(self._examples):
+            sample = self._examples.pop(at)
+        else:
             if len(self._examples) == self._most_open:
-                self._examples.sort(key=_room)
                 self._close(self._examples.pop(0))
-            self._examples += (choices := [self._open()])
-        min(choices, key=_room).add(words)
+            sample = self._open()
+        sample.add(words)
+        insort(self._examples, sample, key=_room)
 
     def _open(self) -> _Sample:
         self._samples += 1
