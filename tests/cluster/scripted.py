@@ -61,7 +61,8 @@ def train(request, emit, orders):
         action = action[min(request["attempt"], len(action)) - 1]
     if rank == 0:
         emit({"type": "rendezvous", "address": "there:1"})
-    print(json.dumps({"rendezvous": request["rendezvous"], "environ": dict(os.environ)}))
+    seen = {key: request.get(key) for key in ("rendezvous", "bounds")}
+    print(json.dumps(seen | {"environ": dict(os.environ)}))
     emit({"type": "warning", "message": "said by all"})
     if action == "never start":
         time.sleep(600)

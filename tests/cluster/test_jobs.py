@@ -248,3 +248,9 @@ def test_a_dead_head_is_started_again(cluster, home, monkeypatch):
     assert finish(cluster, launch(cluster, cluster.info().nodes))[-1]["state"] == "succeeded"
     eventually(lambda: all(gone(process.pid) for process in family))
     assert not Path(old.temp).exists()
+
+
+def test_the_data_roots_reach_every_rank(cluster, storage, node, monkeypatch):
+    monkeypatch.setattr(cluster, "bounds", {"roots": ["/data"], "private": ["/data/token"]})
+    finish(cluster, job := launch(cluster, [node]))
+    assert seen_by(storage, job, 0)["bounds"] == cluster.bounds

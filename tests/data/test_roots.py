@@ -66,7 +66,7 @@ def test_a_models_files_stay_those_that_were_checked(root, write):
     write("root/model/code.py", "")
     save_file({"weight": torch.ones(2)}, root / "blob")
     turn(link := root / "model/model.safetensors", "../blob")
-    folder = roots.pinned_folder(root / "model", ["*.safetensors", "*.jinja"], "model.name")
+    folder = roots.pinned_folder(root / "model", ["*.safetensors", "*/*.jinja"], "model.name")
     turn(link, "../../outside/plain.txt")
     assert sorted(path.name for path in folder.iterdir()) == ["model.safetensors", "templates"]
     assert (folder / "templates/a.jinja").read_text() == "template"

@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -52,11 +51,9 @@ def pinned_folder(folder: Path, patterns: Sequence[str], field: str) -> Path:
         return folder
     os.close(_checked(folder, str(folder), field))
     pinned = _stand_in(folder)
-    # `rglob` enters no linked folder, but a pattern that names one does.
-    for path in {*folder.rglob("*"), *(path for each in patterns for path in folder.glob(each))}:
-        link = pinned / (name := str(path.relative_to(folder)))
-        is_wanted = any(fnmatchcase(name, pattern) for pattern in patterns)
-        if is_wanted and not link.is_symlink() and path.is_file():
+    for path in (path for pattern in patterns for path in folder.glob(pattern)):
+        link = pinned / path.relative_to(folder)
+        if not link.is_symlink() and path.is_file():
             target = _through(_checked(path, str(folder), field))
             if target.is_file():  # or it has become a folder, whose files nobody has checked
                 link.parent.mkdir(parents=True, exist_ok=True)
