@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -64,5 +65,8 @@ def test_a_nodes_copy_goes_when_its_original_has(tmp_path):
     copies = list(map(fetch, uris))
     remove(uris[1])
     remove(uris[2])
+    (abandoned := tmp_path / "node/.draft-killed").mkdir()
+    os.utime(abandoned, (0, 0))
     drop_deleted(root)
+    assert not abandoned.exists()
     assert [copy.exists() for copy in copies] == [True, False, True]

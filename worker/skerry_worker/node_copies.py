@@ -1,5 +1,6 @@
 """A node's copies of stored files go when their originals have."""
 
+import shutil
 import time
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from skerry_worker import storage
 
 UNLABELLED_S = 3600
 """Earlier versions did not note a copy's origin. Such a copy is fetched again if it is wanted."""
+ABANDONED_S = 24 * 3600
+"""A draft that is so old was left by a task that was killed."""
 
 
 def drop_deleted(uri: str) -> None:
@@ -22,3 +25,8 @@ def drop_deleted(uri: str) -> None:
             if is_gone:
                 copy.unlink()
                 label.unlink(missing_ok=True)
+    for pattern in (".draft-*", "files/.draft-*"):
+        for draft in storage.node_cache().glob(pattern):
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > ABANDONED_S:
+                    shutil.rmtree(draft)
