@@ -22,16 +22,14 @@ def row_restorer(fields: Any) -> Callable[[dict[str, Any]], None]:
     """For an Arrow schema. The function changes a row in place, or raises `RowError`."""
     nested = [field for field in fields if str(field.type).count("struct<") > 1]
     columns = {field.name: _restorer(field.type, False, True) for field in nested}
-    tools = next((field.name for field in fields if fold(field.name) in TOOLS), None)
+    tools = next((field.name for field in fields if fold(field.name) in TOOLS), "")
 
     def restore(row: dict[str, Any]) -> None:
         if not columns:
             return
         if tools in columns:
             row[tools] = columns[tools](row[tools], None, {})
-        functions = [
-            _object(t.get("function", t)) for t in read_tools(row.get(tools or ""), "tools")
-        ]
+        functions = [_object(t.get("function", t)) for t in read_tools(row.get(tools), "tools")]
         schemas = {str(function.get("name")): function.get("parameters") for function in functions}
         for name in columns.keys() - {tools}:
             row[name] = columns[name](row[name], None, schemas)

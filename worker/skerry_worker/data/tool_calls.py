@@ -68,7 +68,7 @@ def _call(given: Any, which: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise RowError(f"a tool call of {which} must have a name, got {reprlib.repr(given)}.")
     found = (function[key] for key in ARGUMENTS if not is_missing(function.get(key)))
-    arguments = next(found, {})
+    arguments: Any = next(found, {})
     if isinstance(arguments, str) and arguments.startswith(('"{', "null")):  # dumped once too often
         with suppress(ValueError):
             arguments = json.loads(arguments) or {}
