@@ -30,6 +30,7 @@ from skerry_service.sources import SCHEMES, USERS_FOLDERS, Sources
 from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.store.lease import file_lease
+from skerry_worker.storage import node_cache
 
 __all__ = ["Server", "StartError", "embedded", "serve"]
 
@@ -149,12 +150,14 @@ def _running(options: _Options) -> Iterator[Server]:
         private = (
             [] if options.tied else _private_paths(options, home, storage, database.engine.url)
         )
+        cluster.bounds = {"roots": list(map(str, roots)), "private": list(map(str, private))}
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, storage, admission.confine)
         scheduler.start()
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
         service = Service(store, feed, storage, cluster, admission, scheduler, options.limits)
+        stack.enter_context(service.token_cache.sweeping())
         stack.enter_context(_http(service, listener))
 
         host = f"[{options.host}]" if ":" in options.host else options.host
@@ -166,8 +169,7 @@ def _private_paths(options: _Options, home: Path, storage: Storage, database: UR
     """What no spec may read, even under a data root."""
     ray_token = os.getenv("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
     secrets = options.token_file, options.database_password_file, ray_token
-    copies = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "skerry"
-    paths = [home / "token", home / "ray", copies, *filter(None, secrets)]
+    paths = [home / "token", home / "ray", node_cache(), *filter(None, secrets)]
     if database.drivername == "sqlite":
         paths += [f"{database.database}{suffix}" for suffix in ("", "-wal", "-shm")]
     if "://" not in (folder := storage.uri.removeprefix("file://")):

@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 import s3fs
 
-from skerry_worker import retries
-from skerry_worker.errors import InputError
+from skerry_worker import retries, storage
+from skerry_worker.errors import InputError, StorageError
 from tests.data.sources import files_of
 from tests.data.stores import CUT_SHORT, RESET, Store
 from tests.data.test_formats import jsonl, parquet
@@ -164,3 +164,38 @@ def test_the_wait_is_as_long_as_the_server_asks(store, waits, root, headers):
     store.fault, store.fault_headers = lambda number, _: None if number else 429, headers
     assert len(files_of(f"{root}/data")) == 2
     assert len(waits) == 1 and 40 <= waits[0] <= 41
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, RESET, CUT_SHORT])
+def test_a_passing_error_of_the_storage_changes_nothing(store, fault, monkeypatch):
+    monkeypatch.setattr(storage, "READ_AHEAD_BYTES", 500)
+    store.commit({})
+    content = bytes(range(256)) * 8
+    uri = "s3://shelf/job/part"
+
+    def once(call):
+        first = len(store.requests)
+        store.fault = lambda number, path: fault if number == first else None
+        return call()
+
+    def write():
+        with storage.publish(uri) as path:
+            path.write_bytes(content)
+
+    def borrow():
+        with storage.borrow(uri) as path:
+            return path.read_bytes()
+
+    once(write)
+    assert once(lambda: storage.exists(uri)) and not once(lambda: storage.exists(f"{uri}-2"))
+    assert once(lambda: storage.names("s3://shelf/job")) == ["part"]
+    assert once(borrow) == once(lambda: storage.fetch(uri)).read_bytes() == content
+    with once(lambda: storage.open_file(uri)) as file:
+        assert b"".join(once(lambda: file.read(700)) for _ in range(3)) == content
+
+
+def test_an_outage_is_never_taken_for_absence(store):
+    store.fault = lambda number, path: 503
+    for look in storage.exists, storage.names, storage.fetch:
+        with pytest.raises(StorageError):
+            look("s3://shelf/data/a/rows.jsonl")

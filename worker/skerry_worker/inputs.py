@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 
 from skerry_worker.errors import InputError
 from skerry_worker.retries import retried
+from skerry_worker.roots import pinned_folder
 from skerry_worker.storage import node_cache
 from skerry_worker.untrusted import check_tokenizer_settings
 from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload, stays_inside
@@ -95,7 +96,7 @@ def _weight_files(folder: Path, name: str, field: str) -> list[str]:
 def _from_disk(name: str, field: str, patterns: Sequence[str]) -> Path:
     if not Path(name).is_dir():
         raise InputError(field, f"{name} is not a folder on the worker's node.")
-    return Path(name)
+    return pinned_folder(Path(name), patterns, field)
 
 
 def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) -> Path:

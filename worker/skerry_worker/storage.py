@@ -21,6 +21,8 @@ from skerry_worker.retries import is_passing, retried
 
 DOWNLOAD_TIMEOUT_S = 3600
 READ_AHEAD_BYTES = 2**23
+ORIGIN = ".origin"
+"""Ends the name of the file that holds a copy's URI."""
 REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE)
 """s3fs gives EIO for every answer that it has no name for, such as a store's own for a quota."""
 
@@ -100,6 +102,9 @@ def fetch(uri: str) -> Path:
     copy = node_cache() / "files" / hashlib.sha256(f"{uri} {stamp}".encode()).hexdigest()
     copy.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.with_suffix(".lock"), timeout=DOWNLOAD_TIMEOUT_S):
+        if not (label := copy.with_suffix(ORIGIN)).exists():
+            with publish(str(label)) as draft:
+                draft.write_text(uri)
         if not copy.exists():
             with publish(str(copy)) as draft:
                 _ask(uri, lambda filesystem, key: filesystem.get_file(key, str(draft)))
