@@ -67,6 +67,9 @@ class EvalEvent(Event):
     type: Literal["eval"] = "eval"
     step: int
     loss: float | None
+    """Null where there is no target, or it is not finite."""
+    metrics: dict[str, float | None] = {}
+    """As a step's."""
 
 
 class StepEvent(Event):
@@ -74,8 +77,10 @@ class StepEvent(Event):
     step: int
     attempt: int
     loss: float | None
-    """Null where it is not finite, as is `grad_norm`."""
+    """Null in a skipped step, as are the next two: one without a target, or that is not finite."""
     grad_norm: float | None
+    metrics: dict[str, float | None] = {}
+    """The objective's other figures, such as a mixture model's `router_loss`."""
     lr: float
     tokens: int
     """Target tokens in the global batch."""

@@ -42,9 +42,25 @@ def run(store, job_id, folder):
 
 
 def test_every_field_of_a_step_is_exported():
-    fields = StepEvent.model_fields.keys() - Event.model_fields.keys()
+    fields = StepEvent.model_fields.keys() - Event.model_fields.keys() - {"metrics"}
     assert set(COLUMNS) == fields | {"time", "eval_loss"}
-    assert TAGS.keys() == fields - {"step", "attempt", "mfu"}
+    assert TAGS.keys() == fields - {"step", "attempt", "loss", "grad_norm"}
+
+
+@one_database
+def test_metrics_are_exported_and_a_step_without_targets_has_no_results(store, tmp_path):
+    job_id, nothing = started(store), {"tokens": 0, "grad_norm": None, "metrics": {"mix": None}}
+    tell(store, job_id, evaluation(0, 9.0) | {"metrics": {"mix": 3.0}})
+    tell(store, job_id, step(1, loss=None) | nothing, step(2) | {"metrics": {"mix": 2.0}})
+    table = [[row[name] for name in ("loss", "mix", "eval_mix")] for row in rows(store, job_id)]
+    assert table == [["", "", "3.0"], ["", "", ""], ["1.0", "2.0", ""]]
+    scalars = run(store, job_id, tmp_path).Scalars
+    for tag, points in {
+        "train/loss": [(2, 1)],
+        "train/mix": [(2, 2)],
+        "eval/mix": [(0, 3)],
+    }.items():
+        assert [(each.step, each.value) for each in scalars(tag)] == points
 
 
 def test_each_step_comes_once_and_nothing_that_was_undone(store, tmp_path, monkeypatch):
@@ -90,7 +106,7 @@ def test_tensorboard_reads_the_times_and_any_number(store, tmp_path):
         tell(store, job_id, step(number, loss=loss) | {"time": time, "mfu": 0.25})
     read = run(store, job_id, tmp_path)
     assert read.file_version == 2
-    assert set(read.Tags()["scalars"]) == {*TAGS.values(), "speed/mfu"}
+    assert set(read.Tags()["scalars"]) == {*TAGS.values(), "train/loss", "train/grad_norm"}
     points = read.Scalars("train/loss")
     assert [(each.step, each.wall_time) for each in points] == [
         (number, 1_800_000_000.25 + number % 1000) for number in losses

@@ -140,9 +140,13 @@ class Lab:
     def assert_reference(self, run, tolerance=TOLERANCE):
         expected = self.reference(run.job)
         clip = run.job["spec"]["optimizer"]["clip_grad_norm"]
-        assert clip is None or max(expected.grad_norms) > clip, "clipping must be at work"
+        assert clip is None or max(filter(None, expected.grad_norms)) > clip, (
+            "clipping must be at work"
+        )
         assert_near = partial(torch.testing.assert_close, rtol=tolerance, atol=1e-12)
         assert_near(run.curve("loss"), expected.losses, msg="The loss: {}".format)
+        for found, metrics in zip(run.curve("metrics"), expected.metrics, strict=True):
+            assert_near({name: value for name, value in found.items() if value}, metrics)
         assert_near(run.curve("grad_norm"), expected.grad_norms, msg="The norm: {}".format)
         if expected.held_out_loss:
             assert_near(run.of("eval")[-1]["loss"], expected.held_out_loss)

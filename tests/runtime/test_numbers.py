@@ -122,7 +122,8 @@ def test_a_layout_repeats_bit_for_bit_with_dropout_and_with_recomputation(lab):
 
 def test_a_gradient_that_is_not_finite_on_one_rank_makes_all_skip_that_update(lab):
     run = lab.train(_poisoned_at_step_2, parallel={"data": 2, "pipeline": 2})
-    assert [norm is None for norm in run.curve("grad_norm")] == [False, True, False]
+    for key in ("loss", "grad_norm"):
+        assert [value is None for value in run.curve(key)] == [False, True, False]
     assert run.warnings == ["Step 2's gradient is not finite. Its update is skipped."]
     assert list(run.results.values()) == [[True, False, True]] * 4
 

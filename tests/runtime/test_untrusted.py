@@ -39,9 +39,10 @@ def test_a_config_cannot_put_a_pickle_in_place_of_the_weights(read, tmp_path):
 
 def test_a_models_own_code_and_kernels_are_passed_over(read, tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
-    auto_map = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "own.Model")
+    auto_map = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "own.LlamaForCausalLM")
     blueprint = read(auto_map=auto_map, attn_implementation="someone/kernel")
     assert blueprint.config._attn_implementation is None
+    assert "own.LlamaForCausalLM, is not run" in blueprint.warnings[0]
     assert "auto_map" not in blueprint.config.to_dict()
     assert type(load_whole(blueprint, seed=0)).__name__ == "LlamaForCausalLM"
 

@@ -45,20 +45,37 @@ class Microbatch:
     labels: Tensor
     """The id to predict at each token."""
     documents: Documents
-    targets: int
+    sample_tokens: list[int]
+    """Of each whole sample, without its padding."""
+    sample_targets: list[int]
+    """Of each sample, among this rank's tokens."""
     seed: int
     """For dropout."""
+
+    @property
+    def targets(self) -> int:
+        return sum(self.sample_targets)
 
     @classmethod
     def of(
         cls, samples: Tensor, device: torch.device, seed: int = 0, part: int = 0, parts: int = 1
     ) -> "Microbatch":
         """Take one of `parts` runs of the tokens of CPU `samples` (ids, positions and labels)."""
+        tokens = _tokens_before_padding(samples)
         if spare := -samples.shape[2] % parts:
             padding = torch.zeros(*samples.shape[:2], spare, dtype=samples.dtype)
             padding[1], padding[2] = torch.arange(spare) % samples.shape[2], IGNORED_LABEL
             samples = torch.cat([samples, padding], dim=2)
         mine = samples[:, :, share(samples.shape[2], part, parts)].long().contiguous()
-        targets = int((mine[2] != IGNORED_LABEL).sum())
+        targets = (mine[2] != IGNORED_LABEL).sum(1).tolist()
         ids, positions, labels = upload(mine, device)
-        return cls(ids, positions, labels, Documents.of(samples[1], device), targets, seed)
+        return cls(ids, positions, labels, Documents.of(samples[1], device), tokens, targets, seed)
+
+
+def _tokens_before_padding(samples: Tensor) -> list[int]:
+    """Padding is a last document of id 0 that has no target."""
+    ids, positions, labels = samples
+    length, last = ids.shape[1], positions[:, -1:] + 1
+    in_last = torch.arange(length) >= length - last
+    is_real = (in_last & ((ids != 0) | (labels != IGNORED_LABEL))).any(1)
+    return torch.where(is_real, length, length - last[:, 0]).tolist()

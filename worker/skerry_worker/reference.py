@@ -1,8 +1,10 @@
 """The judge of every layout: a plain PyTorch loop in one process, on the stock model.
 
-It shares the samples, the first weights and the learning rates with the runtime, and nothing else.
+It shares with the runtime the samples, the first weights, the learning rates and its way to
+transformers' balancing loss of one layer.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,6 +16,8 @@ from torch.nn.functional import cross_entropy
 
 from skerry_worker.data.samples import Samples
 from skerry_worker.models.blueprint import Blueprint
+from skerry_worker.models.rope import forget_earlier_calls
+from skerry_worker.models.router_loss import METRIC, RouterLoss
 from skerry_worker.models.weights import DrawnWeights
 from skerry_worker.models.whole_model import load_whole
 from skerry_worker.training.rates import learning_rate
@@ -21,8 +25,10 @@ from skerry_worker.training.rates import learning_rate
 
 @dataclass(frozen=True)
 class Reference:
-    losses: list[float]
-    grad_norms: list[float]
+    losses: list[float | None]
+    """None for a step without a target, as in `grad_norms`."""
+    grad_norms: list[float | None]
+    metrics: list[dict[str, float]]
     held_out_loss: float | None
     """After the last step."""
     model: Any
@@ -31,6 +37,7 @@ class Reference:
 def initial_model(spec: dict[str, Any], storage: str) -> Any:
     blueprint, seed = Blueprint.read(spec["model"], storage), spec["train"]["seed"]
     model = load_whole(blueprint, seed)
+    forget_earlier_calls(model)
     if getattr(blueprint.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the fused kernel would leave the cap out
     if blueprint.family and not spec["model"]["name"]:
@@ -51,10 +58,15 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
     optimizer = torch.optim.AdamW(
         groups, betas=tuple(adam["betas"]), eps=adam["eps"], weight_decay=adam["weight_decay"]
     )
-    losses, norms = [], []
+    losses, metrics = [], []
+    norms: list[float | None] = []
     for step in range(1, steps + 1):
         batch = samples.train((step - 1) * size, step * size)
-        losses.append(mean_loss(model, batch))
+        metrics.append(mean_losses(model, batch))
+        losses.append(metrics[-1].pop("loss", None))
+        if losses[-1] is None:  # a step without a target is skipped
+            norms.append(None)
+            continue
         limit = adam["clip_grad_norm"] or torch.inf
         # In fp64: an fp32 norm of a large matrix is itself off by more than the tolerance.
         squares = [p.grad.double().square().sum() for p in model.parameters() if p.grad is not None]
@@ -63,24 +75,42 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
         norms.append(norm.item())
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(adam, step, steps)
-        if (batch[2] >= 0).any():  # a step without a target is skipped
-            optimizer.step()
+        optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
         count = dataset["eval_samples"]
-        held_out = mean_loss(model, samples.eval(0, count)) if count else None
-    return Reference(losses, norms, held_out, model)
+        held_out = mean_losses(model, samples.eval(0, count)).get("loss") if count else None
+    return Reference(losses, norms, metrics, held_out, model)
 
 
-def mean_loss(model: Any, samples: np.ndarray) -> float:
-    """Runs each document alone, and adds the mean's gradient if gradients are on."""
-    ids, positions, labels = torch.from_numpy(samples).long().flatten(1)
-    targets, total = max(1, int((labels >= 0).sum())), 0.0
-    for start, stop in pairwise([*(positions == 0).nonzero().flatten().tolist(), len(ids)]):
-        logits: Tensor = model(input_ids=ids[None, start:stop], use_cache=False).logits[0]
+def mean_losses(model: Any, samples: np.ndarray) -> dict[str, float]:
+    """Runs each document alone, and adds the objective's gradient if gradients are on.
+
+    Returns the loss and the metrics, or nothing where there is no target.
+    """
+    router, means = RouterLoss.of(model), defaultdict[str, float](float)
+    options = {"output_router_logits": True} if router else {}
+    targets = int((samples[2] >= 0).sum())
+    for ids, positions, labels in torch.from_numpy(samples).long().unbind(1):
+        if not (weight := int((labels >= 0).sum())):
+            continue
+        bounds = [*(positions == 0).nonzero().flatten().tolist(), len(ids)]
+        if not ids[bounds[-2] :].any() and (labels[bounds[-2] :] < 0).all():
+            bounds.pop()  # padding
+        outputs = [
+            model(input_ids=ids[None, start:stop], use_cache=False, **options)
+            for start, stop in pairwise(bounds)
+        ]
+        logits: Tensor = torch.cat([output.logits[0] for output in outputs])
         # In fp64: over GPT-2's vocabulary, an fp32 softmax is soon off by more than the tolerance.
-        loss = cross_entropy(logits.double(), labels[start:stop], reduction="sum")
-        if loss.requires_grad:
-            (loss / targets).backward()
-        total += loss.item()
-    return total / targets
+        objective = cross_entropy(logits.double(), labels[: len(logits)], reduction="sum") / targets
+        means["loss"] += objective.item()
+        if router:
+            layers = zip(*(output.router_logits for output in outputs), strict=True)
+            losses = torch.stack([router.of_layer(torch.cat(layer)) for layer in layers])
+            balance = losses.mean() * weight / targets
+            means[METRIC] += balance.item()
+            objective = objective + router.coefficient * balance
+        if objective.requires_grad:
+            objective.backward()
+    return dict(means)

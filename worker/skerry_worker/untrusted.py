@@ -19,7 +19,7 @@ def without_loaders(settings: Any) -> Any:
 
 def refuse_loaders(overrides: dict[str, Any], field: str = "model.config") -> None:
     for key, value in overrides.items():
-        if _loads(key, value):
+        if value is not None and _loads(key, value):
             message = "this would load code or weights from elsewhere. Remove it."
             raise InputError(f"{field}.{key}", message)
         if isinstance(value, dict):

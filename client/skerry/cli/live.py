@@ -100,7 +100,7 @@ class Progress:
                 return plain(line, "yellow")
             case events.StepEvent():
                 redone = "redone" * (event.step <= self.undone)
-                parts = self._count(), f"loss {_loss(event.loss)}", *self._pace(), redone
+                parts = self._count(), *_results(event), *self._pace(), redone
                 return plain("  ".join(filter(None, parts)))
         return None
 
@@ -115,6 +115,7 @@ class Progress:
             bar = Table.grid(padding=(0, 2))
             bar.add_row(ProgressBar(self.steps, self.step, width=40), self._count(), left)
             rows = [("loss", f"{_loss(self.recent[-1].loss)}  {_curve([*self.losses.values()])}")]
+            rows += [(name, _loss(value)) for name, value in self.recent[-1].metrics.items()]
             if self.evals:
                 first, last = self.evals[0], self.evals[-1]
                 start = f"  from {_loss(first.loss)} at step {first.step}" * (last is not first)
@@ -151,8 +152,14 @@ class Progress:
         return throughput, f"{duration(remaining * seconds / len(steps))} left"
 
 
+def _results(step: events.StepEvent) -> list[str]:
+    if step.loss is None:
+        return ["skipped: not finite" if step.tokens else "skipped: no target"]
+    return [f"{name} {_loss(value)}" for name, value in {"loss": step.loss, **step.metrics}.items()]
+
+
 def _loss(loss: float | None) -> str:
-    return "not finite" if loss is None else f"{loss:.4f}"
+    return "none" if loss is None else f"{loss:.4f}"
 
 
 def _curve(losses: list[float]) -> str:

@@ -17,9 +17,6 @@ from skerry.plan import Plan
 from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
 
-EXACT, SIXTEEN_BITS = 1e-4, 5e-2
-"""The relative tolerance in fp32, and where anything is computed or sent in bf16."""
-
 
 class Difference(BaseModel):
     difference: float
@@ -33,6 +30,7 @@ class Verdict(BaseModel):
     loss: Difference
     grad_norm: Difference
     weights: Difference
+    metrics: dict[str, Difference]
 
 
 def verify(
@@ -59,12 +57,12 @@ def verify(
                 job = client.submit(job_spec, upload=remote).wait()
             job.download(model)
             metrics = [event.model_dump() for event in job.metrics()]
+        assert job.plan
         with waiting("Training in one process"):
-            plain_spec = job_spec.model_dump(mode="json")
-            found = verification.differences(plain_spec, scratch, metrics, model)
+            plain_spec, exact = job_spec.model_dump(mode="json"), not _rounds(job_spec, job.plan)
+            found = verification.differences(plain_spec, scratch, metrics, model, exact)
 
-    assert job.plan
-    verdict = _judge(found, metrics, SIXTEEN_BITS if _rounds(job_spec, job.plan) else EXACT)
+    verdict = _judge(found, len(metrics))
     if as_json:
         print_json(verdict)
     else:
@@ -76,8 +74,13 @@ def _shortened(spec: JobSpec, steps: int, dropout: list[str]) -> JobSpec:
     data = spec.model_dump(mode="json", exclude_unset=True)
     data["train"] |= {"steps": steps, "epochs": None, "eval_every": None}
     data["data"]["eval"] = None
-    if dropout:
-        data["model"]["config"] = (spec.model.config or {}) | dict.fromkeys(dropout, 0.0)
+    for path in dropout:
+        *parents, name = "config", *path.split(".")
+        holder = data["model"]
+        for parent in parents:
+            holder[parent] = holder.get(parent) or {}
+            holder = holder[parent]
+        holder[name] = 0.0
     return JobSpec.parse(data)
 
 
@@ -85,19 +88,17 @@ def _rounds(spec: JobSpec, plan: Plan) -> bool:
     return "bf16" in (plan.precision, *dict(spec.distopt).values())
 
 
-def _judge(found: dict[str, Any], metrics: list[dict[str, Any]], tolerance: float) -> Verdict:
-    # Adam moves a weight by about lr a step whatever its gradient's size, so one whose gradient
-    # is all rounding error may wander. A fault sends weights the opposite way: twice this far.
-    travel = sum(step["lr"] for step in metrics)
-    limits = {"loss": tolerance, "grad_norm": tolerance, "weights": max(tolerance, travel / 2)}
-    rows = {name: Difference(**found[name], limit=limit) for name, limit in limits.items()}
+def _judge(found: dict[str, Any], steps: int) -> Verdict:
+    rows = {name: Difference(**row) for name, row in found.items()}
     ok = all(row.difference <= row.limit for row in rows.values())
-    return Verdict(ok=ok, steps=len(metrics), **rows)
+    fixed = {name: rows.pop(name) for name in ("loss", "grad_norm", "weights")}
+    return Verdict(ok=ok, steps=steps, metrics=rows, **fixed)
 
 
 def _show(verdict: Verdict, plan: Plan, dropout: list[str]) -> None:
     rows = {
         "Loss (relative)": verdict.loss,
+        **{f"{name} (relative)": row for name, row in verdict.metrics.items()},
         "Gradient norm (relative)": verdict.grad_norm,
         "Weights (absolute)": verdict.weights,
     }

@@ -6,11 +6,11 @@ needs quotes.
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import chain, islice
 
 from skerry_service.store.steps import Step
 
 FIGURES = (
-    "grad_norm",
     "lr",
     "tokens",
     "tokens_per_s",
@@ -23,30 +23,34 @@ FIGURES = (
     "cross_block_bytes",
     "peak_memory_bytes",
 )
-COLUMNS = ("step", "time", "attempt", "loss", "eval_loss", *FIGURES, "mfu")
+COLUMNS = ("step", "time", "attempt", "loss", "eval_loss", "grad_norm", *FIGURES, "mfu")
 
 
 def csv_chunks(batches: Iterable[list[Step]]) -> Iterator[str]:
-    yield _line(COLUMNS)
-    for batch in batches:
-        yield "".join(_line(_cells(step)) for step in batch)
+    rest = iter(batches)
+    first = list(islice(rest, 2))  # step 0 may be a batch of its own
+    events = (step.event for batch in first for step in batch if step.event)
+    metrics = next(events, {}).get("metrics", {})
+    columns = [*COLUMNS, *(prefix + name for name in metrics for prefix in ("", "eval_"))]
+    yield _line(columns)
+    for batch in chain(first, rest):
+        yield "".join(_line(row.get(name, "") for name in columns) for row in map(_cells, batch))
 
 
-def _cells(step: Step) -> list[str]:
+def _cells(step: Step) -> dict[str, str]:
     number, event, evaluation = step
-    eval_loss = _number(evaluation.loss) if evaluation else ""
-    if event is None:
+    numbers = {"step": number, **step.results}
+    if evaluation:
+        results = {"loss": evaluation.loss, **evaluation.metrics}
+        numbers |= {f"eval_{name}": value for name, value in results.items()}
+    if event:
+        time = datetime.fromisoformat(event["time"])
+        names = "attempt", *FIGURES, "mfu"
+        numbers |= {name: event[name] for name in names if event[name] is not None}
+    else:
         assert evaluation and evaluation.time
-        return [str(number), _time(evaluation.time), "", "", eval_loss, *[""] * len(FIGURES), ""]
-    return [
-        str(number),
-        _time(datetime.fromisoformat(event["time"])),
-        _number(event["attempt"]),
-        _number(event["loss"]),
-        eval_loss,
-        *(_number(event[name]) for name in FIGURES),
-        "" if event["mfu"] is None else _number(event["mfu"]),
-    ]
+        time = evaluation.time
+    return {name: _number(value) for name, value in numbers.items()} | {"time": _time(time)}
 
 
 def _number(value: float | None) -> str:

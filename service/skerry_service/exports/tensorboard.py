@@ -12,14 +12,11 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import cache
-from typing import Any
 
 from skerry_service.exports.tfrecords import framed
 from skerry_service.store.steps import Step
 
 TAGS = {
-    "loss": "train/loss",
-    "grad_norm": "train/grad_norm",
     "lr": "train/lr",
     "tokens": "train/tokens",
     "tokens_per_s": "speed/tokens_per_s",
@@ -31,9 +28,8 @@ TAGS = {
     "in_block_bytes": "network/in_block_bytes",
     "cross_block_bytes": "network/cross_block_bytes",
     "peak_memory_bytes": "memory/peak_memory_bytes",
+    "mfu": "speed/mfu",
 }
-_TAGS_ON_GPUS = TAGS | {"mfu": "speed/mfu"}
-_EVAL_TAGS = {"loss": "eval/loss"}
 
 _VARINT, _DOUBLE, _BYTES, _FLOAT = 0, 1, 2, 5
 _float32 = struct.Struct("<f").pack
@@ -48,14 +44,16 @@ def event_chunks(created: datetime, batches: Iterable[list[Step]]) -> Iterator[b
 def _events(step: Step) -> Iterator[bytes]:
     number, event, evaluation = step
     if event:
-        tags = TAGS if event["mfu"] is None else _TAGS_ON_GPUS
-        yield _scalars(datetime.fromisoformat(event["time"]), number, tags, event)
+        values = {f"train/{name}": value for name, value in step.results.items()}
+        values |= {tag: event[name] for name, tag in TAGS.items() if event[name] is not None}
+        yield _scalars(datetime.fromisoformat(event["time"]), number, values)
     if evaluation and evaluation.time:
-        yield _scalars(evaluation.time, number, _EVAL_TAGS, dict(evaluation))
+        results = {"loss": evaluation.loss, **evaluation.metrics}
+        yield _scalars(evaluation.time, number, {f"eval/{k}": v for k, v in results.items()})
 
 
-def _scalars(time: datetime, step: int, tags: dict[str, str], values: Mapping[str, Any]) -> bytes:
-    summary = b"".join([_value_head(tag) + _float(values[name]) for name, tag in tags.items()])
+def _scalars(time: datetime, step: int, values: Mapping[str, float | None]) -> bytes:
+    summary = b"".join([_value_head(tag) + _float(value) for tag, value in values.items()])
     return _wall_time(time) + _key(2, _VARINT) + _varint(step) + _nested(5, summary)
 
 

@@ -19,6 +19,14 @@ class Step(NamedTuple):
     """As plain data, since a model would double an export's time. Step 0 has none."""
     evaluation: EvalEvent | None
 
+    @property
+    def results(self) -> dict[str, float | None]:
+        """The loss, the gradient norm and the metrics. A step without a target measured none."""
+        event = self.event
+        if not event or not event["tokens"]:
+            return {}
+        return {"loss": event["loss"], "grad_norm": event["grad_norm"], **event.get("metrics", {})}
+
 
 def read_steps(store: Store, job: Job) -> Iterator[list[Step]]:
     """The steps of `Store.metrics`, up to where `job` stands. No connection is held in between."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,10 @@ from skerry_worker.data.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from skerry_worker.inputs import model_folder
 from skerry_worker.models.families import FAMILIES, Family
-from skerry_worker.models.overrides import did_you_mean, overridden, unused_keys
+from skerry_worker.models.files import check_tensors, refuse_adapter, refuse_dropped
+from skerry_worker.models.overrides import did_you_mean, overridden
+from skerry_worker.models.settings import refuse_unsupported
 from skerry_worker.untrusted import refuse_loaders, without_loaders
-
-# These change what a config's other settings mean, or what its files hold.
-UNSUPPORTED = {
-    "quantization_config": "its weights are quantized",
-    "use_bidirectional_attention": "its attention is not causal",
-    "is_encoder_decoder": "it is an encoder-decoder",
-}
 
 
 @dataclass(frozen=True)
@@ -44,25 +40,21 @@ class Blueprint:
         overrides = spec["config"] or {}
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
-        stored = _stored_settings(spec["name"], storage) if spec["name"] else {}
+        found = _stored_settings(spec["name"], storage) if spec["name"] else {}
+        stored = without_loaders(found)
+        refuse_unsupported(stored, "model.name")
+        refuse_unsupported(overrides, "model.config")
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
-        unused = unused_keys(overrides, config_class, stored)
+        warnings = [] if "auto_map" in overrides else _check_own_code(found, config_class)
+        overrides = {key: value for key, value in overrides.items() if key != "auto_map"}
         if not spec["name"]:
-            stored = _settings_from_tokenizer(spec, storage)
-        used = {key: value for key, value in overrides.items() if key not in unused}
+            stored = _settings_from_tokenizer(spec, storage, config_class)
+        settings = overridden(stored, overrides, config_class, warnings.append)
         try:
-            config = config_class.from_dict(copy.deepcopy(overridden(stored, used, config_class)))
+            config = config_class.from_dict(copy.deepcopy(settings))
         except Exception as error:  # configs validate with exceptions of many kinds
             raise InputError(field, " ".join(str(error).split())) from error
-        for setting, reason in UNSUPPORTED.items():
-            if getattr(config, setting, None):
-                raise InputError(field, f"this model cannot be trained: {reason}.")
-        if config_class in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
-            message = "this encoder would see its own targets. Set model.config.is_decoder: true."
-            raise InputError(field, message)
-        warnings = [
-            f"model.config.{k} means nothing to a {config.model_type} model." for k in unused
-        ]
+        _refuse_other_attention(config, field)
         return cls(config, spec, storage, warnings)
 
     @property
@@ -77,6 +69,20 @@ class Blueprint:
     def folder(self, weights: bool) -> Path | None:
         name = self.spec["name"]
         return name and model_folder(name, self.storage, field="model.name", weights=weights)
+
+    def check_files(self, skeleton: PreTrainedModel, weights: bool) -> None:
+        """Without `weights`, as far as they are on this node already."""
+        if folder := self.folder(weights):
+            names = check_tensors(folder, skeleton)
+            # Transformers renames other models' tensors, so only loading them tells.
+            refuse_dropped(names if self.family else [], skeleton, self.sets_layers)
+
+    @property
+    def sets_layers(self) -> bool:
+        """Whether the spec gives the number of layers, and so may ask for the first few alone."""
+        given = self.spec["config"] or {}
+        names = {"num_hidden_layers", self.config.attribute_map.get("num_hidden_layers")}
+        return bool(names & {*given, *(given.get("text_config") or {})})
 
     def skeleton(self, **options: Any) -> PreTrainedModel:
         try:
@@ -95,10 +101,11 @@ class Blueprint:
 
 def _stored_settings(name: str, storage: str) -> dict[str, Any]:
     folder = model_folder(name, storage, field="model.name", weights=False)
+    refuse_adapter(folder)
     try:
         if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
-            return without_loaders(PreTrainedConfig.get_config_dict(folder)[0])
-    except (OSError, ValueError):
+            return PreTrainedConfig.get_config_dict(folder)[0]
+    except (OSError, ValueError, RecursionError):
         pass
     raise InputError("model.name", f"{name} has no readable config.json.")
 
@@ -112,12 +119,63 @@ def _config_class(model_type: Any, field: str) -> Any:
     raise InputError(field, f"transformers knows no model_type {model_type!r}.{hint}")
 
 
-def _settings_from_tokenizer(spec: dict[str, Any], storage: str) -> dict[str, Any]:
+def _check_own_code(stored: dict[str, Any], config_class: Any) -> list[str]:
+    """The code that `auto_map` names never runs. A model that transformers has adopted keeps its
+    class's name, so under another name it is another model. Returns the warnings."""
+    auto_map = stored.get("auto_map")
+    if not isinstance(auto_map, dict):
+        return []
+    if not (own := auto_map.get("AutoModelForCausalLM") or auto_map.get("AutoModel")):
+        return []
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__name__
+    if _stem(str(own)) != _stem(stock):
+        message = (
+            f"its auto_map asks for {own}, and a model's own code is never run. "
+            f"If transformers' {stock} computes the same, write model.config.auto_map: null."
+        )
+        raise InputError("model.name", message)
+    return [f"The model's own code, {own}, is not run: transformers' {stock} takes its place."]
+
+
+def _stem(class_name: str) -> str:
+    bare = class_name.rpartition(".")[2].replace("_", "").lower()
+    return re.sub("(forcausallm|forconditionalgeneration|lmheadmodel|model)$", "", bare)
+
+
+def _refuse_other_attention(config: PreTrainedConfig, field: str) -> None:
+    if getattr(config, "is_encoder_decoder", None):
+        raise InputError(field, "this model cannot be trained: it is an encoder-decoder.")
+    for part in (config, config.get_text_config()):
+        # With "vision", only an image's tokens see each other.
+        both_ways = getattr(part, "use_bidirectional_attention", None) not in (
+            None,
+            False,
+            "vision",
+        )
+        if both_ways or getattr(part, "is_causal", None) is False:
+            raise InputError(field, "this model cannot be trained: its attention is not causal.")
+    if config.model_type == "doge" and config.is_moe:
+        message = "this model cannot be trained: transformers routes its tokens by later ones."
+        raise InputError(field, message)
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+        message = "this encoder would see its own targets. Set model.config.is_decoder: true."
+        raise InputError(field, message)
+
+
+def _settings_from_tokenizer(
+    spec: dict[str, Any], storage: str, config_class: Any
+) -> dict[str, Any]:
     """A new model's vocabulary and special ids. The config's defaults suit another tokenizer."""
     tokenizer = load_tokenizer(spec, storage)
     assert tokenizer is not None
-    size = spec["config"].get("vocab_size", len(tokenizer))
+    text = spec["config"].get("text_config")
+    given = spec["config"] | (text if isinstance(text, dict) else {})
+    size = given.get("vocab_size", len(tokenizer))
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
     usable = {name: id for name, id in ids.items() if isinstance(size, int) and (id or 0) < size}
     # No pad id: its embedding would be frozen at zero, and it is often the end-of-text token.
-    return {"vocab_size": size, "pad_token_id": None, **dict.fromkeys(ids), **usable}
+    settings = {"vocab_size": size, "pad_token_id": None, **dict.fromkeys(ids), **usable}
+    if "text_config" not in config_class.sub_configs:
+        return settings
+    needs_pad = config_class.model_type.startswith("gemma4")  # it takes the place of images
+    return settings | {"text_config": settings | {"pad_token_id": 0 if needs_pad else None}}

@@ -5,14 +5,17 @@ import difflib
 import importlib
 import inspect
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from transformers import LlamaConfig
+from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig
 
 from skerry_worker.errors import InputError
 
 Settings = dict[str, Any]
 
+COMMON = {*LlamaConfig.__dataclass_fields__, "rope_theta", "sliding_window"}
 # Older names, which transformers reads only where a config has no `rope_parameters` yet.
 ROPE_NAMES = {
     "rope_theta": ("full_attention", "rope_theta"),
@@ -28,24 +31,70 @@ PER_LAYER = {
 }
 
 
-def unused_keys(overrides: Settings, config_class: Any, stored: Settings) -> list[str]:
-    """Those that are common in configs but mean nothing to this one. Others are refused."""
+def overridden(
+    stored: Settings,
+    overrides: Settings,
+    config_class: Any,
+    warn: Callable[[str], None],
+    field: str = "model.config",
+) -> Settings:
+    """Keys that are common in configs but mean nothing to this one get a warning. Others that it
+    does not know are refused."""
+    stored, overrides = dict(stored), dict(overrides)
+    for name in config_class.sub_configs:
+        base, changes = stored.get(name), overrides.pop(name, {})
+        if not isinstance(changes, dict):  # null leaves out a tower; the config judges the rest
+            stored[name] = changes
+            continue
+        base = base if isinstance(base, dict) else {}
+        inner = _nested_class(config_class, name, base | changes)
+        if inner and base and name == "text_config":
+            # A size at the top is meant for the language model, as it would be in any other config.
+            shared = {k: v for k, v in overrides.items() if k != "model_type" and _knows(inner, k)}
+            changes = shared | changes
+            stored |= {key: value for key, value in shared.items() if key in stored}
+            overrides = {
+                k: v for k, v in overrides.items() if k not in shared or _declares(config_class, k)
+            }
+        if changes:
+            path = f"{field}.{name}"
+            stored[name] = overridden(base, changes, inner, warn, path) if inner else changes
+    for key in sorted(k for k in overrides if k not in stored and not _knows(config_class, k)):
+        kind = config_class.model_type or config_class.__name__
+        if key not in COMMON:
+            known = [*config_class.__dataclass_fields__, *config_class.attribute_map, *stored]
+            message = f"a {kind} config has no such setting.{did_you_mean(key, known)}"
+            raise InputError(f"{field}.{key}", message)
+        warn(f"{field}.{key} means nothing to a {kind} model.")
+        del overrides[key]
+    return _applied(stored, overrides, config_class)
+
+
+def _nested_class(config_class: Any, name: str, settings: Settings) -> Any:
+    """None where the config would have to be told a `model_type`."""
+    if (declared := config_class.sub_configs[name]) is not AutoConfig:
+        return declared
+    if (model_type := str(settings.get("model_type"))) in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type]
+    with suppress(Exception):  # not every config has defaults
+        return (default := getattr(config_class(), name)) and type(default)
+    return None
+
+
+def _declares(config_class: Any, key: str) -> bool:
     declared = {"model_type", "torch_dtype", "tie_word_embeddings", *config_class.attribute_map}
-    declared |= {*config_class.__dataclass_fields__, *stored}
+    declared |= config_class.__dataclass_fields__.keys()
     if "rope_parameters" in declared:
         declared |= {"rope_scaling", "rope_theta", "partial_rotary_factor"}
-    unused = [key for key in overrides if key not in declared and not _is_read(key, config_class)]
-    common = {*LlamaConfig.__dataclass_fields__, "rope_theta", "sliding_window"}
-    if unknown := set(unused) - common:
-        key = min(unknown)
-        message = f"a {config_class.model_type} config has no such setting."
-        raise InputError(f"model.config.{key}", message + did_you_mean(key, sorted(declared)))
-    return unused
+    return key in declared
 
 
-def overridden(stored: Settings, overrides: Settings, config_class: Any) -> Settings:
+def _knows(config_class: Any, key: str) -> bool:
+    return _declares(config_class, key) or _is_read(key, config_class)
+
+
+def _applied(stored: Settings, overrides: Settings, config_class: Any) -> Settings:
     overrides = {config_class.attribute_map.get(k, k): value for k, value in overrides.items()}
-    stored = dict(stored)
     if isinstance(rope := stored.get("rope_parameters"), dict):
         stored["rope_parameters"] = _with_older_rope_names(rope, overrides)
     for name, inputs in PER_LAYER.items():

@@ -51,6 +51,8 @@ class RankModel(Protocol):
     units: list[tuple[nn.Module, list[nn.Parameter]]]
     """Modules, with the parameters that must be current when each is called."""
     hidden_size: int
+    metrics: list[str]
+    """The names of what its last stage reports beside the loss."""
 
     def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
         """Call `load` with each piece's exact value: the pretrained one, or a seeded draw."""

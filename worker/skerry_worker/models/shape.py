@@ -8,8 +8,10 @@ from skerry_worker.errors import InputError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import Axis, Family
 from skerry_worker.models.fused import gate_of
+from skerry_worker.models.router_loss import RouterLoss
 from skerry_worker.models.split import axis_sizes
 
+MOST_PARAMETERS = 10**13
 ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 UNFUSED_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")
 STOCK_LAYER = {"kept_hidden": 8, "kept_mlp": 4}
@@ -18,13 +20,19 @@ STOCK_LAYER = {"kept_hidden": 8, "kept_mlp": 4}
 
 def measure(blueprint: Blueprint) -> dict[str, Any]:
     model, config = blueprint.skeleton(), blueprint.config.get_text_config()
+    if config.is_heterogeneous:  # the planner takes all layers for alike
+        config = config.per_layer_config[0]
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
     hidden, heads = table.shape[1], getattr(config, "num_attention_heads", None) or 1
     layers = getattr(config, "num_hidden_layers", 1)
     if min(layers, *table.shape) < 1:
         raise InputError(blueprint.field, "a model needs a layer, a width and a vocabulary.")
     tied = head is not None and head.weight is table
-    total = _count(model)
+    if (total := _count(model)) > MOST_PARAMETERS:
+        message = f"{total:,} parameters are more than any model has. Check its sizes."
+        raise InputError(blueprint.field, message)
+    blueprint.check_files(model, weights=False)
+    RouterLoss.of(model)  # so that its refusal comes at submission
     shape = {
         "model_type": blueprint.config.model_type,
         "splittable": blueprint.family is not None,

@@ -16,9 +16,10 @@ from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import Family
 from skerry_worker.models.fused import fuse
 from skerry_worker.models.pieces import Copies, Publish
+from skerry_worker.models.rope import RotaryTables
 from skerry_worker.models.shards import write_shards
 from skerry_worker.models.split import Splitter
-from skerry_worker.models.stage import DecoderStage, RotaryTables, view_of
+from skerry_worker.models.stage import DecoderStage, view_of
 from skerry_worker.models.weights import DrawnWeights, StoredWeights
 from skerry_worker.mp.linear import Matrix
 from skerry_worker.mp.vocabulary import VocabularyEmbedding, VocabularyLoss
@@ -43,6 +44,7 @@ class SplitModel:
         self.blueprint, self.family, self.layout, self.seed = blueprint, family, layout, seed
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
         self.hidden_size = model.config.hidden_size
+        self.metrics: list[str] = []
         self._splitter = Splitter(
             model, family, layout.tensor, layout.async_allreduce, layout.device
         )
@@ -66,6 +68,7 @@ class SplitModel:
 
     def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
         folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
+        self.blueprint.check_files(skeleton, weights=True)
         source = (
             StoredWeights(folder, skeleton, self.family)
             if folder
@@ -147,4 +150,5 @@ class SplitModel:
         """Its tables are in no file, and on the meta device they were never computed."""
         base = self.module.base_model
         if rotary := getattr(base, "rotary_emb", None):
-            base.rotary_emb = RotaryTables(type(rotary)(base.config), self.layout.seq_len)
+            stock, layout = type(rotary)(base.config), self.layout
+            base.rotary_emb = RotaryTables(stock, layout.seq_len, layout.sequence)

@@ -6,16 +6,16 @@ That keeps whatever a family does around its layers: masks by layer type, rotary
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skerry_worker.devices import upload
 from skerry_worker.microbatch import Documents, Microbatch
 from skerry_worker.models.attention import Attend, seed_draws
 from skerry_worker.models.families import Family
+from skerry_worker.models.rope import RotaryTables
+from skerry_worker.pipeline.executor import Loss
 
 
 class _Elsewhere(nn.Module):
@@ -39,25 +39,6 @@ class _Entry(nn.Module):
 class _NoPositions(nn.Module):
     def forward(self, positions: Tensor) -> Tensor:
         return positions.new_zeros(())
-
-
-class RotaryTables(nn.Module):
-    """Computed once, for `seq_len`. Some depend on the longest position in a call: the result would
-    then depend on how samples fall into microbatches, and the host would wait for the device."""
-
-    def __init__(self, rotary: nn.Module, seq_len: int) -> None:
-        super().__init__()
-        self._compute = partial(rotary, position_ids=torch.arange(seq_len)[None])
-        self._tables: dict[str | None, list[Tensor]] = {}
-
-    def forward(
-        self, x: Tensor, position_ids: Tensor, layer_type: str | None = None
-    ) -> tuple[Tensor, ...]:
-        if layer_type not in self._tables:
-            options = {"layer_type": layer_type} if layer_type else {}
-            tables = self._compute(torch.empty(0, dtype=x.dtype), **options)
-            self._tables[layer_type] = [upload(table[0], x.device) for table in tables]
-        return tuple(table[position_ids] for table in self._tables[layer_type])
 
 
 def view_of(base: Any, family: Family, layers: range, is_first: bool) -> nn.Module:
@@ -87,13 +68,15 @@ class DecoderStage:
     """On the last stage: the final norm, and the output layer with its loss."""
     attend: Callable[[Documents], Attend]
 
-    def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor:
+    def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor | Loss:
         seed_draws(batch.seed + self.index, batch.ids.device)
         hidden: Any = received
         if self.view is not None:
             inputs: dict[str, torch.Tensor] = {"input_ids": batch.ids}
             if received is not None:
                 inputs = {"inputs_embeds": received.detach(), "received": received}
+            if isinstance(rotary := getattr(self.view, "rotary_emb", None), RotaryTables):
+                rotary.documents = batch.documents
             hidden = self.view(
                 **inputs,
                 position_ids=batch.positions,
@@ -104,4 +87,4 @@ class DecoderStage:
         if self.ending is None:
             return hidden
         norm, loss = self.ending
-        return loss(norm(hidden), batch.labels)
+        return Loss.plain(loss(norm(hidden), batch.labels))

@@ -1,7 +1,8 @@
 """Any other causal model of transformers. Each rank holds all of it."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from shutil import move
 from typing import Any
@@ -17,12 +18,15 @@ from skerry_worker.errors import InputError
 from skerry_worker.microbatch import Microbatch
 from skerry_worker.models.attention import seed_draws
 from skerry_worker.models.blueprint import Blueprint
+from skerry_worker.models.files import refuse_dropped
 from skerry_worker.models.pieces import Piece, Publish
+from skerry_worker.models.rope import forget_earlier_calls, longest_alike
+from skerry_worker.models.router_loss import METRIC, RouterLoss
 from skerry_worker.models.trial import try_out
 from skerry_worker.models.weights import derive_seed, is_stored_in_bf16
 from skerry_worker.mp.linear import Matrix
 from skerry_worker.mp.vocabulary import VocabularyLoss
-from skerry_worker.pipeline.executor import Stage
+from skerry_worker.pipeline.executor import Loss, Stage
 
 
 def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float32) -> Any:
@@ -33,6 +37,7 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
     torch.default_generator.manual_seed(derive_seed(seed))
     if (folder := blueprint.folder(weights=True)) is None:
         return blueprint.instantiate()
+    blueprint.check_files(blueprint.skeleton(), weights=True)
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         config=blueprint.config,
@@ -47,6 +52,7 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
     ):
         message = f"the model's files have no {lacking[0]} of the size that the config gives it."
         raise InputError(blueprint.field, message)
+    refuse_dropped(report["unexpected_keys"], model, blueprint.sets_layers)
     return model
 
 
@@ -64,6 +70,9 @@ class WholeModel:
         self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._loss}
+        self._router = RouterLoss.of(model)
+        self.metrics = [METRIC] if self._router else []
+        forget_earlier_calls(model)
         unused, head = try_out(model)
         for name in unused:
             model.get_parameter(name).requires_grad_(False)
@@ -76,6 +85,9 @@ class WholeModel:
             hollow = torch.zeros((), device=device).expand(parameter.shape)
             parameter.data = hollow if parameter.requires_grad else parameter.data.to(device, dtype)
         model.to(device)
+        if dtype != torch.float32 and blueprint.config.model_type == "xlstm" and not is_rehearsal:
+            # Its cells multiply fp32 states by 16-bit inputs.
+            model.forward = torch.autocast(device.type, dtype)(model.forward)
         self._chunked_loss = None
         if head:
             layer = model.get_output_embeddings()
@@ -110,21 +122,36 @@ class WholeModel:
                 with publish(file.name) as path:
                     move(file, path)
 
-    def _loss(self, batch: Microbatch, _: Tensor | None) -> Tensor:
+    def _loss(self, batch: Microbatch, _: Tensor | None) -> Loss:
         seed_draws(batch.seed, batch.ids.device)
-        ids, labels = zip(*_unpack(batch), strict=True)
-        flat_labels = [rows.flatten() for rows in labels]
+        groups = _unpack(batch, self.module.config)
+        ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
+        labels = nn.functional.pad(batch.labels.flatten(), (0, 1), value=IGNORED_LABEL)
+        tokens = [upload(group, ids.device) for group in groups]
+        passes = [self._forward(ids[rows]) for rows in tokens]
+        targets = [labels[rows].flatten() for rows in tokens]
         if self._chunked_loss:
-            hidden = torch.cat([self._last_hidden(rows).flatten(0, 1) for rows in ids])
-            return self._chunked_loss(hidden, torch.cat(flat_labels))
-        losses = []
-        for rows, targets in zip(ids, flat_labels, strict=True):
-            logits = self.module(input_ids=rows, use_cache=False).logits.flatten(0, 1).float()
-            losses.append(nn.functional.cross_entropy(logits, targets, reduction="sum"))
-        return torch.stack(losses).double().sum()
+            loss = self._chunked_loss(torch.cat([last for last, _ in passes]), torch.cat(targets))
+        else:
+            losses = [
+                nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
+                for (logits, _), wanted in zip(passes, targets, strict=True)
+            ]
+            loss = torch.stack(losses).double().sum()
+        if not self._router:
+            return Loss.plain(loss)
+        places = torch.cat([group.flatten() for group in groups]).argsort()[: batch.ids.numel()]
+        balance = self._router.summed([output for _, output in passes], places, batch)
+        return Loss(loss + self._router.coefficient * balance, torch.stack([loss, balance]))
 
-    def _last_hidden(self, ids: Tensor) -> Tensor:
-        """What the output layer is called with. It gets to see only a token of each row."""
+    def _forward(self, ids: Tensor) -> tuple[Tensor, Any]:
+        """The model's output, after a row for each token: its logits or, for the chunked loss, what
+        the output layer is called with. That layer then gets to see only a token of each row."""
+        options = {"output_router_logits": True} if self._router else {}
+        run = partial(self.module, input_ids=ids, use_cache=False, **options)
+        if not self._chunked_loss:
+            output = run()
+            return output.logits.flatten(0, 1), output
         seen: list[Tensor] = []
 
         def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -132,23 +159,23 @@ class WholeModel:
             return inputs[0][:, :1].detach()
 
         with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
-            self.module(input_ids=ids, use_cache=False)
-        return seen[0]
+            output = run()
+        return seen[0].flatten(0, 1), output
 
 
-def _unpack(batch: Microbatch) -> Iterator[tuple[Tensor, Tensor]]:
-    """Give each document a row of its own, among others of a similar length.
+def _unpack(batch: Microbatch, config: Any) -> list[Tensor]:
+    """Give each document a row of its own, among others of a similar length and the same rope.
 
-    That keeps documents apart in any causal model, even one with no notion of a mask.
+    That keeps documents apart in any causal model, even one with no notion of a mask. The rows hold
+    the numbers of the batch's tokens, and are filled up with the number after the last.
     """
     lengths = torch.tensor(batch.documents.lengths)
-    starts, sizes = lengths.cumsum(0) - lengths, lengths.log2().ceil()
-    padding = batch.ids.numel()
-    ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
-    labels = nn.functional.pad(batch.labels.flatten(), (0, 1), value=IGNORED_LABEL)
-    for size in sizes.unique():
-        similar = sizes == size
+    ropes = torch.tensor(longest_alike(config, batch.documents.lengths, batch.documents.longest))
+    starts = lengths.cumsum(0) - lengths
+    kinds, groups = torch.stack([lengths.log2().ceil().long(), ropes], dim=1), []
+    for kind in kinds.unique(dim=0):
+        similar = (kinds == kind).all(1)
         column = torch.arange(int(lengths[similar].max()))
-        tokens = (starts[similar, None] + column).where(column < lengths[similar, None], padding)
-        tokens = upload(tokens, ids.device)
-        yield ids[tokens], labels[tokens]
+        is_token = column < lengths[similar, None]
+        groups.append((starts[similar, None] + column).where(is_token, batch.ids.numel()))
+    return groups

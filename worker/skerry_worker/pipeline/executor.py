@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,22 @@ from skerry_worker.pipeline.timetable import Action, Shape, timetable
 SENDS_UNDER_WAY = 4
 """In one direction. By then the oldest has long arrived, so waiting only frees its tensor."""
 
-Stage = Callable[[Microbatch, Tensor | None], Tensor]
-"""A microbatch and the previous stage's hidden states, to this stage's, or to the summed loss."""
+
+class Loss(NamedTuple):
+    """A microbatch's sums over its targets."""
+
+    objective: Tensor
+    """What training lowers."""
+    figures: Tensor
+    """What is reported: the loss, and then each of the model's `metrics`."""
+
+    @classmethod
+    def plain(cls, loss: Tensor) -> "Loss":
+        return cls(loss, loss[None])
+
+
+Stage = Callable[[Microbatch, Tensor | None], Tensor | Loss]
+"""A microbatch and the previous stage's hidden states, to this stage's, or to the loss."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class Pipeline:
         return Shape(self.group.size, self.group.size * len(self.stages), self.edges.slow)
 
     def run(self, microbatches: Sequence[Microbatch], training: bool) -> list[Tensor]:
-        """Returns each microbatch's loss on the last stage's rank, and none on the others."""
+        """Returns each microbatch's figures on the last stage's rank, and none on the others."""
         with torch.set_grad_enabled(training):
             return _Pass(self, microbatches, training).run()
 
@@ -68,7 +83,7 @@ class _Pass:
         self.inbox: dict[Action, tuple[Tensor, Pending]] = {}
         self.outboxes: dict[bool, deque[tuple[Tensor, Pending]]] = defaultdict(deque)
         self.graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
-        self.losses: list[Tensor] = []
+        self.figures: list[Tensor] = []
 
     def run(self) -> list[Tensor]:
         for tick in timetable(self.shape, len(self.microbatches), self.training):
@@ -87,17 +102,18 @@ class _Pass:
         for outbox in self.outboxes.values():
             for _, pending in outbox:
                 pending.wait()
-        return self.losses
+        return self.figures
 
     def _forward(self, action: Action) -> Tensor:
         received = self._receive(action)
         if received is not None:
             received.requires_grad_(self.training)
         output = self.pipeline.stages[action.stage](self.microbatches[action.microbatch], received)
+        if isinstance(output, Loss):
+            self.figures.append(output.figures.detach())
+            output = output.objective
         if self.training:
             self.graphs[action.stage, action.microbatch] = received, output
-        if action.stage == self.shape.stages - 1:
-            self.losses.append(output.detach())
         return output
 
     def _backward(self, action: Action) -> Tensor | None:

@@ -45,7 +45,7 @@ def lone_trainer(
 
 def take_step(trainer: Trainer, step: int) -> None:
     totals = trainer.compute_gradients(step, lambda _: Wishes())
-    trainer.update(step, replace(totals, loss=0, grad_norm=0, targets=1), lr=0)
+    trainer.update(step, replace(totals, loss=0, grad_norm=0, targets=1, metrics={}), lr=0)
 
 
 def peaks(job: dict[str, Any]) -> dict[int, int]:

@@ -1,6 +1,5 @@
 """Events for the supervisor. They are gathered and sent on a thread, so no step waits for them."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -44,7 +43,7 @@ class Reporter:
     def remember(self, step: int, totals: Totals, lr: float) -> None:
         """Before the update. Usage is estimated from this rank's in the step before."""
         event = {"type": "step", "step": step, "attempt": self.attempt, "lr": lr}
-        event |= {"loss": _finite(totals.loss), "grad_norm": _finite(totals.grad_norm)}
+        event |= _results(totals) | {"grad_norm": totals.grad_norm if totals.counts else None}
         seconds = time.perf_counter() - self._started
         rows = _table([self._figures(seconds)]).expand(self.mesh.world.size, -1)
         self.recent.append(self._measured(event | {"tokens": totals.targets}, seconds, rows))
@@ -69,7 +68,7 @@ class Reporter:
         self._thread.submit(send)
 
     def evaluation(self, step: int, totals: Totals) -> None:
-        self.send({"type": "eval", "step": step, "loss": _finite(totals.loss)})
+        self.send({"type": "eval", "step": step, **_results(totals)})
         if not totals.is_finite:
             self.warn(f"The held-out loss after step {step} is not finite.")
 
@@ -113,5 +112,7 @@ def _table(rows: list[list[float]]) -> Tensor:
     return torch.tensor(rows, dtype=torch.float64)
 
 
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def _results(totals: Totals) -> Event:
+    if totals.counts:
+        return {"loss": totals.loss, "metrics": totals.metrics}
+    return {"loss": None, "metrics": dict.fromkeys(totals.metrics)}

@@ -13,6 +13,7 @@ from skerry_worker.microbatch import Microbatch
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.mp.sync import Settings, TensorSync
 from skerry_worker.pipeline.executor import Pipeline
+from skerry_worker.training.agreement import check_replicas_agree
 from skerry_worker.training.assembly import build_model, build_optimizer
 from skerry_worker.training.batches import Batches, Source
 
@@ -32,10 +33,16 @@ class Totals:
     grad_norm: float
     targets: int
     wishes: Wishes
+    metrics: dict[str, float]
+
+    @property
+    def counts(self) -> bool:
+        """Whether there is a loss to report and to learn from. Otherwise the step is skipped."""
+        return self.is_finite and self.targets > 0
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+        return all(map(math.isfinite, (self.loss, self.grad_norm, *self.metrics.values())))
 
 
 class Trainer:
@@ -47,7 +54,7 @@ class Trainer:
         open_samples: Callable[[], Source],
         advanced: Callable[[], None],
     ) -> None:
-        self.mesh, self.meter = mesh, mesh.backend.meter
+        self.blueprint, self.mesh, self.meter = blueprint, mesh, mesh.backend.meter
         self.steps_done: int | None = None
         """The step after which the optimizer's state stands. None while it stands after none."""
         self.clip = job["spec"]["optimizer"]["clip_grad_norm"]
@@ -78,19 +85,21 @@ class Trainer:
             self.model.initial_values(self.optimizer.load)
             self.steps_done = 0
         self.model.forget_initial_values()
+        values = [bucket.values for bucket in self.optimizer.buckets]
+        check_replicas_agree(self.mesh, values, self.blueprint.config, self.blueprint.field)
 
     def compute_gradients(self, step: int, wishes: Callable[[int], Wishes]) -> Totals:
         """Changes no lasting state, so it can be cut short and done again."""
         with self.meter.during("data"):
             microbatches = self.batches.train(step)
-        losses = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
+        figures = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
         squared_norm = self.optimizer.finish_gradients()
-        return self._totals(self._count(microbatches, losses), squared_norm, wishes(step))
+        return self._totals(self._count(microbatches, figures), squared_norm, wishes(step))
 
     def update(self, step: int, totals: Totals, lr: float) -> None:
         self.steps_done = None
         with self.meter.during("update"):
-            if totals.is_finite and totals.targets:
+            if totals.counts:
                 clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
                 self.optimizer.update(lr, grad_scale=clipping / totals.targets)
             if self._update_communicates:  # an aborted collective on a GPU leaves wrong values
@@ -101,7 +110,7 @@ class Trainer:
     def evaluate(self) -> Totals:
         self.optimizer.finish_parameters()
         self.model.module.eval()
-        counts = torch.zeros(2, dtype=torch.float64)
+        counts = self._count([], [])
         try:
             for run in self.batches.held_out():
                 microbatches = self.batches.evaluation(run)
@@ -110,18 +119,21 @@ class Trainer:
             self.model.module.train()
         return self._totals(counts, torch.zeros(()), Wishes())
 
-    def _count(self, microbatches: list[Microbatch], losses: list[Tensor]) -> Tensor:
-        """This rank's term of the summed loss and of the number of targets."""
-        if not losses or self.mesh.tensor.index > 0:
-            return torch.zeros(2, dtype=torch.float64)
+    def _count(self, microbatches: list[Microbatch], figures: list[Tensor]) -> Tensor:
+        """This rank's term of the number of targets, of the summed loss and of each metric."""
+        if not figures or self.mesh.tensor.index > 0:
+            return torch.zeros(2 + len(self.model.metrics), dtype=torch.float64)
         targets = sum(microbatch.targets for microbatch in microbatches)
-        return torch.tensor([torch.stack(losses).sum().item(), targets], dtype=torch.float64)
+        return torch.cat([torch.tensor([targets]).double(), torch.stack(figures).sum(0).cpu()])
 
     def _totals(self, counts: Tensor, squared_norm: Tensor, wishes: Wishes) -> Totals:
         sums = torch.cat([counts, squared_norm.cpu().double()[None], torch.tensor(wishes)])
         self.mesh.check()
         with self.meter.during("waiting"):
             self.mesh.world.all_reduce(sums)
-        loss, targets, squares, save, pause = sums.tolist()
+        targets, loss, *metrics, squares, save, pause = sums.tolist()
         count, granted = max(1, targets), Wishes(save > 0, pause > 0)
-        return Totals(loss / count, math.sqrt(squares) / count, int(targets), granted)
+        means = {
+            name: total / count for name, total in zip(self.model.metrics, metrics, strict=True)
+        }
+        return Totals(loss / count, math.sqrt(squares) / count, int(targets), granted, means)
