@@ -173,6 +173,8 @@ def test_another_model_is_refused_by_name_for_what_it_cannot_do(lab, degree):
         ({"model_type": "lama"}, "model.config: .* no model_type 'lama'. Did you mean llama"),
         ({"model_type": "vit"}, "model.config: vit is not a causal language model"),
         ({"model_type": "bert"}, "model.config: this encoder would see its own targets"),
+        ({"model_type": "xlnet"}, "would see its own targets. Set model.config.attn_type: uni"),
+        ({"model_type": "doge", "is_moe": True}, "would see its own targets"),
         (tiny("llama", hiden_size=8), "model.config.hiden_size: .* Did you mean hidden_size"),
         (tiny("llama", hidden_size="wide"), "model.config: .*hidden_size"),
         (tiny("llama", num_key_value_heads=4), "model.config: .*key.value.heads"),

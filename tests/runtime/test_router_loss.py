@@ -83,6 +83,6 @@ def test_the_coefficient_is_found_wherever_a_config_keeps_it(config, coefficient
 
 
 def test_a_coefficient_that_cannot_act_is_refused(tmp_path):
-    config = {"model_type": "hunyuan_v1_moe", **LAYERS, "head_dim": 8, "num_experts": 2}
+    config = {"model_type": "aria_text", **LAYERS, "moe_num_experts": 2}
     with pytest.raises(InputError, match="router_aux_loss_coef: transformers has no balancing"):
         probe(altered(tmp_path, config, router_aux_loss_coef=0.1))

@@ -26,6 +26,13 @@ from skerry_worker.models.overrides import did_you_mean, overridden
 from skerry_worker.models.settings import refuse_unsupported
 from skerry_worker.untrusted import refuse_loaders, without_loaders
 
+CAUSAL_WITH: dict[str, dict[str, Any]] = {
+    "bert-generation": {"is_decoder": True},
+    "doge": {"is_moe": False},  # its router mixes up the tokens of a batch
+    "xlm": {"causal": True},
+    "xlnet": {"attn_type": "uni"},
+}
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -154,12 +161,15 @@ def _refuse_other_attention(config: PreTrainedConfig, field: str) -> None:
         )
         if both_ways or getattr(part, "is_causal", None) is False:
             raise InputError(field, "this model cannot be trained: its attention is not causal.")
-    if config.model_type == "doge" and config.is_moe:
-        message = "this model cannot be trained: transformers routes its tokens by later ones."
-        raise InputError(field, message)
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
-        message = "this encoder would see its own targets. Set model.config.is_decoder: true."
-        raise InputError(field, message)
+    if config.model_type == "cpmant":
+        raise InputError(field, "this model cannot be trained: its attention is not causal.")
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING
+    needed = CAUSAL_WITH.get(config.model_type, {"is_decoder": True} if is_encoder else {})
+    for name, value in needed.items():
+        if getattr(config, name, value) != value:
+            kind = "encoder" if is_encoder else "model"
+            message = f"this {kind} would see its own targets. Set model.config.{name}: "
+            raise InputError(field, f"{message}{str(value).lower()}.")
 
 
 def _settings_from_tokenizer(

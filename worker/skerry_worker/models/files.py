@@ -34,9 +34,10 @@ NOT_FOR_TEXT = re.compile(r"vis(ion|ual)|image|video|audio|modal|\bmm_|projector
 
 
 def refuse_adapter(folder: Path) -> None:
-    if file := next(iter(sorted(folder.glob("adapter_[cm]*"))), None):
-        message = f"{file.name} belongs to an adapter, such as LoRA's, which is no whole model."
-        raise InputError(FIELD, f"{message} {MERGE}")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        if (folder / name).exists():
+            message = f"{name} belongs to an adapter, such as LoRA's, which is no whole model."
+            raise InputError(FIELD, f"{message} {MERGE}")
 
 
 def check_tensors(folder: Path, skeleton: Any) -> list[str]:

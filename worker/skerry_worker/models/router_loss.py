@@ -33,8 +33,8 @@ class RouterLoss:
         )
         if not coefficient or coefficient < 0:
             return None
-        if _records_routers(model):
-            return cls(coefficient, _first("num_experts_per_tok", model, config))
+        if (top_k := _first("num_experts_per_tok", model, config)) and _records_routers(model):
+            return cls(coefficient, top_k)
         if any(".experts." in name for name, _ in model.named_parameters()):
             message = (
                 f"transformers has no balancing loss for {config.model_type} models. "
