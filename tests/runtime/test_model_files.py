@@ -93,6 +93,19 @@ def test_other_parts_old_buffers_and_layers_cut_on_purpose_pass(tmp_path, config
     assert len(load_whole(Blueprint.read(model, "/nowhere"), seed=0).model.layers) == 1
 
 
+def test_a_leftover_mark_of_quantization_can_be_taken_back(tmp_path):
+    model = altered(tmp_path, tiny("llama"), quantization_config={"quant_method": "fp8"})
+    assert probe(model | {"config": {"quantization_config": None}})["layers"] == 3
+
+
+def test_shards_beside_a_single_file_are_refused(tmp_path):
+    model = altered(tmp_path / "one", tiny("llama"))
+    saved(tmp_path, tiny("llama"), max_shard_size="30KB")
+    (tmp_path / "one" / "model.safetensors").rename(tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="two sets of weights"):
+        probe(model | {"name": str(tmp_path)})
+
+
 def test_a_class_of_the_models_own_is_refused_unless_the_spec_gives_it_up(tmp_path):
     model = altered(tmp_path, tiny("llama"), auto_map={"AutoModelForCausalLM": "own.LoopedLlama"})
     with pytest.raises(InputError, match=r"own.LoopedLlama.* model.config.auto_map: null"):

@@ -188,7 +188,8 @@ def test_a_batch_without_targets_is_skipped_without_a_nan(lab):
         parallel={"data": 2},
     )
     assert run.curve("tokens") == [0, 4]
-    assert all(map(math.isfinite, run.curve() + run.curve("grad_norm")))
+    for skipped, done in (run.curve(), run.curve("grad_norm")):
+        assert skipped is None and math.isfinite(done)
     assert run.warnings == ["Step 1 has no target token. Its update is skipped."]
 
 

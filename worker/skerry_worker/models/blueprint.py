@@ -49,7 +49,9 @@ class Blueprint:
         field = "model.config" if overrides else "model.name"
         found = _stored_settings(spec["name"], storage) if spec["name"] else {}
         stored = without_loaders(found)
-        refuse_unsupported(stored, "model.name")
+        refuse_unsupported(
+            {k: v for k, v in stored.items() if overrides.get(k, v) is not None}, "model.name"
+        )
         refuse_unsupported(overrides, "model.config")
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
         warnings = [] if "auto_map" in overrides else _check_own_code(found, config_class)

@@ -42,6 +42,7 @@ def refuse_adapter(folder: Path) -> None:
 
 def check_tensors(folder: Path, skeleton: Any) -> list[str]:
     """Those that the index or a local file names, so it needs no download. Returns their names."""
+    refuse_adapter(folder)
     types = _types(folder)
     own = {name.rpartition(".")[2] for name in skeleton.state_dict()} - {"weight", "bias"}
     buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight"}
@@ -96,6 +97,9 @@ def _types(folder: Path) -> dict[str, str | None]:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         index = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"]
         types, files = dict.fromkeys(index.keys()), set(index.values())
+    if WEIGHTS not in files and (folder / WEIGHTS).exists():
+        message = f"it has two sets of weights: {WEIGHTS}, and those of {WEIGHTS_INDEX}."
+        raise InputError(FIELD, f"{message} Remove the older.")
     for path in sorted(folder.rglob("*.safetensors")):
         if path.relative_to(folder).as_posix() in files:
             with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:

@@ -54,7 +54,7 @@ class RouterLoss:
         sizes = [max(1, size) for size in batch.sample_tokens]
         tokens = torch.cat([row[:size] for row, size in zip(places, sizes, strict=True)])
         tokens = upload(tokens, batch.ids.device)
-        layers = []
+        layers: list[Any] = []
         for parts in zip(*(output.router_logits for output in passes), strict=True):
             samples = torch.cat(parts).index_select(0, tokens).float().split(sizes)
             layers.append(
