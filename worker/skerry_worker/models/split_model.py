@@ -15,8 +15,7 @@ from skerry_worker.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.models.families import Family
 from skerry_worker.models.fused import fuse
-from skerry_worker.models.pieces import Copies, Publish
-from skerry_worker.models.shards import write_shards
+from skerry_worker.models.pieces import Copies
 from skerry_worker.models.split import Splitter
 from skerry_worker.models.stage import DecoderStage, RotaryTables, view_of
 from skerry_worker.models.weights import DrawnWeights, StoredWeights
@@ -67,7 +66,7 @@ class SplitModel:
     def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
         folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
         source = (
-            StoredWeights(folder, skeleton, self.family)
+            StoredWeights(folder, skeleton)
             if folder
             else DrawnWeights(skeleton, self.family, self.seed)
         )
@@ -76,11 +75,6 @@ class SplitModel:
 
     def forget_initial_values(self) -> None:
         """They are read only on demand."""
-
-    def write_weights(self, publish: Publish) -> None:
-        is_first = self.layout.pipeline.index == 0
-        pieces = [piece for piece in self.pieces if piece.copies != "tied" or is_first]
-        write_shards(pieces, self.family, self.layout.tensor, self.layout.pipeline, publish)
 
     def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
         base, layout = self.module.base_model, self.layout

@@ -1,9 +1,6 @@
 """Any other causal model of transformers. Each rank holds all of it."""
 
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from shutil import move
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from skerry_worker.errors import InputError
 from skerry_worker.microbatch import Microbatch
 from skerry_worker.models.attention import seed_draws
 from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.pieces import Piece, Publish
+from skerry_worker.models.pieces import Piece
 from skerry_worker.models.trial import try_out
 from skerry_worker.models.weights import derive_seed, is_stored_in_bf16
 from skerry_worker.mp.linear import Matrix
@@ -99,16 +96,6 @@ class WholeModel:
 
     def forget_initial_values(self) -> None:
         self._initial.clear()
-
-    def write_weights(self, publish: Publish) -> None:
-        # Out of the flat buffer, or transformers would take them all for one tied tensor.
-        for piece in self.pieces:
-            piece.parameter.data = piece.parameter.data.clone()
-        with tempfile.TemporaryDirectory() as folder:
-            self.module.save_pretrained(folder, max_shard_size="4GB")
-            for file in Path(folder).glob("*.safetensors*"):
-                with publish(file.name) as path:
-                    move(file, path)
 
     def _loss(self, batch: Microbatch, _: Tensor | None) -> Tensor:
         seed_draws(batch.seed, batch.ids.device)
