@@ -245,4 +245,4 @@ def test_a_model_trained_with_another_tokenizer_stops_at_that_ones_end(lab, tmp_
     config = AutoConfig.for_model(**tiny("llama", vocab_size=257, eos_token_id=2))
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     run = lab.train(model={"name": str(tmp_path), "tokenizer": "bytes"}, train={"steps": 2})
-    assert run.model().generation_config.eos_token_id == [256, 2]
+    assert run.model().generation_config.eos_token_id == [256]

@@ -13,6 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry_worker.errors import InputError
+from skerry_worker.retries import is_passing, retried
 from skerry_worker.storage import node_cache
 from skerry_worker.untrusted import check_tokenizer_settings
 from skerry_worker.uploads import SCHEME, fetch_upload, folder_map, parse_upload, stays_inside
@@ -37,6 +38,11 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     "config.json",  # picks the tokenizer's class
 )
+OTHER_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.md"),
+    *("LICEN[CS]E*", "NOTICE*", "COPYING*"),
+)
+"""What an export takes over beside the weights. None of these is code or a pickle."""
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -45,7 +51,7 @@ Provide = Callable[[Sequence[str]], Path]
 
 
 def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
-    """A folder with the config and the tokenizer and, if `weights`, the safetensors files.
+    """A folder with the config and the tokenizer and, if `weights`, all else that is exported.
 
     Pickles and code are never fetched. Any number of ranks may call this at once.
     """
@@ -61,7 +67,7 @@ def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
     check_tokenizer_settings(folder, name, field)
     if not weights:
         return folder
-    files = _weight_files(folder, name, field)
+    files = weight_files(folder, name, field)
     folder = provide([*wanted, *map(escape, files)])
     for file in files:
         if not (folder / file).is_file():
@@ -70,10 +76,28 @@ def model_folder(name: str, storage: str, *, field: str, weights: bool) -> Path:
                 f"{name} has no {file}. Only safetensors weights are loaded: "
                 "save the model again with save_pretrained.",
             )
+    # Now, and not when the training is done. A node that is set offline makes do with its cache.
+    with suppress(*[InputError] * huggingface_hub.is_offline_mode()):
+        provide(OTHER_FILES)
     return folder
 
 
-def _weight_files(folder: Path, name: str, field: str) -> list[str]:
+def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
+    """The files in the `model_folder` of `name`, less hidden ones and links that lead out of it."""
+    homes = [folder.resolve()]
+    if homes[0].parent.name == "snapshots":  # the Hub's cache, whose files are all links
+        homes.append(homes[0].parents[1] / "blobs")
+    is_fetched = not Path(name).is_absolute()
+    return {
+        path.relative_to(folder).as_posix(): path
+        for pattern in patterns
+        for path in sorted(folder.glob(pattern))
+        if path.is_file() and not path.name.startswith(".")
+        if is_fetched or any(map(path.resolve().is_relative_to, homes))
+    }
+
+
+def weight_files(folder: Path, name: str, field: str) -> list[str]:
     if not (folder / WEIGHTS_INDEX).is_file():
         return [WEIGHTS]
     with suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -118,7 +142,8 @@ def _from_hub(name: str, field: str, patterns: Sequence[str]) -> Path:
             # Without the repository's listing, a partly cached model would pass for a whole one.
             huggingface_hub.get_cached_repo_tree(name)
             return Path(download(local_files_only=True))
-        return Path(download())
+        # Offline mode raises a ConnectionError, which no wait would mend.
+        return Path(download() if huggingface_hub.is_offline_mode() else retried(download))
     except hub_errors.HFValidationError:
         problem = "is neither a folder nor a Hugging Face id, such as HuggingFaceTB/SmolLM2-135M."
     except hub_errors.GatedRepoError:
@@ -127,7 +152,10 @@ def _from_hub(name: str, field: str, patterns: Sequence[str]) -> Path:
         problem = (
             "is not on Hugging Face. Check the id; a private one needs HF_TOKEN on the workers."
         )
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+    except Exception as error:
+        refusals = hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError
+        if not isinstance(error, refusals) and not is_passing(error):
+            raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         problem = (
             f"is not in this node's cache, and Hugging Face did not provide it ({cause}). "

@@ -1,0 +1,103 @@
+"""Fetching a model from a Hub of the test's own, which fails for a while."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from skerry_worker import retries
+from skerry_worker.errors import InputError
+from skerry_worker.inputs import OTHER_FILES, model_folder, own_files
+
+COMMIT = "c" * 40
+FILES = {
+    name: f"{name} here".encode()
+    for name in ("config.json", "model.safetensors", "LICENSE", "modeling.py", "pytorch_model.bin")
+}
+RESET = 0
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        part, statuses = self.server.faults
+        if part in self.path and statuses:
+            if status := statuses.pop():
+                self.answer(status, b"")
+        elif "/resolve/" in self.path:
+            self.answer(200, FILES[self.path.rpartition("/")[2]])
+        elif "/tree/" in self.path:
+            tree = [
+                {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
+                for name, content in FILES.items()
+            ]
+            self.answer(200, json.dumps(tree).encode())
+        else:
+            self.answer(200, json.dumps({"id": "some/model", "sha": COMMIT}).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", digest(body))
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.faults = [], ("", [])
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fetch():
+    return model_folder("some/model", "", field="model.name", weights=True)
+
+
+@pytest.mark.parametrize("part", ["/api/", "/tree/", "/model.safetensors"])
+@pytest.mark.parametrize("status", [429, 503, RESET])
+def test_passing_errors_are_waited_out(hub, part, status):
+    hub.faults = part, [status] * 7
+    folder = fetch()
+    assert not hub.faults[1]
+    found = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert found == {name: FILES[name] for name in ("config.json", "model.safetensors", "LICENSE")}
+    assert "LICENSE" in own_files(str(folder), folder, OTHER_FILES), "a snapshot, named by its path"
+
+
+@pytest.mark.parametrize(("status", "tries"), [(503, retries.ATTEMPTS), (403, 1)])
+def test_an_error_that_stays_is_told(hub, status, tries):
+    hub.faults = "/api/", [status] * 100
+    with pytest.raises(InputError, match=f"Hugging Face did not provide it .*{status}"):
+        fetch()
+    assert len(hub.requests) == tries
+
+
+def test_a_node_that_is_set_offline_does_without_the_licence(hub, monkeypatch):
+    (fetch() / "LICENSE").unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("time.sleep", pytest.fail)
+    assert (fetch() / "model.safetensors").is_file()

@@ -1,0 +1,1 @@
+"""The parts of an export: its tensors, its config and its other files."""
