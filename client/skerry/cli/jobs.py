@@ -132,7 +132,7 @@ def pause(job_id: JobId, as_json: Json = False) -> None:
 
 def download(
     job_id: JobId,
-    folder: Annotated[Path | None, Argument(metavar="DIR", help="The same as --output.")] = None,
+    folder: Annotated[str | None, Argument(metavar="DIR|URI", help="The same as --output.")] = None,
     output: Output = None,
     traces: Annotated[bool, Option("--traces", help="Only the traces, of any job.")] = False,
     as_json: Json = False,

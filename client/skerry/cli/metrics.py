@@ -21,7 +21,7 @@ from skerry.sdk.blocking import Job
 
 ROWS = 20
 EVALUATED_ROWS = 5
-STANDARD_OUTPUT = Path("-")
+STANDARD_OUTPUT = "-"
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step": ("Step", "{:.0f}".format),
     "loss": ("Loss", "{:.4f}".format),
@@ -40,11 +40,11 @@ Row = dict[str, str]
 def metrics(
     job_id: JobId,
     file: Annotated[
-        Path | None,
+        str | None,
         Option("--csv", metavar="FILE", help="Write every step as CSV. - is standard output."),
     ] = None,
     folder: Annotated[
-        Path | None,
+        str | None,
         Option("--tensorboard", metavar="DIR", help="Write every step as a TensorBoard run."),
     ] = None,
     as_json: Json = False,
@@ -73,7 +73,7 @@ def metrics(
 def _opened_csv(job: Job) -> Iterator[TextIO]:
     with tempfile.TemporaryDirectory(prefix="skerry-") as folder:
         with waiting("Downloading"):
-            file = job.download_csv(Path(folder, "metrics.csv"))
+            job.download_csv(file := Path(folder, "metrics.csv"))
         with file.open() as text:
             yield text
 

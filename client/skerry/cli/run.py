@@ -1,8 +1,6 @@
 """`skerry run`: a service of its own for one job. And `skerry resume`, which can start it again."""
 
-import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from typer import Exit
@@ -17,6 +15,7 @@ from skerry.cli.terminal import plain, terminal, waiting
 from skerry.faults import SkerryError, SpecError
 from skerry.job import JobState
 from skerry.sdk.blocking import Client, Job
+from skerry.sdk.places import Target, place_at
 from skerry.spec.changes import apply_changes
 from skerry.spec.files import read_changes
 
@@ -29,8 +28,8 @@ def run(
 ) -> None:
     """Train one job here, with no set-up, and save the model. Ctrl-C pauses it."""
     job_spec = read_local_spec(spec, overrides or ())
-    if fault := _unwritable(output or Path("out")):
-        raise SpecError.at("--output", f"{fault} Name another.")
+    if fault := _unwritable(output or "out"):
+        raise SpecError.at("--output", fault)
     require("run", "service", "worker")  # before a folder is made for it
     with KeptRun.new() as kept, local_service("run", fewest_workers(job_spec), kept.home) as client:
         with waiting("Reading the model"):
@@ -55,7 +54,7 @@ def resume(
 def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
     spec, _ = apply_changes(kept.job.spec, changes)
     if fault := _unwritable(kept.output):
-        raise SkerryError(f"The model is to go to {kept.output}, but {fault} Make it one.")
+        raise SkerryError(f"The model is to go to {kept.output}, but {fault}")
     with kept, local_service("resume", fewest_workers(spec), kept.home) as client:
         check_room(spec, client)
         job = client.job(kept.job.id)
@@ -70,7 +69,7 @@ def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
         _see_through(job, kept, kept.output, as_json)
 
 
-def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
+def _see_through(job: Job, kept: KeptRun, output: Target, as_json: bool) -> None:
     notes = terminal(stderr=True)
     try:
         kept.note(job, output)
@@ -92,10 +91,10 @@ def _see_through(job: Job, kept: KeptRun, output: Path, as_json: bool) -> None:
     terminal(stderr=as_json).print(plain(f"The model is in {folder}"))
 
 
-def _unwritable(folder: Path) -> str | None:
+def _unwritable(output: Target) -> str | None:
     """Why the model could not be saved there. Better found out now than after the training."""
-    folder = folder.expanduser().absolute()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return None
-    return f"{nearest} is not a folder that you can write to."
+    try:
+        place_at(output).check()
+    except SkerryError as error:
+        return str(error)
+    return None

@@ -1,0 +1,43 @@
+"""Puts a model where another may be, so that only the new one loads and no other file is lost."""
+
+import re
+from itertools import count
+
+from skerry.sdk.places import Place
+
+CONFIG = "config.json"
+TEMPLATES = "additional_chat_templates"
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+SETTINGS = re.compile(
+    r"(generation_|tokenizer_|(video_|audio_)?(pre)?processor_)?config\.json"
+    r"|(tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template)\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model|(vocab|merges)\.txt"
+    rf"|(chat_template|{TEMPLATES}/.+)\.jinja"
+)
+"""With `WEIGHTS`, what transformers loads from a folder."""
+ADAPTER = "adapter_config.json"
+"""It would be applied to the new model. An export holds none, so it is the user's."""
+COMPARED_BYTES = 2**25
+
+
+def replace_model(place: Place, draft: str, names: list[str]) -> None:
+    """Moves the files `names` up from the folder `draft`."""
+    folders = {"", TEMPLATES, *(name.rpartition("/")[0] for name in names)}
+    there = {name for folder in folders for name in place.files(folder)}
+    holds_a_model = any(map(WEIGHTS.fullmatch, there))
+    # Without a config nothing loads, so it goes first and comes last.
+    for name in sorted(there, key=lambda name: name != CONFIG):
+        is_loaded = WEIGHTS.fullmatch(name) or SETTINGS.fullmatch(name)
+        is_new = name in names
+        if (is_loaded and holds_a_model) or (is_new and _is_same(place, name, f"{draft}/{name}")):
+            place.remove(name)
+        elif is_loaded or is_new or name == ADAPTER:
+            choices = (f"{name}.earlier{number or ''}" for number in count())
+            place.move(name, next(aside for aside in choices if aside not in there))
+    for name in sorted(names, key=lambda name: name == CONFIG):
+        place.move(f"{draft}/{name}", name)
+
+
+def _is_same(place: Place, name: str, other: str) -> bool:
+    content = place.read(name, COMPARED_BYTES)
+    return len(content) < COMPARED_BYTES and content == place.read(other, COMPARED_BYTES)
