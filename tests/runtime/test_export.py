@@ -2,19 +2,24 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from hashlib import sha256
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from skerry_worker import tasks
+from skerry.sdk.local import folder_files
+from skerry_worker import storage, tasks
 from skerry_worker.data.tokenizer import CHATML, load_tokenizer
 from skerry_worker.export import shards
 from skerry_worker.export.config import exported_config
 from skerry_worker.export.files import write_files
 from skerry_worker.models.blueprint import Blueprint
+from skerry_worker.training.export import export
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_models import saved
@@ -123,10 +128,22 @@ def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_pat
     assert_same(tensors(tmp_path), source)
 
 
-def test_a_full_disk_is_an_os_error():
-    entries = {"a": shards.Entry("U8", [3], 3)}
-    with pytest.raises(OSError, match="No space left"):
-        shards._write_file(Path("/dev/full"), entries, [("a", b"abc")])
+def _with_a_full_disk_at_first(request, emit):
+    loop = tasks.start(request, emit)
+    loop.step(1)
+    full = mock.patch.object(storage, "publish", lambda _: nullcontext(Path("/dev/full")))
+    is_a_writer = loop.mesh.pipeline.index == 1
+    with full if is_a_writer else nullcontext(), pytest.raises(OSError, match="No space left"):
+        export(loop.trainer, loop.blueprint, request["output"])
+    assert not Path(request["output"], "config.json").exists()
+    export(loop.trainer, loop.blueprint, request["output"])
+
+
+def test_a_full_disk_fails_every_rank_alike_and_they_can_export_again(lab, tmp_path):
+    model = saved(tmp_path, tiny("qwen2", intermediate_size=500), torch.bfloat16)
+    layout = {"tensor": 2, "pipeline": 2}
+    run = lab.train(_with_a_full_disk_at_first, model=model, parallel=layout, **STILL)
+    assert_same(tensors(run.job["output"]), tensors(tmp_path))
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -208,6 +225,23 @@ def test_other_files_are_copied_but_no_weights_code_or_links_out(source, tmp_pat
     output = files_of(source, source)
     assert AutoTokenizer.from_pretrained(output).encode("a<|user|>") == [97, 258]
     assert read(output, "generation_config.json") == {"eos_token_id": 256, "top_k": 3}
+
+
+def test_an_upload_gives_the_same_files_as_its_folder(source, tmp_path, monkeypatch):
+    def store(content):
+        (tmp_path / "files" / (name := sha256(content).hexdigest())).write_bytes(content)
+        return name
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "files").mkdir()
+    for name in ("LICENCE", "COPYING", "NOTICE", "USE_POLICY.md", "a.tiktoken", "a.model.v3"):
+        (source / name).write_text(name)
+    sent = {f.name: store(f.read_bytes()) for f in folder_files("model.name", source, weights=True)}
+    spec = blueprint_of(source).spec | {"name": f"upload://{store(json.dumps(sent).encode())}/"}
+    (output := tmp_path / "from-upload").mkdir()
+    write_files(Blueprint.read(spec, str(tmp_path)), output)
+    assert contents(output) == contents(files_of(source, source))
+    assert contents(source).keys() - contents(output).keys() == {"config.json", "model.safetensors"}
 
 
 def test_the_jobs_template_replaces_every_copy_of_the_sources(source):

@@ -1,7 +1,7 @@
 """Writes a model's weights as safetensors files, with a tensor or a layer in memory at a time."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from math import prod
@@ -91,11 +91,16 @@ def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> N
             yield key, flat.view(torch.uint8).numpy().data
 
     parts = [Part({k: _entry(t) for k, t in unit.tensors.items()}, chunks(unit)) for unit in units]
-    parts += [
+    copies = [
         Part({key: Entry(stored.dtype, stored.shape, stored.size)}, _copy(key, stored))
         for key, stored in planned.copied.items()
     ]
-    _write_files(parts, mesh.pipeline, publish)
+    try:
+        _write_files(parts + copies, mesh.pipeline, publish)
+    except OSError:
+        for part in parts if mesh.tensor.size > 1 else ():
+            deque(part.chunks, maxlen=0)  # the others of the group are still sending theirs
+        raise
 
 
 def _masters(

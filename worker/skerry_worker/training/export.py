@@ -3,15 +3,17 @@
 import json
 import shutil
 import tempfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from skerry_worker import storage
+from skerry_worker.comm.control import ControlGroup
 from skerry_worker.errors import InputError
 from skerry_worker.export.config import exported_config
 from skerry_worker.export.files import GENERATION, write_files
-from skerry_worker.export.shards import write_weights
+from skerry_worker.export.shards import Publish, write_weights
 from skerry_worker.inputs import TOKENIZER_FILES
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.training.trainer import Trainer
@@ -27,18 +29,39 @@ LOADED = (
 
 
 def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
-    """Every rank calls this, and may again. The folder loads only once it is whole."""
+    """Every rank calls this. The folder loads only once it is whole.
+
+    If one rank cannot write, all raise its `OSError`, and may call this again.
+    """
 
     def publish(name: str) -> AbstractContextManager[Path]:
         return storage.publish(storage.join(uri, name))
 
     world = trainer.mesh.world
     trainer.optimizer.free_gradients()  # the rest is rescued if this fails
-    world.from_first(lambda: _clear(uri, blueprint))
-    write_weights(trainer, blueprint, publish)
-    world.barrier()
-    if world.index > 0:
-        return
+    with _failing_together(world):
+        if world.index == 0:
+            _clear(uri, blueprint)
+            blueprint.folder(weights=True)  # a resumed job may not have fetched it yet
+    with _failing_together(world):
+        write_weights(trainer, blueprint, publish)
+    with _failing_together(world):
+        if world.index == 0:
+            _write_the_rest(trainer, blueprint, publish)
+
+
+@contextmanager
+def _failing_together(world: ControlGroup) -> Iterator[None]:
+    fault = None
+    try:
+        yield
+    except OSError as error:
+        fault = error
+    if first := next(filter(None, world.gather_objects(fault)), None):
+        raise fault or first
+
+
+def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_files(blueprint, Path(folder))
         for file in filter(Path.is_file, Path(folder).rglob("*")):
