@@ -39,6 +39,8 @@ def retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
 def is_passing(error: BaseException) -> bool:
     """Whether it is, or came of, a 408, a 429, a 5xx, a timeout or a broken connection."""
     for cause in _causes(error):
+        if type(cause).__name__ == "OfflineModeIsEnabled":  # a ConnectionError that no wait mends
+            return False
         if status := _answer(cause)[0]:
             return status in (408, 429) or status >= 500
         if any(kind.__name__ in BROKEN_CONNECTION for kind in type(cause).__mro__):

@@ -13,7 +13,7 @@ from skerry_worker.bootstrap.mesh import Mesh
 from skerry_worker.checkpoint.keeper import Keeper
 from skerry_worker.checkpoint.state import Shards
 from skerry_worker.data.samples import Samples
-from skerry_worker.errors import InputError, PeerError
+from skerry_worker.errors import InputError, PeerError, StorageError
 from skerry_worker.models.blueprint import Blueprint
 from skerry_worker.training.export import export
 from skerry_worker.training.fitting import Fitter
@@ -127,7 +127,7 @@ class Loop:
         self.reporter.flush()
         if not paused:
             self.vitals.phase = "exporting"
-            export(self.trainer, self.blueprint, self.job["output"])
+            self._until_stored("write its model", self._export)
         self.mesh.world.barrier()
         self.fitter.close()
         self.mesh.world.barrier()  # rank 0 takes the store with it
@@ -135,6 +135,13 @@ class Loop:
     def _save(self) -> str | None:
         self.keeper.save(self._progress())
         return self.keeper.finish()
+
+    def _export(self) -> str | None:
+        try:
+            export(self.trainer, self.blueprint, self.job["output"])
+        except StorageError as error:
+            return str(error)
+        return None
 
     def _until_stored(self, what: str, write: Callable[[], str | None]) -> None:
         """All ranks write again until none returns a fault. Giving up would lose their state."""
