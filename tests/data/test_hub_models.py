@@ -7,11 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker import retries
 from skerry_worker.errors import InputError
-from skerry_worker.inputs import OTHER_FILES, model_folder, own_files
+from skerry_worker.inputs import OTHER_FILES, hub_commits, model_folder, own_files
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 FILES = {
     name: f"{name} here".encode()
     for name in ("config.json", "model.safetensors", "LICENSE", "modeling.py", "pytorch_model.bin")
@@ -26,22 +27,31 @@ class Hub(BaseHTTPRequestHandler):
         if part in self.path and statuses:
             if status := statuses.pop():
                 self.answer(status, b"")
+        elif "/absent" in self.path:
+            self.answer(404, b"")
         elif "/resolve/" in self.path:
-            self.answer(200, FILES[self.path.rpartition("/")[2]])
+            self.answer(200, self.files()[self.path.rpartition("/")[2]])
         elif "/tree/" in self.path:
             tree = [
                 {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
-                for name, content in FILES.items()
+                for name, content in self.files().items()
             ]
             self.answer(200, json.dumps(tree).encode())
         else:
-            self.answer(200, json.dumps({"id": "some/model", "sha": COMMIT}).encode())
+            self.answer(200, json.dumps({"id": "some/model", "sha": self.commit()}).encode())
 
     do_HEAD = do_GET
 
+    def commit(self):
+        return next((each for each in (COMMIT, LATER) if each in self.path), self.server.head)
+
+    def files(self):
+        return FILES if self.commit() == COMMIT else dict.fromkeys(FILES, b"later")
+
     def answer(self, status, body):
         self.send_response(status)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit())
+        self.send_header("X-Error-Code", "RevisionNotFound" * (status == 404))
         self.send_header("ETag", digest(body))
         self.send_header("Content-Length", len(body))
         self.end_headers()
@@ -58,7 +68,7 @@ def digest(content):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.faults = [], ("", [])
+        server.requests, server.faults, server.head = [], ("", []), COMMIT
         url = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": url,
@@ -73,8 +83,28 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def fetch():
-    return model_folder("some/model", "", field="model.name", weights=True)
+def fetch(weights=True, revision=None):
+    return model_folder("some/model", "", field="model.name", weights=weights, revision=revision)
+
+
+def commits(**model):
+    return hub_commits(ModelSpec(**model).model_dump())
+
+
+def test_a_pinned_model_keeps_its_files_when_the_branch_moves(hub, monkeypatch):
+    assert commits(name="some/model") == {"revision": COMMIT}
+    fetch(weights=False, revision=COMMIT)
+    hub.head = LATER
+    pinned = commits(name="some/model", tokenizer="some/other")
+    assert pinned == {"revision": LATER, "tokenizer_revision": LATER}
+    assert (fetch(revision=LATER) / "model.safetensors").read_bytes() == b"later"
+    assert (fetch(revision=COMMIT) / "model.safetensors").read_bytes() == FILES["model.safetensors"]
+    own = commits(name="some/model", revision=COMMIT, tokenizer="some/model")
+    assert own == {"revision": COMMIT, "tokenizer_revision": COMMIT}
+    with pytest.raises(InputError, match=r"^model.revision: .* no branch, tag or commit absent"):
+        commits(name="some/model", revision="absent")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert commits(name="some/model") == {"revision": LATER}
 
 
 @pytest.mark.parametrize("part", ["/api/", "/tree/", "/model.safetensors"])

@@ -92,6 +92,16 @@ def test_new_data_is_prepared_once_there_is_room(jobs, service):
     assert jobs.finished(job_id)["state"] == "succeeded"
 
 
+def test_a_finished_job_waits_for_room_for_its_model(jobs, service):
+    jobs.finished(jobs.submit())  # so that its tokens are there
+    with full(service, but=45_056):  # enough to start, and to write the weights alone
+        job_id = jobs.submit(**UNSAVED)
+        assert saying(jobs, job_id, "It waits to write its model")["step"] == 3
+    assert jobs.finished(job_id)["state"] == "succeeded"
+    assert_unbroken(list(jobs.events(job_id)))
+    assert jobs.api.get(f"/jobs/{job_id}/artifacts/config.json").json()["hidden_size"] == 16
+
+
 def test_read_only_storage_is_named_and_nothing_is_lost(jobs, service):
     job_id, upload = jobs.submit(ENDLESS), jobs.upload(b"some text")
     jobs.training(job_id)

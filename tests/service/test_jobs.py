@@ -8,8 +8,9 @@ import signal
 import httpx
 import psutil
 import pytest
+from huggingface_hub import model_info
 
-from tests.service.jobs import ENDLESS, MODEL, TEXT, Jobs, problem, states
+from tests.service.jobs import ENDLESS, MODEL, TEXT, Jobs, faults, problem, states
 from tests.service.process import alive
 
 
@@ -155,3 +156,14 @@ def test_200_streams_each_get_every_event(jobs, service):
     seen = asyncio.run(main(job_id))
     *_, last, _ = jobs.events(job_id)
     assert seen == [[f"id: {seq}" for seq in range(1, last["seq"] + 1)]] * 200
+
+
+def test_a_hub_model_is_pinned_to_a_commit_and_its_key_still_finds_the_job(jobs):
+    spec, key = jobs.spec(model={"name": "distilbert/distilgpt2"}), {"Idempotency-Key": "pinned"}
+    spec["resources"]["workers"] = 64  # so that it never starts
+    job = jobs.api.post("/jobs", json=spec, headers=key).raise_for_status().json()
+    jobs.cancel(job["id"])
+    assert job["spec"]["model"]["revision"] == model_info("distilbert/distilgpt2").sha
+    assert jobs.api.post("/jobs", json=spec, headers=key).json()["id"] == job["id"]
+    spec["model"] = {"config": MODEL, "revision": "main"}
+    assert "Hugging Face id" in faults(jobs.api.post("/jobs", json=spec))["model.revision"]

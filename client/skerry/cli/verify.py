@@ -60,6 +60,7 @@ def verify(
         assert job.plan
         with waiting("Training in one process"):
             plain_spec, exact = job_spec.model_dump(mode="json"), not _rounds(job_spec, job.plan)
+            plain_spec["model"] |= {k: v for k, v in job.spec["model"].items() if "revision" in k}
             found = verification.differences(plain_spec, scratch, metrics, model, exact)
 
     verdict = _judge(found, len(metrics))

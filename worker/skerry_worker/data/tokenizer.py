@@ -86,7 +86,7 @@ def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokeni
     field, name = _choice(model)
     if name == BYTES:
         return _byte_tokenizer()
-    folder = _folder(model, storage)
+    folder = tokenizer_folder(model, storage)
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any((folder / file).is_file() for file in VOCABULARIES):
         if model["tokenizer"] is None:
@@ -105,7 +105,7 @@ def tokenizer_fingerprint(model: dict[str, Any], storage: str) -> list[str]:
     (_, name), template = _choice(model), model.get("chat_template") or ""
     if name == BYTES:
         return [BYTES, template]
-    folder = _folder(model, storage)
+    folder = tokenizer_folder(model, storage)
     files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
     versions = transformers.__version__, tokenizers.__version__
     return [*versions, template, str(_model_stops(model, folder)), *map(_describe, files)]
@@ -121,7 +121,7 @@ def _choice(model: dict[str, Any]) -> tuple[str, str]:
     return "model.name", model["name"] or BYTES
 
 
-def _folder(model: dict[str, Any], storage: str) -> Path:
+def tokenizer_folder(model: dict[str, Any], storage: str) -> Path:
     field, name = _choice(model)
     revision = model.get("tokenizer_revision")
     if name == model["name"]:

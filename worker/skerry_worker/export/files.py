@@ -14,9 +14,9 @@ from skerry_worker.data.columns import RowError
 from skerry_worker.data.dialect import ANSWER, ARGUMENTS, QUESTION, TOOL
 from skerry_worker.data.sandbox import TemplateFault
 from skerry_worker.data.template_process import TemplateProcess
-from skerry_worker.data.tokenizer import BYTES, chat_format_of, load_tokenizer
+from skerry_worker.data.tokenizer import BYTES, chat_format_of, load_tokenizer, tokenizer_folder
 from skerry_worker.data.turns import Chat
-from skerry_worker.inputs import OTHER_FILES, TOKENIZER_FILES, model_folder, own_files
+from skerry_worker.inputs import OTHER_FILES, TOKENIZER_FILES, own_files
 from skerry_worker.models.blueprint import Blueprint
 
 Settings = dict[str, Any]
@@ -59,12 +59,7 @@ def _write_tokenizer(tokenizer: Any, blueprint: Blueprint, folder: Path) -> None
     is_the_sources = name == blueprint.spec["name"]
     files = {}
     if name != BYTES:
-        source = (
-            blueprint.folder(weights=False)
-            if is_the_sources
-            else model_folder(name, blueprint.storage, field="model.tokenizer", weights=False)
-        )
-        assert source is not None
+        source = tokenizer_folder(blueprint.spec, blueprint.storage)
         files = own_files(name, source, OF_A_TOKENIZER)
         if len(files) < len({path for each in OF_A_TOKENIZER for path in source.glob(each)}):
             files = {}  # some are links out of the folder
