@@ -17,7 +17,7 @@ def train(folder: str) -> Path:
         for event in job.events():
             if event.type == "data":
                 print(f"{event.documents} chats; {event.targets} of {event.tokens} tokens count")
-            elif event.type == "step":
+            elif event.type == "step" and event.loss is not None:
                 print(f"step {event.step}: loss {event.loss:.3f}")
         return job.download(folder)
 

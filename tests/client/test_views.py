@@ -20,7 +20,7 @@ def drawn(renderable):
 
 
 def step(number, loss, seconds):
-    unused = dict.fromkeys(StepEvent.model_fields.keys() - {"seq", "time", "type", "mfu"}, 0)
+    unused = {name: 0 for name, field in StepEvent.model_fields.items() if field.is_required()}
     return StepEvent(**unused | {"step": number, "loss": loss, "step_s": seconds, "tokens": 3000})
 
 

@@ -66,7 +66,7 @@ def model_folder(
         provide = partial(_from_disk, name, field)
     else:
         provide = partial(_from_hub, name, revision, field)
-    wanted = [*TOKENIZER_FILES, "generation_config.json", WEIGHTS_INDEX]
+    wanted = [*TOKENIZER_FILES, "generation_config.json", "adapter_config.json", WEIGHTS_INDEX]
     folder = provide(wanted)
     check_tokenizer_settings(folder, name, field)
     if not weights:

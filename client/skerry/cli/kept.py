@@ -12,20 +12,21 @@ from pydantic import BaseModel, ValidationError
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.job import JobInfo
+from skerry.sdk.places import Target, located
 from skerry.sdk.settings import home
 
 
 class _Record(BaseModel):
     version: Literal[1] = 1
     job: JobInfo
-    output: Path
+    output: str
 
 
 class KeptRun:
     """As a context, it holds the folder, and at the end removes it or says how to go on."""
 
     job: JobInfo
-    output: Path
+    output: str
 
     def __init__(self, folder: Path) -> None:
         self.home = folder
@@ -51,9 +52,11 @@ class KeptRun:
                     return kept
         return None
 
-    def note(self, job: JobInfo, output: Path) -> None:
+    def note(self, job: JobInfo, output: Target) -> None:
         """From here on the job can be found again, even if this command is killed."""
-        self.job, self.output, self.needed = job, output.expanduser().absolute(), True
+        where = located(output)
+        self.output = str(where.absolute() if isinstance(where, Path) else where)
+        self.job, self.needed = job, True
         draft = self.home / "run.draft"
         draft.write_text(_Record(job=job, output=self.output).model_dump_json())
         draft.replace(self.home / "run.json")

@@ -17,6 +17,6 @@ NoUpload = Annotated[
     bool, Option("--no-upload", help="Take the spec's paths as the cluster's, and send no file.")
 ]
 Output = Annotated[
-    Path | None,
-    Option("--output", "-o", metavar="DIR", help="The model's folder. Default: out/JOB."),
+    str | None,
+    Option("--output", "-o", metavar="DIR|URI", help="The model's folder. Default: out/JOB."),
 ]

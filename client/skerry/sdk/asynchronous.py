@@ -1,6 +1,5 @@
 """The client and its jobs, for asyncio. `Client` runs this same code."""
 
-import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping
@@ -17,10 +16,11 @@ from skerry.job import Artifact, JobInfo, JobState, LogLine, Page
 from skerry.plan import Plan
 from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.connection import Connection, Model, timeout_within
-from skerry.sdk.downloads import download, download_file, remove_earlier_weights
+from skerry.sdk.downloads import download_all, download_file, download_into, download_model
 from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
 from skerry.sdk.io import AsyncIo, Io
 from skerry.sdk.local import SpecLike, absent_paths, given_fields
+from skerry.sdk.places import Target, place_at
 from skerry.sdk.settings import find_settings
 from skerry.sdk.stream import stream_events
 from skerry.sdk.uploads import Uploader
@@ -81,33 +81,29 @@ class AsyncJob(JobInfo):
     async def artifacts(self) -> list[Artifact]:
         return await self._connection.collect(Page[Artifact], f"{_job_path(self.id)}/artifacts")
 
-    async def download(self, folder: str | os.PathLike[str]) -> Path:
+    async def download(self, folder: Target) -> Path | str:
         await self.refresh()
         if self.state != JobState.SUCCEEDED:
             raise JobError(f"There is no model to download: {self._standing()}")
         if not (artifacts := await self.artifacts()):
             raise JobError(f"The model of job {self.id} is gone from the service's storage.")
-        path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
-        await download(self._connection, path, artifacts, folder)
-        remove_earlier_weights(artifacts, folder)
-        return folder
+        place = place_at(folder)
+        await download_model(self._connection, f"{_job_path(self.id)}/artifacts", artifacts, place)
+        return place.at()
 
-    async def download_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
-        traces = [each for each in await self.artifacts() if each.is_trace]
-        path, folder = f"{_job_path(self.id)}/artifacts", Path(folder).expanduser()
-        await download(self._connection, path, traces, folder)
-        return [folder / trace.path for trace in traces]
+    async def download_traces(self, folder: Target) -> list[Path | str]:
+        traces, place = [each for each in await self.artifacts() if each.is_trace], place_at(folder)
+        await download_all(self._connection, f"{_job_path(self.id)}/artifacts", traces, place)
+        return [place.at(trace.path) for trace in traces]
 
-    async def download_csv(self, file: str | os.PathLike[str]) -> Path:
-        file, path = Path(file).expanduser(), f"{_job_path(self.id)}/metrics.csv"
-        await download_file(self._connection, path, Path(os.path.realpath(file)))  # a link stays
-        return file
+    async def download_csv(self, file: Target) -> Path | str:
+        return await download_file(self._connection, f"{_job_path(self.id)}/metrics.csv", file)
 
-    async def download_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+    async def download_tensorboard(self, folder: Target) -> Path | str:
         # Always one name, so that a second download does not give TensorBoard each step twice.
-        file = Path(folder).expanduser() / f"events.out.tfevents.{quote(self.id, safe='')}"
-        await download_file(self._connection, f"{_job_path(self.id)}/metrics.tfevents", file)
-        return file
+        place, name = place_at(folder), f"events.out.tfevents.{quote(self.id, safe='')}"
+        await download_into(self._connection, f"{_job_path(self.id)}/metrics.tfevents", place, name)
+        return place.at(name)
 
     async def cancel(self) -> Self:
         return await self._update("POST", "/cancel")

@@ -1,6 +1,5 @@
 """The client and its jobs, as plain calls."""
 
-import os
 from collections.abc import Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +13,7 @@ from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.asynchronous import RECONNECT_S, AsyncClient, AsyncJob
 from skerry.sdk.io import BlockingIo, finish, iterate
 from skerry.sdk.local import SpecLike
+from skerry.sdk.places import Target, located
 
 
 class Job(JobInfo):
@@ -52,20 +52,20 @@ class Job(JobInfo):
         """The traces, and the files of the exported model."""
         return finish(self._job.artifacts())
 
-    def download(self, folder: str | os.PathLike[str]) -> Path:
-        """Put the exported model in `folder`. Raises `JobError` unless the job succeeded."""
+    def download(self, folder: Target) -> Path | str:
+        """Put the model in a folder or at a URI. Raises `JobError` unless the job succeeded."""
         self._run(self._job.download(folder))
-        return Path(folder).expanduser()
+        return located(folder)
 
-    def download_traces(self, folder: str | os.PathLike[str]) -> list[Path]:
+    def download_traces(self, folder: Target) -> list[Path | str]:
         """Put the traces of `train.profile` so far in `folder`, whatever the job's state."""
         return finish(self._job.download_traces(folder))
 
-    def download_csv(self, file: str | os.PathLike[str]) -> Path:
+    def download_csv(self, file: Target) -> Path | str:
         """Write each step so far, with the held-out loss, to `file`."""
         return finish(self._job.download_csv(file))
 
-    def download_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+    def download_tensorboard(self, folder: Target) -> Path | str:
         """Make `folder` a TensorBoard run of the steps so far. Returns the event file's path."""
         return finish(self._job.download_tensorboard(folder))
 

@@ -16,6 +16,8 @@ from skerry.spec.sources import SourceSpec
 SpecLike = JobSpec | Mapping[str, Any]
 
 MODEL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja")
+EXPORTED_FILES = ("*.safetensors", "*.model.v*", "*.tiktoken", "*.md")
+LICENCES = ("LICEN[CS]E*", "NOTICE*", "COPYING*")
 
 
 def given_fields(spec: SpecLike) -> dict[str, Any]:
@@ -83,5 +85,6 @@ def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
     """The files of `folder` that a job would read."""
     if field in DATA_FIELDS:
         return sorted(visible_files(folder, Path(), field), key=str)
-    patterns = [*MODEL_FILES, "*.safetensors"] if weights and field == "model.name" else MODEL_FILES
-    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    is_exported = weights and field == "model.name"
+    patterns = MODEL_FILES + EXPORTED_FILES + LICENCES if is_exported else MODEL_FILES
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

@@ -66,7 +66,10 @@ class Record:
             self.recoveries += 1
         elif event_type == "step":
             event = from_json(text)
-            self.nonfinite.append(None in (event["loss"], event["grad_norm"]))
+            # A step without a target has no loss either, and is no fault.
+            self.nonfinite.append(
+                event["tokens"] > 0 and None in (event["loss"], event["grad_norm"])
+            )
         elif event_type == "state" and (event := from_json(text))["state"] != self.state:
             self.state, self.state_since = event["state"], datetime.fromisoformat(event["time"])
 

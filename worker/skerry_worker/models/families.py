@@ -28,8 +28,6 @@ class Family:
     logit_divisor: str | None = None
     """This and the next name a setting of the config."""
     logit_cap: str | None = None
-    stored_as: Mapping[str, str] = field(default_factory=dict)
-    """Parameters that have another name in the family's files."""
 
 
 FAMILIES: dict[str, Family] = {
@@ -55,7 +53,6 @@ FAMILIES: dict[str, Family] = {
         attention_out="dense",
         mlp_in={"dense_h_to_4h": ("mlp",)},
         mlp_out="dense_4h_to_h",
-        stored_as={"lm_head.weight": "embed_out.weight"},
     ),
     "gpt2": Family(
         layers="h",

@@ -1,9 +1,7 @@
 """What a rank holds of a model, in the terms of the whole model's files."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import torch
@@ -19,9 +17,6 @@ Copies = Literal["none", "replicated", "partial", "tied"]
 - `partial`: the whole tensor group, and each rank computes a term of the gradient.
 - `tied`: the other end of the pipeline, which computes the other term.
 """
-
-Publish = Callable[[str], AbstractContextManager[Path]]
-"""A file's name in the export, to the local path at which to write it."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +54,3 @@ class RankModel(Protocol):
 
     def forget_initial_values(self) -> None:
         """They have been taken, or a checkpoint has made them needless."""
-
-    def write_weights(self, publish: Publish) -> None:
-        """Every rank of one copy of the model calls this."""
