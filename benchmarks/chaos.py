@@ -14,7 +14,7 @@ import psutil
 from benchmarks.outages import service_on_blocks
 from tests.service.process import eventually
 
-FORK_SERVER = "skerry_worker.process.server"
+FORK_SERVER = "skerry_worker.node.process.server"
 
 
 def victims(rig, job):

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from skerry_worker import tasks
-from skerry_worker.bootstrap.cpu import keep_freed_memory
+from skerry_worker.runtime.bootstrap.cpu import keep_freed_memory
 from tests.runtime.lab import PROCESSES
 
 PROCESSES.set_forkserver_preload(["benchmarks.peers", "benchmarks.entrants", "tests.runtime.warm"])

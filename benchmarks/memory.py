@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.workload import Workload
 from skerry_worker import tasks
-from skerry_worker.training.export import export
+from skerry_worker.runtime.export.folder import export
 from tests.runtime.lab import Lab
 
 LLAMA_426M = {

@@ -12,7 +12,7 @@ from skerry_service import planning
 from skerry_service.planning.gpus import SUSTAINED, peak_flops
 from skerry_service.planning.hardware import DEFAULTS
 from skerry_worker import tasks
-from skerry_worker.rehearsal.device import MetaGpu, gpu_kernels
+from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
 from tests.runtime.replay import record_all, replay
 
 LARGE = Path(__file__).parents[1] / "examples" / "large"

@@ -22,7 +22,7 @@ import psutil
 
 from skerry import JobSpec
 from skerry_service.cluster import Cluster
-from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 
 MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer": None}
 DOCUMENT_CHARACTERS = 4000
@@ -70,7 +70,7 @@ def bare_speed(backend, texts):
 
 
 def is_fork(process):
-    return "skerry_worker.process.server" in process.cmdline()
+    return "skerry_worker.node.process.server" in process.cmdline()
 
 
 @contextmanager

@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.check_gpu import attention, recovery, results, speed
 from benchmarks.check_gpu.bench import Bench, Skipped, summary
-from skerry_worker.process.redaction import redact
+from skerry.redaction import redact
 
 ALL_S = 570
 CHECKS = {  # and the seconds that each may take

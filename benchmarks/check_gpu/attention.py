@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 import torch
 
 from benchmarks.check_gpu.bench import each
-from skerry_worker.microbatch import Documents
-from skerry_worker.models.attention_kernels import GpuKernels, StockKernels
+from skerry_worker.runtime.microbatch import Documents
+from skerry_worker.runtime.models.attention_kernels import GpuKernels, StockKernels
 
 SAMPLES = [[1, 200, 3, 128, 68], [400]]
 CASES = [  # type, head size, window, cap

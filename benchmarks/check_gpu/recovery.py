@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from benchmarks.check_gpu.results import judged, short_of_memory
 from skerry_worker import tasks
-from skerry_worker.actors.hangs import SHORTEST_S
 from skerry_worker.errors import PeerError
+from skerry_worker.node.actors.hangs import SHORTEST_S
 
 STEP = 4
 
@@ -52,7 +52,7 @@ def _before_each_layer(loop, hook):
 
 def _pausing(request, emit):
     def ask():
-        loop.vitals.pause_asked = loop.vitals.step + 1 == STEP
+        loop.heartbeats.pause_asked = loop.heartbeats.step + 1 == STEP
 
     _before_each_layer(loop := tasks.start(request, emit), ask)
     loop.run()
@@ -60,7 +60,7 @@ def _pausing(request, emit):
 
 def _failing(request, emit):
     def fail():
-        if loop.vitals.step + 1 == STEP:
+        if loop.heartbeats.step + 1 == STEP:
             raise InterruptedError
 
     _before_each_layer(loop := tasks.start(request, emit), fail)
@@ -76,7 +76,7 @@ def _one_hanging(request, emit):
     store = loop.mesh.own_store("check")
 
     def supervise():
-        while loop.vitals.step + 1 < STEP:
+        while loop.heartbeats.step + 1 < STEP:
             time.sleep(0.05)
         for _ in range(50):
             time.sleep(0.2)
@@ -87,7 +87,7 @@ def _one_hanging(request, emit):
         orders.put("abort")
 
     def hang():
-        if loop.vitals.step + 1 == STEP:
+        if loop.heartbeats.step + 1 == STEP:
             with suppress(dist.DistError):  # until rank 0 has ended, and its store with it
                 store.wait(["never"])
             raise SystemExit

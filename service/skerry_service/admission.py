@@ -8,6 +8,7 @@ from typing import Any
 from skerry.cluster import Node
 from skerry.faults import Fault, SpecError
 from skerry.plan import Plan
+from skerry.redaction import secrets_in
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict
@@ -22,7 +23,6 @@ from skerry_service.planning import (
     plan,
     rehearsed,
 )
-from skerry_service.redaction import secrets_in
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.sizing import needs_speeds
 from skerry_service.sources import OpenUploads, Sources

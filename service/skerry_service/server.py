@@ -18,6 +18,7 @@ from sqlalchemy import URL
 
 from skerry.access import Limits
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
+from skerry.storage import node_cache
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
 from skerry_service.cluster import Cluster, ClusterError
@@ -30,7 +31,6 @@ from skerry_service.sources import SCHEMES, USERS_FOLDERS, Sources
 from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.store.lease import file_lease
-from skerry_worker.storage import node_cache
 
 __all__ = ["Server", "StartError", "embedded", "serve"]
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from fsspec import AbstractFileSystem, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from skerry import storage
 from skerry.faults import SpecError
 from skerry.job import Artifact
+from skerry.storage import patiently, writing
 from skerry_service.errors import StartError
-from skerry_worker import storage
-from skerry_worker.storage import patiently, writing
 
 LAYOUT = 1
 CHUNK_BYTES = 2**20

@@ -14,9 +14,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, select
 
 from skerry.job import JobState
+from skerry.storage import join, names, open_file, publish, remove
 from skerry_service.store import Store
 from skerry_service.store.tables import Job, JobUpload
-from skerry_worker.storage import join, names, open_file, publish, remove
 
 RETRY_S = 5.0
 RECORD = "deleted.json"

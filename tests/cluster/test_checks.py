@@ -2,11 +2,11 @@ import pytest
 
 from skerry.faults import SpecError
 from skerry_service.cluster.logs import logs_folder, read_logs
-from skerry_worker.preflight.host import nccl_ifname
-from skerry_worker.preflight.interfaces import check_interfaces, matching
-from skerry_worker.preflight.links import links_among
-from skerry_worker.preflight.sites import Site
-from skerry_worker.process.logs import LogWriter
+from skerry_worker.node.preflight.host import nccl_ifname
+from skerry_worker.node.preflight.interfaces import check_interfaces, matching
+from skerry_worker.node.preflight.links import links_among
+from skerry_worker.node.preflight.sites import Site
+from skerry_worker.node.process.logs import LogWriter
 
 INTERFACES = {"lo": "127.0.0.1", "eth10": "10.9.0.1", "eth1": "10.0.0.1", "ib0": None}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from skerry_worker.actors.failure import Failure, blame, decide
 from skerry_worker.errors import InputError, PeerError
-from skerry_worker.process.task import describe
+from skerry_worker.node.actors.failure import Failure, blame, decide
+from skerry_worker.node.process.task import describe
 
 
 class DistError(RuntimeError):

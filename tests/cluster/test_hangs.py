@@ -1,6 +1,6 @@
 import pytest
 
-from skerry_worker.actors.hangs import PATIENT_S, Watchdog
+from skerry_worker.node.actors.hangs import PATIENT_S, Watchdog
 
 TWIN = "all_reduce in the twin group of ranks 0, 1"
 

@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
-from skerry_worker.process import redaction
-from skerry_worker.process.activity import ActivityMeter
-from skerry_worker.process.child import Child
-from skerry_worker.process.forks import ForkServer
+from skerry_worker.node.process import redaction
+from skerry_worker.node.process.activity import ActivityMeter
+from skerry_worker.node.process.child import Child
+from skerry_worker.node.process.forks import ForkServer
 from tests.cluster.jobs import ROOT, TASKS, eventually, gone
 
 
@@ -79,7 +79,7 @@ def test_a_child_that_overruns_is_killed(server):
 
 def test_a_stopped_child_and_its_own_children_die_with_the_asker(server):
     script = f"""
-from skerry_worker.process.child import Child
+from skerry_worker.node.process.child import Child
 for kind, body in Child({server.address!r}, "{TASKS}:act", "spawn", {{}}).follow(600):
     if kind == "event":
         print(body["grandchild"], flush=True)
@@ -93,7 +93,7 @@ for kind, body in Child({server.address!r}, "{TASKS}:act", "spawn", {{}}).follow
 
 
 def test_a_child_that_cannot_be_killed_is_not_waited_for(server, monkeypatch):
-    monkeypatch.setattr("skerry_worker.process.child.KILL_S", 0.1)
+    monkeypatch.setattr("skerry_worker.node.process.child.KILL_S", 0.1)
     child = child_of(server, "hang")
     pid = eventually(lambda: child.pid)
     server.process.send_signal(signal.SIGSTOP)
@@ -133,7 +133,7 @@ def test_children_die_with_their_fork_server():
 def test_an_agent_that_may_retire_first_finishes_its_work():
     script = f"""
 import asyncio
-from skerry_worker.actors.agent import Agent
+from skerry_worker.node.actors.agent import Agent
 
 async def main():
     agent = Agent("{TASKS}", retire_s=0.3)

@@ -1,8 +1,8 @@
 import asyncio
 
-from skerry_worker.preflight.links import Link
-from skerry_worker.preflight.sites import Site
-from skerry_worker.preflight.survey import hear
+from skerry_worker.node.preflight.links import Link
+from skerry_worker.node.preflight.sites import Site
+from skerry_worker.node.preflight.survey import hear
 
 
 def test_an_error_without_text_is_a_finding_that_names_its_kind():

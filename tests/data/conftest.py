@@ -5,14 +5,16 @@ from itertools import groupby, pairwise
 import pytest
 
 from skerry.spec import JobSpec
-from skerry_worker.data import prepare
-from skerry_worker.data.samples import Samples
+from skerry_worker.corpus import prepare
+from skerry_worker.corpus.samples.reader import Samples
 
 
 @pytest.fixture(autouse=True)
 def private_node_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("skerry_worker.storage.node_cache", lambda: tmp_path / "node")
-    monkeypatch.setattr("skerry_worker.inputs.node_cache", lambda: tmp_path / "node")
+    monkeypatch.setattr("skerry.storage.node_cache", lambda: tmp_path / "node")
+    monkeypatch.setattr(
+        "skerry_worker.corpus.files.model_folder.node_cache", lambda: tmp_path / "node"
+    )
 
 
 @pytest.fixture

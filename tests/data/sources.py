@@ -1,4 +1,4 @@
-from skerry_worker.data.sources import entries_of, find_sources
+from skerry_worker.corpus.files.find import entries_of, find_sources
 
 
 def files_of(train, storage=""):

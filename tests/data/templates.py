@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from skerry_worker.data.chat import Template
-from skerry_worker.data.tokenizer import chat_format_of, load_tokenizer
+from skerry_worker.corpus.templates.examples import Template
+from skerry_worker.corpus.tokens.tokenizer import chat_format_of, load_tokenizer
 
 MARKERS = ["<system>", "<user>", "<assistant>", "<tool>", "<end>", "<return>", "</call>"]
 STOPS = ("<end>", "<return>")

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from skerry_worker.data import encoding, formats
-from skerry_worker.data.samples import Samples
+from skerry.storage import remove
+from skerry_worker.corpus.rows import formats
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.corpus.tokens import tokenizing as encoding
 from skerry_worker.errors import InputError
-from skerry_worker.storage import remove
 from tests.data.test_formats import parquet
 from tests.data.test_tokenizers import llama_style
 
@@ -18,7 +19,7 @@ def stored(storage):
 
 def test_the_same_content_is_tokenized_once_under_any_name(load, write, upload, monkeypatch):
     first, _ = load(write("a.txt", "the same words"))
-    monkeypatch.delattr("skerry_worker.data.prepare.load_tokenizer")
+    monkeypatch.delattr("skerry_worker.corpus.prepare.load_tokenizer")
     again, _ = load(f"upload://{upload(b'the same words')}/b.txt")
     assert again["sources"][0]["key"] == first["sources"][0]["key"]
 
@@ -88,7 +89,7 @@ def test_the_cache_works_in_remote_storage(tokens, write):
 def test_another_sample_length_packs_again_but_does_not_tokenize_again(load, write, monkeypatch):
     source = write("a.txt", "a" * 30)
     assert load(source, seq_len=8)[0]["samples"] == 4
-    monkeypatch.delattr("skerry_worker.data.prepare.load_tokenizer")
+    monkeypatch.delattr("skerry_worker.corpus.prepare.load_tokenizer")
     assert load(source, seq_len=16)[0]["samples"] == 2
 
 
@@ -112,7 +113,7 @@ def test_samples_and_warnings_do_not_depend_on_how_the_work_is_split(
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
     source = write(name, parquet(rows, row_group_size=40) if "parquet" in name else lines)
     whole, samples = load(source, seq_len=24)
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 700)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 700)
     split, again = load(source, seq_len=24, storage=str(tmp_path / "other"))
     assert len(list(tmp_path.glob("other/tokens/parts/*"))) > 2
     assert split == whole and whole["cut"] and whole["empty"] == 6
@@ -120,7 +121,7 @@ def test_samples_and_warnings_do_not_depend_on_how_the_work_is_split(
 
 
 def test_a_fault_in_a_later_part_has_its_line_in_the_whole_file(load, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
     with pytest.raises(InputError, match=r"a\.jsonl, line 81: this is not JSON"):
         load(write("a.jsonl", '{"text": "fine"}\r\n\n' * 40 + "{\n"))
 
@@ -129,12 +130,12 @@ def test_new_rules_tokenize_again_and_leave_older_jobs_their_samples(
     load, write, storage, monkeypatch
 ):
     old, samples = load(source := write("a.txt", "words"))
-    monkeypatch.setattr("skerry_worker.data.cache.RULES", 0)
+    monkeypatch.setattr("skerry_worker.corpus.samples.cache.RULES", 0)
     assert load(source)[0]["sources"][0]["key"] != old["sources"][0]["key"]
     assert (Samples(old, storage).train(0, 1) == samples.train(0, 1)).all()
 
 
 def test_a_file_that_is_said_to_be_utf8_is_still_split(load, write, storage, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
     load({"path": write("a.jsonl", [{"text": "words"}] * 20), "encoding": "UTF8"})
     assert len(list(Path(storage).glob("tokens/parts/*"))) > 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from tests.data.test_shapes import INSTRUCT
 
 EXAMPLE = Path(__file__).parents[2] / "examples/chat/tune.py"

@@ -8,10 +8,10 @@ from collections import Counter
 
 import pytest
 
-from skerry_worker.data.columns import RowError
-from skerry_worker.data.sandbox import Renderer
-from skerry_worker.data.tokenizer import load_tokenizer
-from skerry_worker.data.turns import Chat
+from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.turns import Chat
+from skerry_worker.corpus.templates.sandbox import Renderer
+from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from tests.data.templates import (
     CALLS,
     QUIRKS,

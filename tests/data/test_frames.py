@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from skerry_worker.data.sandbox import Renderer
-from skerry_worker.data.turns import Chat
+from skerry_worker.corpus.documents.turns import Chat
+from skerry_worker.corpus.templates.sandbox import Renderer
 from tests.data.templates import QUIRKS, compiled, template
 from tests.data.test_shapes import chat
 

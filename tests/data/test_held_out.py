@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.data.held_out import Split
-from skerry_worker.data.samples import Samples
-from skerry_worker.data.words import (
+from skerry_worker.corpus.samples.held_out import Split
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.corpus.tokens.words import (
     EXAMPLE,
     FURTHER,
     ID_MASK,
@@ -66,7 +66,7 @@ def test_the_choice_depends_on_no_seed_order_or_division_of_the_work(
     _, expected = sides(load(source, eval=0.2))
     assert sides(load(source, eval=0.2, shuffle=True, train={"steps": 1, "seed": 5}))[1] == expected
     assert sides(load(write("b.jsonl", rows(written[::-1])), eval=0.2))[1] == expected[::-1]
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 5000)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 5000)
     assert sides(load(source, eval=0.2, storage=str(tmp_path / "other")))[1] == expected
 
 
@@ -116,7 +116,7 @@ def test_copies_of_one_document_cannot_be_split(load, write):
 def test_another_fraction_packs_again_but_does_not_tokenize_again(load, write, monkeypatch):
     source = write("a.jsonl", [{"input_ids": [n] * 8} for n in range(10)])
     assert load(source, eval=0.1)[0]["eval_samples"] == 1
-    monkeypatch.delattr("skerry_worker.data.prepare.load_tokenizer")
+    monkeypatch.delattr("skerry_worker.corpus.prepare.load_tokenizer")
     assert load(source, eval=0.5)[0]["eval_samples"] == 5
     assert load(source)[0]["samples"] == 10
 

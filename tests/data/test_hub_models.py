@@ -7,10 +7,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from skerry import retries
 from skerry.spec.sections import ModelSpec
-from skerry_worker import retries
+from skerry_worker.corpus.files.model_folder import (
+    OTHER_FILES,
+    hub_commits,
+    model_folder,
+    own_files,
+)
 from skerry_worker.errors import InputError
-from skerry_worker.inputs import OTHER_FILES, hub_commits, model_folder, own_files
 
 COMMIT, LATER = "c" * 40, "d" * 40
 FILES = {

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from skerry_worker.data.documents import Bad, Completion, Text
-from skerry_worker.data.formats import read_documents
-from skerry_worker.data.reading import Reading
-from skerry_worker.data.turns import is_answer
+from skerry_worker.corpus.documents.meaning import Bad, Completion, Text
+from skerry_worker.corpus.documents.turns import is_answer
+from skerry_worker.corpus.rows.formats import read_documents
+from skerry_worker.corpus.rows.source import Reading
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 from tests.data.templates import answer, user

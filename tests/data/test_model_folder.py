@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from skerry_worker.corpus.files.model_folder import model_folder
 from skerry_worker.errors import InputError
-from skerry_worker.inputs import model_folder
 
 
 def folder_of(name, storage="", weights=False):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.data.order import held_out_row, kept_row, shuffled
+from skerry_worker.corpus.samples.order import held_out_row, kept_row, shuffled
 from skerry_worker.errors import InputError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)

@@ -5,9 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.data.packing import Packer
-from skerry_worker.data.reading import Notes
-from skerry_worker.data.words import EXAMPLE, NO_TARGET, STARTS, TEXT, WORD, Block, Run, unpack
+from skerry_worker.corpus.rows.source import Notes
+from skerry_worker.corpus.samples.packing import Packer
+from skerry_worker.corpus.tokens.words import (
+    EXAMPLE,
+    NO_TARGET,
+    STARTS,
+    TEXT,
+    WORD,
+    Block,
+    Run,
+    unpack,
+)
 from skerry_worker.errors import InputError
 
 END, NONE = 256, -100

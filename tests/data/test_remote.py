@@ -7,8 +7,9 @@ import huggingface_hub
 import pytest
 import s3fs
 
-from skerry_worker import retries, storage
-from skerry_worker.errors import InputError, StorageError
+from skerry import retries, storage
+from skerry.storage import StorageError
+from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 from tests.data.stores import CUT_SHORT, RESET, Store
 from tests.data.test_formats import jsonl, parquet
@@ -79,7 +80,7 @@ def test_what_is_absent_is_not_asked_for_again(store, waits, uri):
 
 
 def test_the_hubs_api_calls_do_not_grow_with_the_files_or_the_parts(store, load, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
     rows = [{"text": f"row {n}"} for n in range(120)]
     store.commit({f"data/{n}.jsonl": jsonl(rows[n::6]) for n in range(6)})
     assert load(f"{HUB}/data/*.jsonl")[0]["documents"] == 120
@@ -108,7 +109,7 @@ def test_an_object_that_changes_while_it_is_read_is_refused(store, load):
 
 
 def test_a_mirror_that_ignores_ranges_gives_the_same_text(store, tokens, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.parts.PART_BYTES", 30)
+    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 30)
     store.commit({"a.jsonl": jsonl([{"text": letter} for letter in "abcdef"])})
     store.honours_ranges = False
     assert tokens(f"{HUB}/a.jsonl")[::2] == [*b"abcdef"]
@@ -127,7 +128,7 @@ def test_a_passing_error_at_every_request_changes_nothing(store, marked, waits, 
 def test_an_error_in_the_middle_of_a_file_repeats_and_skips_no_byte(
     store, tokens, waits, root, monkeypatch
 ):
-    monkeypatch.setattr("skerry_worker.data.remote.READ_AHEAD_BYTES", 64)
+    monkeypatch.setattr("skerry_worker.corpus.files.remote.READ_AHEAD_BYTES", 64)
     text = random.Random(0).randbytes(10_000).hex() + "\n"
     store.commit({"a.txt.gz": gzip.compress(text.encode())})
     store.fault = lambda number, path: CUT_SHORT if number % 2 and path.endswith(".gz") else None

@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from skerry_worker import roots
-from skerry_worker.data import prepare
+from skerry_worker.corpus import prepare
+from skerry_worker.corpus.files import roots
 from skerry_worker.errors import InputError
 
 OUTSIDE = "leads outside the server's --data-root"

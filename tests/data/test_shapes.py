@@ -1,6 +1,6 @@
 import pytest
 
-from skerry_worker.data.tokenizer import load_tokenizer
+from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from tests.data.test_tokenizers import llama_style
 

@@ -4,7 +4,7 @@ import pytest
 
 from skerry import SpecError
 from skerry.sdk import walk as uploading
-from skerry_worker.data import walk as reading
+from skerry_worker.corpus.files import walk as reading
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 

@@ -3,7 +3,7 @@ import pytest
 from skerry import JobSpec, SpecError
 from skerry.sdk.local import given_fields
 from skerry.spec.sources import SHAPES
-from skerry_worker.data import columns
+from skerry_worker.corpus.documents import columns
 from tests.client.specs import tiny
 
 

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from skerry_worker.data import template_process
+from skerry_worker.corpus.templates import process as template_process
 from skerry_worker.errors import InputError
 from tests.data.test_shapes import PLAIN, chat, templated
 

@@ -4,8 +4,8 @@ import pytest
 
 from skerry import Client, SpecError
 from skerry.cli import main
-from skerry_worker.data.parts import PART_BYTES
-from skerry_worker.data.samples import Samples
+from skerry_worker.corpus.files.parts import PART_BYTES
+from skerry_worker.corpus.samples.reader import Samples
 from tests.client.specs import LLAMA, never_starts, tiny
 from tests.data.test_formats import table
 from tests.service.process import eventually

@@ -6,10 +6,10 @@ import pytest
 import tokenizers
 import transformers
 
-from skerry_worker.data.encoding import Encoder
-from skerry_worker.data.reading import Reading
-from skerry_worker.data.tokenizer import load_tokenizer
-from skerry_worker.data.words import ID_MASK, NO_TARGET, STARTS
+from skerry_worker.corpus.rows.source import Reading
+from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
+from skerry_worker.corpus.tokens.tokenizing import Encoder
+from skerry_worker.corpus.tokens.words import ID_MASK, NO_TARGET, STARTS
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 
@@ -62,9 +62,9 @@ def test_a_document_gets_one_start_and_one_end_which_is_learned_though_it_pads(
 
 @pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
 def test_a_long_text_streams_in_pieces_yet_gives_the_tokens_of_the_whole(make, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.data.pieces.PIECE_CHARACTERS", 500)
-    monkeypatch.setattr("skerry_worker.data.compression.BLOCK_BYTES", 1700)
-    monkeypatch.setattr("skerry_worker.data.encoding.BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr("skerry_worker.corpus.tokens.pieces.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", 1700)
+    monkeypatch.setattr("skerry_worker.corpus.tokens.tokenizing.BATCH_CHARACTERS", 4000)
     tokenizer = make()
     text = PROSE[:20_000] + "1" * 3000 + " " * 2000 + "日本語。\n" * 500 + PROSE[20_000:30_000]
     text = text.strip() + "\n"

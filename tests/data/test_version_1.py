@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skerry.events import DataEvent
-from skerry_worker.data.samples import Samples
+from skerry_worker.corpus.samples.reader import Samples
 
 WRITTEN = Path(__file__).parent / "version_1"
 

@@ -10,8 +10,8 @@ import pytest
 from typer.main import get_command
 
 from skerry.cli import app
+from skerry.redaction import redact
 from skerry_service.home import admin_token
-from skerry_service.redaction import redact
 from tests.deploy.tools import DEPLOY, ROOT, parsed, run
 
 MANUAL = [ROOT / "docs" / "deploy.md", ROOT / "docs" / "networks.md"]

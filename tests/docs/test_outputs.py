@@ -13,8 +13,8 @@ from skerry.cli.layout import draw_plan
 from skerry.cli.live import Progress
 from skerry.job import JobState
 from skerry_service.planning import imagined_nodes, imagined_plan, rehearsed
-from skerry_worker.data import prepare
-from skerry_worker.data.samples import Samples
+from skerry_worker.corpus import prepare
+from skerry_worker.corpus.samples.reader import Samples
 from tests.docs.messages import strange_words
 from tests.docs.pages import PAGES, ROOT, blocks, code
 from tests.planning.cases import LLAMA_8B, job

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from skerry_worker import tasks
-from skerry_worker.checkpoint.folder import Folder
-from skerry_worker.checkpoint.keeper import Keeper
-from skerry_worker.distopt.optimizer import DistributedAdamW
+from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
+from skerry_worker.runtime.checkpoint.folder import Folder
+from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.tasks import preload, prepare, probe
 
 __all__ = ["preload", "prepare", "probe", "train"]
@@ -41,15 +41,15 @@ def train(request, emit, orders):
 
     def in_forward(_module, _inputs, output):
         if output.requires_grad:
-            while (folder / f"{request['rank']}-save-{loop.vitals.step}").exists():
+            while (folder / f"{request['rank']}-save-{loop.heartbeats.step}").exists():
                 time.sleep(0.01)  # a save runs beside the steps, so its fault could land anywhere
-            halt("forward", loop.vitals.step + 1)
-            output.register_hook(lambda _: halt("backward", loop.vitals.step + 1))
+            halt("forward", loop.heartbeats.step + 1)
+            output.register_hook(lambda _: halt("backward", loop.heartbeats.step + 1))
 
     # Before a save is committed, and between one bucket's update and the next.
     after(Folder, "write_part", lambda saved: saved.is_rescue or halt("save", saved.step))
-    after(DistributedAdamW, "_update", lambda _: halt("update", loop.vitals.step + 1))
-    after(Keeper, "restore", lambda _: halt("start", request["attempt"]))
+    after(DistributedAdamW, "_update", lambda _: halt("update", loop.heartbeats.step + 1))
+    after(Checkpointer, "restore", lambda _: halt("start", request["attempt"]))
     loop = tasks.start(request, emit, orders)
     for name, module in loop.trainer.model.module.named_modules():
         if name.endswith("norm"):  # every stage has one

@@ -98,7 +98,7 @@ class Rig:
     def leftovers(self):
         """What jobs hold: actors, placement groups, and children of fork servers. Call inside."""
         held = subprocess.check_output([sys.executable, "-c", HELD], text=True, timeout=60)
-        forks = self.processes("skerry_worker.process.server")
+        forks = self.processes("skerry_worker.node.process.server")
         children = [process for process in forks if process.parent() in forks]
         actors = self.processes("ray::Rank") + self.processes("ray::Supervisor")
         return held.splitlines() + [f"process {process.pid}" for process in children + actors]

@@ -13,7 +13,8 @@ from unittest import mock
 import torch
 from torch.nn.attention import flex_attention
 
-from skerry_worker import devices, tasks
+from skerry_worker import tasks
+from skerry_worker.runtime import devices
 
 
 def train_as_on_gpus(request, emit):

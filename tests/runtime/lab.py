@@ -18,8 +18,9 @@ from skerry import JobSpec
 from skerry.cluster import Node
 from skerry_service import planning
 from skerry_service.planning.facts import ModelShape
-from skerry_worker import reference, tasks
+from skerry_worker import tasks
 from skerry_worker.errors import PeerError
+from skerry_worker.runtime import reference
 from tests.runtime.models import tiny
 
 TOLERANCE = 1e-4

@@ -10,12 +10,12 @@ from unittest import mock
 
 import torch
 
-from skerry_worker.comm.lanes import StreamLane
-from skerry_worker.comm.meter import CudaMeter
-from skerry_worker.comm.nccl import NcclGroup
-from skerry_worker.mp.linear import Matrix
-from skerry_worker.rehearsal.mesh import MetaBackend
-from skerry_worker.rehearsal.step import lone_trainer, take_step
+from skerry_worker.runtime.comm.lanes import StreamLane
+from skerry_worker.runtime.comm.meter import CudaMeter
+from skerry_worker.runtime.comm.nccl import NcclGroup
+from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 
 
 @dataclass(eq=False)

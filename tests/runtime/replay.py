@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from itertools import count, pairwise
 
-from skerry_worker.models.blueprint import Blueprint
+from skerry_worker.runtime.models.blueprint import Blueprint
 from tests.runtime.recording import record
 
 

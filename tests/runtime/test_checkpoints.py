@@ -17,13 +17,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry_worker import tasks
-from skerry_worker.checkpoint import keeper, state
-from skerry_worker.checkpoint.boxes import boxes_of
-from skerry_worker.checkpoint.folder import Folder
-from skerry_worker.checkpoint.keeper import COST_RATIO, guessed_cost_s, superseded
-from skerry_worker.distopt.optimizer import DistributedAdamW
-from skerry_worker.models.pieces import Piece
-from skerry_worker.training import loop as training_loop
+from skerry_worker.runtime.checkpoint import checkpointer as checkpointer
+from skerry_worker.runtime.checkpoint import state
+from skerry_worker.runtime.checkpoint.boxes import boxes_of
+from skerry_worker.runtime.checkpoint.checkpointer import COST_RATIO, guessed_cost_s, superseded
+from skerry_worker.runtime.checkpoint.folder import Folder
+from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
+from skerry_worker.runtime.models.pieces import Piece
+from skerry_worker.runtime.training import loop as training_loop
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import tiny
 
@@ -37,7 +38,7 @@ def pausing(request, emit, after):
     step = loop.step
 
     def stepping(number):
-        loop.vitals.pause_asked = number == after and loop.mesh.rank == loop.mesh.world.size - 1
+        loop.heartbeats.pause_asked = number == after and loop.mesh.rank == loop.mesh.world.size - 1
         return step(number)
 
     loop.step = stepping
@@ -52,7 +53,7 @@ def dying(request, emit, rank, step, where):
     loop = tasks.start(request, emit)
 
     def die(*_):
-        if (loop.mesh.rank, loop.vitals.step + 1) == (rank, step):
+        if (loop.mesh.rank, loop.heartbeats.step + 1) == (rank, step):
             loop.reporter.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -374,14 +375,14 @@ def without_room(request, emit):
     """From step 4 on, the kernel refuses rank 1's writes, until the pause has failed twice."""
     training_loop.STORAGE_RETRY_S = 0.01
     loop = tasks.start(request, emit)
-    step, save, saves = loop.step, loop.keeper.save, []
+    step, save, saves = loop.step, loop.checkpointer.save, []
 
     def stepping(number):
         if (number, loop.mesh.rank) == (4, 1):
-            loop.keeper.finish()
+            loop.checkpointer.finish()
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-        loop.vitals.pause_asked = number == 8
+        loop.heartbeats.pause_asked = number == 8
         return step(number)
 
     def saving(progress):
@@ -393,7 +394,7 @@ def without_room(request, emit):
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         save(progress)
 
-    loop.step, loop.keeper.save = stepping, saving
+    loop.step, loop.checkpointer.save = stepping, saving
     return loop.run()
 
 
@@ -415,14 +416,14 @@ def saving_slowly(request, emit):
 
     def write_late(*args):
         deadline = time.monotonic() + 60
-        while loop.vitals.step < 4 and time.monotonic() < deadline:
+        while loop.heartbeats.step < 4 and time.monotonic() < deadline:
             time.sleep(0.01)
-        written_at.append(loop.vitals.step)
+        written_at.append(loop.heartbeats.step)
         write(*args)
 
     written_at, Folder.write_part = [], write_late
     loop.step(1), loop.step(2)
-    loop.keeper.save(loop._progress())
+    loop.checkpointer.save(loop._progress())
     loop.run()
     return written_at
 
@@ -438,17 +439,19 @@ def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(lab):
 def on_a_clock(request, emit):
     """Each step takes 10 s of a clock that this test keeps, and each copy of the state 1 s."""
     clock = type("Clock", (), {"now": 0, "thread_time": staticmethod(lambda: 0)})()
-    clock.monotonic, keeper.time = lambda: clock.now, clock
+    clock.monotonic, checkpointer.time = lambda: clock.now, clock
     loop = tasks.start(request, emit)
-    step, snapshot = loop.step, type(loop.keeper.shards).snapshot
+    step, snapshot = loop.step, type(loop.checkpointer.shards).snapshot
 
     def after(seconds, action, *args, **kwargs):
-        loop.keeper.finish()
+        loop.checkpointer.finish()
         clock.now += seconds
         return action(*args, **kwargs)
 
     loop.step = partial(after, 10, step)
-    type(loop.keeper.shards).snapshot = lambda *args, **kwargs: after(1, snapshot, *args, **kwargs)
+    type(loop.checkpointer.shards).snapshot = lambda *args, **kwargs: after(
+        1, snapshot, *args, **kwargs
+    )
     loop.run()
 
 
@@ -489,7 +492,7 @@ def with_a_stuck_rank(request, emit):
         rescued = Path(request["checkpoints"], "attempt-0001-step-00000002-rescue/rank-00000.json")
 
         def stick(*_):
-            while loop.vitals.step == 2:
+            while loop.heartbeats.step == 2:
                 if threading.Event().wait(0.1) or rescued.exists():
                     os._exit(1)
 

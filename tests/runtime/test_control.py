@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from skerry_worker import tasks
-from skerry_worker.comm import control
-from skerry_worker.comm.control import ControlGroup
 from skerry_worker.errors import PeerError
+from skerry_worker.runtime.comm import control
+from skerry_worker.runtime.comm.control import ControlGroup
 
 
 def on_threads(size, body, monkeypatch):

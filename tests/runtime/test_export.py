@@ -12,14 +12,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
+from skerry import storage
 from skerry.sdk.local import folder_files
-from skerry_worker import storage, tasks
-from skerry_worker.data.tokenizer import CHATML, load_tokenizer
-from skerry_worker.export import shards
-from skerry_worker.export.config import exported_config
-from skerry_worker.export.files import write_files
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.training.export import export
+from skerry_worker import tasks
+from skerry_worker.corpus.tokens.tokenizer import CHATML, load_tokenizer
+from skerry_worker.runtime.export import shards
+from skerry_worker.runtime.export.config import exported_config
+from skerry_worker.runtime.export.files import write_files
+from skerry_worker.runtime.export.folder import export
+from skerry_worker.runtime.models.blueprint import Blueprint
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_models import saved

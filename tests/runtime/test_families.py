@@ -1,6 +1,6 @@
 import pytest
 
-from skerry_worker.models.families import FAMILIES
+from skerry_worker.runtime.models.families import FAMILIES
 from tests.runtime.models import tiny
 
 # Other tests split GPT-2, GPT-NeoX, Phi, Phi-3, OLMo 2 and Llama.

@@ -9,13 +9,13 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks.check_gpu import attention
-from skerry_worker.microbatch import Documents
-from skerry_worker.models import attention_kernels
-from skerry_worker.models.attention_kernels import GpuKernels, block_mask
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.rehearsal.device import MetaGpu, gpu_kernels
-from skerry_worker.rehearsal.mesh import MetaBackend
-from skerry_worker.rehearsal.step import lone_trainer, take_step
+from skerry_worker.runtime.microbatch import Documents
+from skerry_worker.runtime.models import attention_kernels
+from skerry_worker.runtime.models.attention_kernels import GpuKernels, block_mask
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
+from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
 from tests.runtime.models import FAMILIES, tiny
 

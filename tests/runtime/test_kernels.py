@@ -9,10 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from skerry_worker.comm.group import Group
-from skerry_worker.models.causal_runs import CausalRuns
-from skerry_worker.models.fused import fuse
-from skerry_worker.mp.linear import Matrix, RowLinear
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.models.causal_runs import CausalRuns
+from skerry_worker.runtime.models.fused import fuse
+from skerry_worker.runtime.mp.linear import Matrix, RowLinear
 
 WIDE = 24
 

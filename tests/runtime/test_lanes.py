@@ -1,6 +1,6 @@
 import threading
 
-from skerry_worker.comm.lanes import IN_FLIGHT, ThreadLane
+from skerry_worker.runtime.comm.lanes import IN_FLIGHT, ThreadLane
 
 
 def test_a_lane_starts_only_so_many_tasks_before_the_first_has_ended():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from skerry_worker import tasks
-from skerry_worker.bootstrap import cpu
-from skerry_worker.comm.group import Group
+from skerry_worker.runtime.bootstrap import cpu
+from skerry_worker.runtime.comm.group import Group
 from tests.runtime.models import tiny
 
 SYNCS = {"sync_grad": True, "sync_param": True, "sync_moment": True}

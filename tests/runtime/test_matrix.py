@@ -2,7 +2,7 @@
 
 import pytest
 
-from skerry_worker.models.families import FAMILIES
+from skerry_worker.runtime.models.families import FAMILIES
 from tests.runtime import matrix
 from tests.runtime.models import tiny
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from skerry_worker import tasks
-from skerry_worker.comm.group import Members
 from skerry_worker.errors import is_out_of_memory
-from skerry_worker.process.task import is_environmental
+from skerry_worker.node.process.task import is_environmental
+from skerry_worker.runtime.comm.group import Members
 from tests.runtime.lab import RankError, run_ranks
 
 

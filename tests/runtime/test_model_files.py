@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.whole_model import load_whole
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.lab import PROCESSES, RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_models import LAYERS, saved

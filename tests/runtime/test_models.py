@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from skerry import SpecError
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.trial import try_out
-from skerry_worker.models.whole_model import load_whole
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.trial import try_out
+from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import settle

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from skerry_worker.bootstrap.communicators import Communicator
-from skerry_worker.bootstrap.cuda import EDGE_SMS, nccl_options
+from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.cuda import EDGE_SMS, nccl_options
 
 pytestmark = pytest.mark.gpu
 

@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from skerry_worker.actors.hangs import SHORTEST_S
-from skerry_worker.bootstrap import cuda, environment, interfaces, mesh
-from skerry_worker.bootstrap.communicators import Communicator
-from skerry_worker.bootstrap.cpu import CpuBackend
-from skerry_worker.bootstrap.interfaces import socket_interface
-from skerry_worker.bootstrap.nccl_log import NcclLog
 from skerry_worker.errors import InputError
+from skerry_worker.node.actors.hangs import SHORTEST_S
+from skerry_worker.runtime.bootstrap import cuda, environment, interfaces, mesh
+from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.cpu import CpuBackend
+from skerry_worker.runtime.bootstrap.interfaces import socket_interface
+from skerry_worker.runtime.bootstrap.nccl_log import NcclLog
 from skerry_worker.tasks import train
 from tests.runtime.lab import RankError, run_ranks
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from skerry_worker import tasks
-from skerry_worker.data.samples import Samples
-from skerry_worker.models import attention_kernels
-from skerry_worker.mp.linear import Matrix
-from skerry_worker.training.rates import learning_rate
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.models import attention_kernels
+from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.training.rates import learning_rate
 from tests.runtime.lab import RankError
 from tests.runtime.models import tiny
 from tests.runtime.tracing import settle

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from skerry_worker import tasks
-from skerry_worker.data.samples import Samples
-from skerry_worker.distopt.optimizer import DistributedAdamW
-from skerry_worker.training.profiles import traced_ranks
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
+from skerry_worker.runtime.training.profiles import traced_ranks
 
 PARTS = ("data_s", "compute_s", "comm_wait_s", "update_s")
 DELAY_S = 0.2

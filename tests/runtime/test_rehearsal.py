@@ -12,11 +12,11 @@ from skerry_service import planning
 from skerry_service.planning.hardware import DEFAULTS
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.families import FAMILIES
-from skerry_worker.rehearsal import step
-from skerry_worker.rehearsal.device import MetaGpu, gpu_kernels
-from skerry_worker.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import FAMILIES
+from skerry_worker.runtime.rehearsal import step
+from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
+from skerry_worker.runtime.rehearsal.mesh import MetaBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding")
 LARGE = Path(__file__).parents[2] / "examples" / "large"

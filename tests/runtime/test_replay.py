@@ -11,8 +11,8 @@ from skerry_service import planning
 from skerry_service.planning import ModelShape, Speeds
 from skerry_service.planning.planner import UNMEASURED
 from skerry_worker import tasks
-from skerry_worker.actors.hangs import Watchdog
-from skerry_worker.pipeline import executor, timetable
+from skerry_worker.node.actors.hangs import Watchdog
+from skerry_worker.runtime.pipeline import executor, timetable
 from tests.planning.cases import cluster
 from tests.runtime.matrix import FACTORS
 from tests.runtime.replay import Deadlock, record_all, replay

@@ -5,10 +5,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from skerry_worker.data.samples import Samples
+from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.router_loss import RouterLoss
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.router_loss import RouterLoss
 from tests.runtime.test_model_files import altered, probe
 from tests.runtime.test_models import LAYERS, saved
 

@@ -3,9 +3,9 @@
 import time
 
 from skerry_worker import tasks
-from skerry_worker.comm.gloo import GlooGroup
-from skerry_worker.training.slow_link import SlowLink
-from skerry_worker.training.stragglers import Stragglers
+from skerry_worker.runtime.comm.gloo import GlooGroup
+from skerry_worker.runtime.training.slow_link import SlowLink
+from skerry_worker.runtime.training.stragglers import Stragglers
 
 
 def test_a_rank_that_is_always_slow_is_named_once(lab):

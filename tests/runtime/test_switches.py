@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from skerry_worker import tasks
-from skerry_worker.comm import window
-from skerry_worker.comm.gloo import GlooGroup
+from skerry_worker.runtime.comm import window
+from skerry_worker.runtime.comm.gloo import GlooGroup
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import held_back, settle, traced
 

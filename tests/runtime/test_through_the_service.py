@@ -6,7 +6,7 @@ import pytest
 
 from skerry import Client
 from skerry.cli import main
-from skerry_worker import reference
+from skerry_worker.runtime import reference
 from tests.runtime.lab import served
 from tests.runtime.models import tiny
 

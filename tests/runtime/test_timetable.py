@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from skerry_service.planning.memory import _leads
-from skerry_worker.pipeline.timetable import Action, Shape, lead, timetable
+from skerry_worker.runtime.pipeline.timetable import Action, Shape, lead, timetable
 
 
 @pytest.mark.parametrize("slow", [(), (0,), (1, 2), range(8)])

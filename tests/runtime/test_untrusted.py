@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from skerry_worker.errors import InputError
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.whole_model import load_whole
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.models import tiny
 from tests.runtime.test_models import saved
 

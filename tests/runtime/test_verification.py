@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from skerry_worker import reference, verification
-from skerry_worker.training.assembly import DTYPES
+from skerry_worker.runtime import reference, verification
+from skerry_worker.runtime.training.assembly import DTYPES
 from tests.runtime.models import tiny
 
 

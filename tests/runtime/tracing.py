@@ -4,12 +4,12 @@ import functools
 import threading
 
 from skerry_worker import tasks
-from skerry_worker.comm.gloo import GlooGroup
-from skerry_worker.comm.group import Pending
-from skerry_worker.data.samples import Samples
-from skerry_worker.distopt.optimizer import DistributedAdamW
-from skerry_worker.distopt.replicas import Replicas
-from skerry_worker.mp.linear import Matrix
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.comm.gloo import GlooGroup
+from skerry_worker.runtime.comm.group import Pending
+from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
+from skerry_worker.runtime.distopt.replicas import Replicas
+from skerry_worker.runtime.mp.linear import Matrix
 
 
 class Trace(list):

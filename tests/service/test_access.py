@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from skerry_service import redaction as service_redaction
-from skerry_worker.process import redaction as worker_redaction
+from skerry import redaction as service_redaction
+from skerry_worker.node.process import redaction as worker_redaction
 from tests.service.jobs import faults, problem
 
 TOO_MANY = 64

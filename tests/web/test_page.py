@@ -14,7 +14,7 @@ from skerry.sdk.settings import find_settings
 from skerry.sdk.sign_in import sign_in_link
 from skerry.spec import JobSpec
 from skerry_service.cluster.logs import logs_folder
-from skerry_worker.process.logs import LogWriter
+from skerry_worker.node.process.logs import LogWriter
 from tests.service.jobs import ENDLESS
 from tests.service.records import step
 from tests.web.browser import Tab, card, chart

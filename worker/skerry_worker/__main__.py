@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry_worker import tasks
-from skerry_worker.checkpoint.folder import Folder
+from skerry_worker.runtime.checkpoint.folder import Folder
 
 
 def main() -> None:

@@ -23,10 +23,6 @@ class InputError(Exception):
         return f"{self.field}: {self.message}"
 
 
-class StorageError(OSError):
-    """The storage is full, takes no writes, or does not answer. Whatever needs it can wait."""
-
-
 class PeerError(Exception):
     """Communication failed, most likely because another rank did first."""
 

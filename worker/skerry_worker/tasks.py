@@ -6,20 +6,20 @@ import queue
 from functools import partial
 from typing import Any
 
-from skerry_worker.bootstrap.environment import configure
-from skerry_worker.bootstrap.mesh import ConnectError, Mesh
-from skerry_worker.bootstrap.rendezvous import host_store, join_store
-from skerry_worker.data import prepare as data
-from skerry_worker.data.preview import first_samples
+from skerry_worker.corpus import prepare as data
+from skerry_worker.corpus.files.model_folder import hub_commits
+from skerry_worker.corpus.preview import first_samples
 from skerry_worker.errors import InputError, PeerError
-from skerry_worker.inputs import hub_commits
-from skerry_worker.models.blueprint import Blueprint
-from skerry_worker.models.families import FAMILIES
-from skerry_worker.models.shape import measure
-from skerry_worker.rehearsal.step import peaks
-from skerry_worker.training.loop import Loop
-from skerry_worker.training.report import Emit
-from skerry_worker.training.vitals import Vitals
+from skerry_worker.runtime.bootstrap.environment import configure
+from skerry_worker.runtime.bootstrap.mesh import ConnectError, Mesh
+from skerry_worker.runtime.bootstrap.rendezvous import host_store, join_store
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import FAMILIES
+from skerry_worker.runtime.models.shape import measure
+from skerry_worker.runtime.rehearsal.step import peaks
+from skerry_worker.runtime.training.heartbeat import Heartbeats
+from skerry_worker.runtime.training.loop import Loop
+from skerry_worker.runtime.training.report import Emit
 
 Orders = queue.SimpleQueue[str] | None
 
@@ -89,7 +89,7 @@ def train(request: dict[str, Any], emit: Emit, orders: Orders = None) -> dict[st
 
 
 def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
-    plan, rank, vitals = request["plan"], request["rank"], Vitals(emit, orders)
+    plan, rank, heartbeats = request["plan"], request["rank"], Heartbeats(emit, orders)
     for message in configure(request["spec"], plan, rank, os.environ):
         emit({"type": "warning", "message": message})
     if request["rendezvous"]:
@@ -97,7 +97,7 @@ def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
     else:
         node = plan["ranks"][rank]["node"]
         store = host_store(node, lambda at: emit({"type": "rendezvous", "address": at}))
-    vitals.mesh = mesh = Mesh(request, rank, store)
+    heartbeats.mesh = mesh = Mesh(request, rank, store)
     try:
         warnings = mesh.connect()
     except ConnectError as error:
@@ -106,9 +106,9 @@ def start(request: dict[str, Any], emit: Emit, orders: Orders = None) -> Loop:
         raise InputError("network", str(error)) from None
     for message in warnings:
         emit({"type": "warning", "message": message})
-    if vitals.aborted.is_set():
+    if heartbeats.aborted.is_set():
         raise PeerError("another rank failed while this one started")
-    return Loop(request, mesh, vitals, emit)
+    return Loop(request, mesh, heartbeats, emit)
 
 
 def _vocab_size(request: dict[str, Any]) -> int:

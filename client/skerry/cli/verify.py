@@ -45,7 +45,7 @@ def verify(
     """Run a few steps in the spec's layout and in one plain process, and compare them."""
     job_spec = read_local_spec(spec, overrides or ())
     require("verify", "worker")
-    from skerry_worker import verification
+    from skerry_worker.runtime import verification
 
     with tempfile.TemporaryDirectory(prefix="skerry-verify-") as scratch:
         with as_spec_errors():

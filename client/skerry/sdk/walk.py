@@ -1,4 +1,4 @@
-"""The files of a data folder or a glob, by the rules of `skerry_worker.data.walk`.
+"""The files of a data folder or a glob, by the rules of `skerry_worker.corpus.files.walk`.
 
 It is a copy, since neither package imports the other. A test holds the two together.
 """

@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
 from skerry.faults import Fault, SpecError
+from skerry.redaction import redact
+from skerry.retries import is_passing
+from skerry.storage import StorageError
 from skerry_service.cluster import ClusterError
 from skerry_service.errors import Conflict, Forbidden, NotFound, QueueFull
-from skerry_service.redaction import redact
-from skerry_worker.errors import StorageError
-from skerry_worker.retries import is_passing
 
 MEDIA_TYPE = "application/problem+json"
 _FAILED = "The server failed. Its log has the cause."

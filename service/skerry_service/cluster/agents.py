@@ -30,7 +30,7 @@ RETIRE_S = 300.0
 
 @cache
 def actor_class(name: str) -> Any:
-    return ray.remote(pkgutil.resolve_name(f"skerry_worker.actors.{name.lower()}:{name}"))
+    return ray.remote(pkgutil.resolve_name(f"skerry_worker.node.actors.{name.lower()}:{name}"))
 
 
 class Site(NamedTuple):

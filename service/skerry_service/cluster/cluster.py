@@ -136,10 +136,10 @@ class Cluster:
 
     def speeds(self, device: str = "auto") -> Speeds:
         """Measured at the first call, and again when the nodes have changed."""
-        return Speeds(**self._call(EXAMINE_S, "examination.speeds", device))
+        return Speeds(**self._call(EXAMINE_S, "diagnostics.speeds", device))
 
     def doctor(self) -> Diagnosis:
-        return self._call(EXAMINE_S, "examination.doctor")
+        return self._call(EXAMINE_S, "diagnostics.doctor")
 
     def pin(self, spec: JobSpec) -> JobSpec:
         """With the commit of each Hub repository that it names. Workers have the Hub's token."""

@@ -17,9 +17,9 @@ from ray.job_config import JobConfig
 
 from skerry.faults import SkerryError
 from skerry_service.cluster.agents import Agents
-from skerry_service.cluster.attendance import Attendance
-from skerry_service.cluster.examination import Examination
+from skerry_service.cluster.diagnostics import Diagnostics
 from skerry_service.cluster.jobs import Jobs
+from skerry_service.cluster.node_monitor import NodeMonitor
 from skerry_service.cluster.nodes import Nodes
 from skerry_service.cluster.reports import ClusterError
 from skerry_service.cluster.tokenizing import Tokenizing
@@ -37,11 +37,11 @@ class Driver:
         )
         self.agents = Agents(tasks, storage)
         self.tokenizing = Tokenizing(self.agents)
-        attendance = Attendance(self.agents)
-        self.nodes = Nodes(self.agents, attendance, service)
-        self.jobs = Jobs(self.agents, attendance, service, storage, tasks)
-        self.examination = Examination(self.agents, self.nodes, storage)
-        threading.Thread(target=asyncio.run, args=[attendance.keep()], daemon=True).start()
+        monitor = NodeMonitor(self.agents)
+        self.nodes = Nodes(self.agents, monitor, service)
+        self.jobs = Jobs(self.agents, monitor, service, storage, tasks)
+        self.diagnostics = Diagnostics(self.agents, self.nodes, storage)
+        threading.Thread(target=asyncio.run, args=[monitor.keep()], daemon=True).start()
 
     def leave(self) -> None:
         self.nodes.demand("cpu", 0)

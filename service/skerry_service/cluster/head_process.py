@@ -21,8 +21,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.ray_constants import DASHBOARD_ADDRESS
 
-from skerry_service.cluster.door import Door
 from skerry_service.cluster.head import LOOPBACK, VERSION, Head, seconds_after_boot
+from skerry_service.cluster.on_demand import OnDemandProxy
 from skerry_service.cluster.ports import reserve_port, settle_agent_ports
 
 DASHBOARD_IDLE_S = 600.0
@@ -67,7 +67,7 @@ class QuietNode(Node):
         self._publish(port, host := LOOPBACK if host == "0.0.0.0" else host)
         self._stop_dashboard()
         inner = LOOPBACK, self._ray_params.dashboard_port
-        door = Door(listener, inner, start, self._stop_dashboard, DASHBOARD_IDLE_S)
+        door = OnDemandProxy(listener, inner, start, self._stop_dashboard, DASHBOARD_IDLE_S)
         threading.Thread(target=door.keep, daemon=True).start()
 
     def _publish(self, port: int, host: str = LOOPBACK) -> None:

@@ -10,16 +10,16 @@ import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError
 
 from skerry.job import Worker
+from skerry.storage import names
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents, actor_class
-from skerry_service.cluster.attendance import Attendance
+from skerry_service.cluster.dashboard_rows import Listing
 from skerry_service.cluster.links import Links
-from skerry_service.cluster.listing import Listing
 from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
+from skerry_service.cluster.node_monitor import NodeMonitor
 from skerry_service.cluster.nodes import RESOURCE
 from skerry_service.cluster.reports import DevicesTaken, Outcome, Report, SupervisorLost
-from skerry_worker.storage import names
 
 RESERVE_S = 2.0
 LATE_S = 2.0
@@ -30,10 +30,10 @@ FREE_S = 3.0
 
 class Jobs:
     def __init__(
-        self, agents: Agents, attendance: Attendance, service: str, storage: str, tasks: str
+        self, agents: Agents, monitor: NodeMonitor, service: str, storage: str, tasks: str
     ) -> None:
         self._agents = agents
-        self._attendance = attendance
+        self._monitor = monitor
         self._storage = storage
         self._tasks = tasks
         # Written before anything is reserved and removed last, so that nothing can be orphaned.
@@ -97,7 +97,7 @@ class Jobs:
         self.listing.hear(job_id, events := [event for _, event in report["events"]])
         for event in events:
             if event["type"] == "displaced":
-                self._attendance.note_absent(event["lost_nodes"])
+                self._monitor.note_absent(event["lost_nodes"])
         return Report(report["events"], [Worker(**worker) for worker in report["workers"]])
 
     def pause(self, job_id: str) -> None:
@@ -118,7 +118,7 @@ class Jobs:
         with suppress(ValueError):
             group = ray.util.get_placement_group(title)
             ray.util.remove_placement_group(group)
-            _wait(lambda: all(map(self._attendance.is_absent, _holders(group))), FREE_S)
+            _wait(lambda: all(map(self._monitor.is_absent, _holders(group))), FREE_S)
         remove_marker(self._storage, job_id)
         self.listing.end(job_id, outcome)
         self._titles.remove(job_id)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from skerry.faults import SpecError
 from skerry.job import LogLine, LogPage
-from skerry_worker.storage import names, open_file
+from skerry.storage import names, open_file
 
 _CURSOR = re.compile(r"(\d+-\d+)\.(\d{1,9})")
 

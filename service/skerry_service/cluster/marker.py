@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from skerry_worker.storage import publish, remove
+from skerry.storage import publish, remove
 
 
 def place_marker(storage: str, name: str) -> str:

@@ -18,7 +18,7 @@ from skerry.cluster import (
 )
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
-from skerry_service.cluster.attendance import Attendance
+from skerry_service.cluster.node_monitor import NodeMonitor
 from skerry_service.planning import by_address
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
@@ -27,8 +27,8 @@ MOST_DEMAND = 16_384
 
 
 class Nodes:
-    def __init__(self, agents: Agents, attendance: Attendance, service: str) -> None:
-        self._attendance = attendance
+    def __init__(self, agents: Agents, monitor: NodeMonitor, service: str) -> None:
+        self._monitor = monitor
         self._agents = agents
         self._service = service
         self._demands = gcs.Table("skerry-demand")
@@ -57,7 +57,7 @@ class Nodes:
             for node in workers
         ]
         known.sort(key=by_address)
-        unreachable = [node for node in known if self._attendance.is_absent(node.id)]
+        unreachable = [node for node in known if self._monitor.is_absent(node.id)]
         nodes = [node for node in known if node not in unreachable]
         members: dict[str, list[Node]] = {}
         for node in nodes:
@@ -76,11 +76,11 @@ class Nodes:
 
     def demand(self, device: str, workers: int) -> None:
         """Ray keeps one request, for the cluster's whole size. So add up every service's wishes."""
-        wishes = Counter(json.loads(self._demands.get(self._service) or "{}"))
-        if not wishes and not workers:
+        own = Counter(json.loads(self._demands.get(self._service) or "{}"))
+        if not own and not workers:
             return  # and leave any request of the operator's alone
-        wishes[RESOURCE[device]] = min(workers, MOST_DEMAND)
-        self._demands.put(self._service, json.dumps(+wishes if workers else {}))
+        own[RESOURCE[device]] = min(workers, MOST_DEMAND)
+        self._demands.put(self._service, json.dumps(+own if workers else {}))
         wanted: Counter[str] = Counter()
         for service in self._demands.keys():  # noqa: SIM118
             wanted.update(json.loads(self._demands.get(service) or "{}"))

@@ -3,10 +3,10 @@
 import time
 from concurrent.futures import Future, wait
 
+from skerry.storage import StorageError
 from skerry_service.background import in_background
 from skerry_service.scheduling.sizing import Planner
 from skerry_service.storage import Storage
-from skerry_worker.errors import StorageError
 
 CHECKPOINT_BYTES, EXPORT_BYTES = 12, 4
 """For each parameter, at most."""

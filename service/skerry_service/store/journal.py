@@ -14,8 +14,8 @@ from skerry.events import (
     WarningEvent,
 )
 from skerry.job import JobState
+from skerry.redaction import redact
 from skerry_service.errors import Conflict
-from skerry_service.redaction import redact
 from skerry_service.store.tables import Job
 from skerry_service.store.transitions import FINISHED, allowed
 

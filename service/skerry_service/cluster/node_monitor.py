@@ -1,0 +1,58 @@
+"""Which nodes have stopped answering, long before Ray gives them up."""
+
+import asyncio
+import pkgutil
+import time
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from skerry_service.cluster import gcs
+from skerry_service.cluster.agents import Agents
+
+ROLL_S = 5.0
+"""Between looks for nodes that have joined."""
+
+
+class NodeMonitor:
+    def __init__(self, agents: Agents) -> None:
+        self._agents = agents
+        self._pulse = pkgutil.resolve_name("skerry_worker.node.actors.liveness")
+        self._since: dict[str, float] = {}
+
+    def is_absent(self, node_id: str) -> bool:
+        return node_id in self._since
+
+    def note_absent(self, node_ids: Iterable[str]) -> None:
+        """Until each answers a call made after now."""
+        self._since.update(dict.fromkeys(node_ids, time.monotonic()))
+
+    async def keep(self) -> None:
+        """Warms each node as it joins, and from then on listens to its agent."""
+        watches: dict[str, asyncio.Task[None]] = {}
+        while not self._agents.dismissed:
+            try:
+                nodes = {node.id: node for node in await asyncio.to_thread(gcs.workers)}
+                await asyncio.to_thread(self._agents.hardware, list(nodes.values()))
+                for node_id in nodes.keys() - watches.keys():
+                    agent = await asyncio.to_thread(self._agents.on, node_id)
+                    watches[node_id] = asyncio.create_task(self._watch(nodes[node_id], agent))
+                for node_id in watches.keys() - nodes.keys():
+                    watches.pop(node_id).cancel()
+                    self._since.pop(node_id, None)
+            except Exception:
+                traceback.print_exc()
+            await asyncio.sleep(ROLL_S)
+
+    async def _watch(self, node: gcs.RayNode, agent: Any) -> None:
+        ping = agent.ping.options(max_task_retries=0)
+        while not self._agents.dismissed:
+            if self.is_absent(node.id):
+                await asyncio.sleep(self._pulse.RETRY_S)
+                asked = time.monotonic()
+                if await self._pulse.absence(ping.remote(), node.address, node.port):
+                    self.note_absent([node.id])
+                elif self._since[node.id] < asked:
+                    del self._since[node.id]
+            elif await self._pulse.next_absence(ping.remote, node.address, node.port):
+                self.note_absent([node.id])

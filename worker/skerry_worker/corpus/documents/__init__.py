@@ -1,0 +1,1 @@
+"""What a row means: a text, a prompt with its answer, or a chat."""

@@ -1,0 +1,1 @@
+"""Finds the files that a spec names: on disk, among the uploads, in S3 or on the Hub."""

@@ -1,0 +1,208 @@
+"""A local folder for the model that a spec names: an upload, a path or a Hugging Face id."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from skerry.retries import is_passing, retried
+from skerry.storage import node_cache
+from skerry_worker.corpus.files.roots import pinned_folder
+from skerry_worker.corpus.files.untrusted import check_tokenizer_settings
+from skerry_worker.corpus.files.uploads import (
+    SCHEME,
+    fetch_upload,
+    folder_map,
+    parse_upload,
+    stays_inside,
+)
+from skerry_worker.errors import InputError
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+)
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "config.json",  # picks the tokenizer's class
+)
+OTHER_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.md"),
+    *("LICEN[CS]E*", "NOTICE*", "COPYING*"),
+)
+"""What an export takes over beside the weights. None of these is code or a pickle."""
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+Provide = Callable[[Sequence[str]], Path]
+"""Makes the files that match some patterns local, and returns their folder."""
+
+
+def model_folder(
+    name: str, storage: str, *, field: str, weights: bool, revision: str | None = None
+) -> Path:
+    """A folder with the config and the tokenizer and, if `weights`, all else that is exported.
+
+    Pickles and code are never fetched. Any number of ranks may call this at once.
+    """
+    provide: Provide
+    if name.startswith(SCHEME):
+        provide = partial(_from_upload, name, storage, field)
+    elif Path(name).is_absolute():
+        provide = partial(_from_disk, name, field)
+    else:
+        provide = partial(_from_hub, name, revision, field)
+    wanted = [*TOKENIZER_FILES, "generation_config.json", "adapter_config.json", WEIGHTS_INDEX]
+    folder = provide(wanted)
+    check_tokenizer_settings(folder, name, field)
+    if not weights:
+        return folder
+    files = weight_files(folder, name, field)
+    folder = provide([*wanted, *map(escape, files)])
+    for file in files:
+        if not (folder / file).is_file():
+            raise InputError(
+                field,
+                f"{name} has no {file}. Only safetensors weights are loaded: "
+                "save the model again with save_pretrained.",
+            )
+    # Now, and not when the training is done. A node that is set offline makes do with its cache.
+    with suppress(*[InputError] * huggingface_hub.is_offline_mode()):
+        provide(OTHER_FILES)
+    return folder
+
+
+def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
+    """The files in the `model_folder` of `name`, less hidden ones and links that lead out of it."""
+    homes = [Path(name).resolve()]
+    if homes[0].parent.name == "snapshots":  # the Hub's cache, whose files are all links
+        homes.append(homes[0].parents[1] / "blobs")
+    is_fetched = not Path(name).is_absolute()
+    return {
+        path.relative_to(folder).as_posix(): path
+        for pattern in patterns
+        for path in sorted(folder.glob(pattern))
+        if path.is_file() and not path.name.startswith(".")
+        if is_fetched or any(map(path.resolve().is_relative_to, homes))
+    }
+
+
+def weight_files(folder: Path, name: str, field: str) -> list[str]:
+    if not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS]
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        files = sorted(
+            set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
+        )
+        if files and all(file.endswith(".safetensors") and stays_inside(file) for file in files):
+            return files
+    raise InputError(
+        field,
+        f"{WEIGHTS_INDEX} of {name} must map each weight to a safetensors file in its folder.",
+    )
+
+
+def _from_disk(name: str, field: str, patterns: Sequence[str]) -> Path:
+    if not Path(name).is_dir():
+        raise InputError(field, f"{name} is not a folder on the worker's node.")
+    return pinned_folder(Path(name), patterns, field)
+
+
+def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) -> Path:
+    sha256, file_name = parse_upload(uri, field)
+    if file_name:
+        raise InputError(field, f"{file_name} is a file. Give the model's folder.")
+    folder = node_cache() / "folders" / hashlib.sha256(f"{storage} {sha256}".encode()).hexdigest()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in folder_map(sha256, storage, field).items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            target, link = fetch_upload(content, name, storage, field), folder / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if link.is_symlink() and not link.exists():  # its copy was cleared from the cache
+                link.unlink(missing_ok=True)
+            with suppress(FileExistsError):
+                link.symlink_to(target)
+    return folder
+
+
+def hub_commits(model: dict[str, Any]) -> dict[str, str]:
+    """The revisions of a spec's `model` as commits, so that every node reads the same files."""
+    commits: dict[str, str] = {}
+    for key, pin in ("name", "revision"), ("tokenizer", "tokenizer_revision"):
+        name = model[key]
+        if name in (None, "bytes") or name.startswith(("/", SCHEME)):
+            continue
+        if key == "tokenizer" and name == model["name"] and not model[pin]:
+            commits[pin] = commits["revision"]
+        else:
+            with _explaining(name, model[pin], f"model.{key}"):
+                commits[pin] = retried(_commit, name, model[pin])
+    return commits
+
+
+def _commit(name: str, revision: str | None) -> str:
+    try:  # unlike the API's call it has a timeout, after which this node's cache answers
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+    except hub_errors.RemoteEntryNotFoundError:  # a tokenizer needs none
+        return str(huggingface_hub.resolve_revision(name, revision=revision).resolved)
+    return Path(config).parent.name
+
+
+def _from_hub(name: str, revision: str | None, field: str, patterns: Sequence[str]) -> Path:
+    download = partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns)
+    )
+    with _explaining(name, revision, field):
+        with suppress(hub_errors.CachedRepoTreeNotFoundError, hub_errors.LocalEntryNotFoundError):
+            # Without the repository's listing, a partly cached model would pass for a whole one.
+            huggingface_hub.get_cached_repo_tree(name, revision=revision)
+            return Path(download(local_files_only=True))
+        return Path(retried(download))
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None, field: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except hub_errors.RevisionNotFoundError:
+        field = "model.revision" if field == "model.name" else f"{field}_revision"
+        problem = f"has no branch, tag or commit {revision}."
+    except hub_errors.HFValidationError:
+        problem = "is neither a folder nor a Hugging Face id, such as HuggingFaceTB/SmolLM2-135M."
+    except hub_errors.GatedRepoError:
+        problem = "is gated. Accept its terms on Hugging Face, and set HF_TOKEN on the workers."
+    except hub_errors.RepositoryNotFoundError:
+        problem = (
+            "is not on Hugging Face. Check the id; a private one needs HF_TOKEN on the workers."
+        )
+    except Exception as error:
+        refusals = hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError
+        if not isinstance(error, refusals) and not is_passing(error):
+            raise
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        problem = (
+            f"is not in this node's cache, and Hugging Face did not provide it ({cause}). "
+            "Check the id and the network, or give a folder."
+        )
+    raise InputError(field, f"{name} {problem}")

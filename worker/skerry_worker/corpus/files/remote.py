@@ -1,0 +1,157 @@
+"""Data that stays where it is: in S3, or on the Hugging Face Hub."""
+
+import io
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, BinaryIO
+
+from skerry.retries import is_passing, retried
+from skerry.storage import READ_AHEAD_BYTES, remote
+from skerry_worker.corpus.files import hub
+from skerry_worker.errors import InputError
+
+WILDCARD = re.compile(r"[*?[]")
+ADVICE = {
+    "s3": "Check the address, and that the workers have the s3 extra and AWS credentials.",
+    "hf": "A data set is hf://datasets/OWNER/NAME/PATH. A private one needs the workers' HF_TOKEN.",
+}
+
+Listing = tuple[dict[str, dict[str, Any]], bool]
+
+
+def is_remote(uri: str) -> bool:
+    return "://" in uri and not uri.startswith(("/", "file://"))
+
+
+def find(uri: str, field: str) -> Listing:
+    """The files of a file, a folder or a glob by relative name, and whether it is a file."""
+    scheme = uri.partition("://")[0]
+    if scheme not in ADVICE or "::" in uri:
+        raise InputError(field, f"{uri} is not a path, an upload, or an s3:// or hf:// URI.")
+    try:
+        return retried(_find_on_hub if hub.is_in_repository(uri) else _find, uri.rstrip("/"))
+    except Exception as error:  # each file system has errors of its own
+        absent = isinstance(error, FileNotFoundError)
+        problem = f"found no file at {uri}" if absent else f"cannot list {uri} ({cause_of(error)})"
+        advice = "It kept failing. Try again later." if is_passing(error) else ADVICE[scheme]
+        raise InputError(field, f"{problem}. {advice}") from None
+
+
+def reader(uri: str, size: int) -> BinaryIO:
+    """The file, read in ranges, so that a passing error repeats only one. Raises `OSError`."""
+    if hub.is_in_repository(uri):
+        fetch = partial(hub.read_range, uri)
+    else:
+        filesystem, path = remote(uri)
+        fetch = partial(_read_range, filesystem, path)
+    return io.BufferedReader(_Ranges(fetch, size), max(min(size, READ_AHEAD_BYTES), 1))
+
+
+def stamp(uri: str) -> str:
+    """Raises `OSError`."""
+    filesystem, path = remote(uri)
+    return _stamp(_ask(filesystem.info, path))
+
+
+def cause_of(error: Exception) -> str:
+    said = getattr(error, "strerror", None) or str(error)
+    return said.strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._at = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size}[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if (length := min(len(buffer), self._size - self._at)) <= 0:
+            return 0
+        data = _ask(self._fetch, self._at, self._at + length)
+        if len(data) != length:
+            raise OSError("its size has changed since it was listed")
+        buffer[:length] = data
+        self._at += length
+        return length
+
+
+def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return retried(call, *arguments)
+    except OSError:
+        raise
+    except Exception as error:  # an HTTP client's own
+        raise OSError(cause_of(error)) from error
+
+
+def _read_range(filesystem: Any, path: str, start: int, stop: int) -> bytes:
+    return filesystem.cat_file(path, start=start, end=stop)
+
+
+def _find(uri: str) -> Listing:
+    files, is_file = _list(*remote(uri))
+    found = {}
+    for name, info in files.items():
+        own, stamp = f"{uri.partition('://')[0]}://{info['name']}", _stamp(info)
+        found[name] = {"name": own, "uri": own, "size": info["size"]}
+        found[name] |= {"stamp": stamp, "content": stamp}
+    return found, is_file
+
+
+def _find_on_hub(uri: str) -> Listing:
+    filesystem, root, path = hub.pin(uri)
+    files, is_file = _list(filesystem, f"{root}/{path}".rstrip("/"))
+    as_given = uri.removesuffix(path).rstrip("/")
+    found = {}
+    for name, info in files.items():
+        found[name] = {"name": as_given + info["name"].removeprefix(root), "size": info["size"]}
+        found[name] |= {"uri": f"hf://{info['name']}", "content": _stamp(info)}
+    return found, is_file
+
+
+def _list(filesystem: Any, path: str) -> Listing:
+    if wildcard := WILDCARD.search(path):
+        matches = _glob(filesystem, path)
+    else:
+        matches = [filesystem.info(path)]
+    files = [match for match in matches if match["type"] == "file"]
+    is_file = bool(files) and not wildcard
+    for folder in (match for match in matches if match["type"] == "directory"):
+        files += filesystem.find(folder["name"], detail=True).values()
+    depth = path[: wildcard.start()].count("/") if wildcard else path.count("/") + (not is_file)
+    return {
+        info["name"].split("/", depth)[-1]: info
+        for info in files
+        if info["type"] == "file" and not info["name"].endswith("/")  # S3's mark of a folder
+    }, is_file
+
+
+def _glob(filesystem: Any, path: str) -> list[dict[str, Any]]:
+    if "s3" not in filesystem.protocol or "**" in path:
+        return list(filesystem.glob(path, detail=True).values())
+    # To a limited depth, s3fs's glob takes a folder that it failed to list for an empty one.
+    bucket, *names = path.split("/")
+    first = next((at for at, name in enumerate(names) if WILDCARD.search(name)), 0)
+    matches = [{"name": "/".join([bucket, *names[:first]]), "type": "directory"}]
+    for pattern in names[first:]:
+        folders = [match["name"] for match in matches if match["type"] == "directory"]
+        listed = (info for folder in folders for info in filesystem.ls(folder, detail=True))
+        matches = [info for info in listed if fnmatchcase(info["name"].split("/")[-1], pattern)]
+    return matches
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    """The store's own hash of the content, which saves reading it."""
+    digest = info.get("ETag") or info.get("blob_id") or info["xet_hash"]
+    digest = digest.strip('"')  # an ETag comes in quotes
+    return f"{digest} {info['size']}"

@@ -1,0 +1,1 @@
+"""A file's bytes to text, and that to rows."""

@@ -1,0 +1,134 @@
+"""The token cache in storage: tokenized parts, and the samples that were packed from them.
+
+A file's bytes follow from its key, so two jobs that build it at once publish the same file.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skerry.storage import exists, fetch, join, open_file, publish
+from skerry_worker.corpus.rows.source import Note, Notes
+from skerry_worker.corpus.samples.packing import Counts, Packer
+from skerry_worker.corpus.tokens.words import WORD, Block, Run
+
+VERSION = 2
+"""Of the files' format. A resumed job needs its entries, so every version must stay readable."""
+RULES = 2
+"""Goes up when the same input gives other samples or warnings. It is only part of the keys, so new
+jobs tokenize again while old ones keep their samples."""
+NUMBER = np.dtype("<i8")
+
+
+def key_of(recipe: Any) -> str:
+    """`recipe` is plain data that holds all that a file of the cache depends on."""
+    return hashlib.sha256(json.dumps([VERSION, RULES, recipe]).encode()).hexdigest()
+
+
+class Part:
+    """`tokens/parts/<key>`: for each block a line of JSON with its numbers of runs and words, and
+    then those. A last line has the notes. Files are counted from the part's own first."""
+
+    def __init__(self, storage: str, key: str, first_file: int) -> None:
+        self._uri, self._first = join(storage, "tokens", "parts", key), first_file
+
+    def exists(self) -> bool:
+        return exists(self._uri)
+
+    def write(self, blocks: Iterable[Block], notes: Notes) -> None:
+        """`notes` need be whole only once `blocks` has ended."""
+        with publish(self._uri) as draft, draft.open("wb") as file:
+            for runs, words in blocks:
+                table = np.array(runs, NUMBER)
+                table[:, Run._fields.index("file")] -= self._first
+                file.write(_line({"runs": len(runs), "words": len(words)}))
+                file.write(table.data)
+                file.write(words.data)
+            own = {
+                kind: note._replace(file=note.file - self._first) for kind, note in notes.items()
+            }
+            file.write(_line({"version": VERSION, "notes": own}))
+
+    def read(self, notes: Notes) -> Iterator[Block]:
+        with open_file(self._uri) as file:
+            try:
+                while "notes" not in (header := json.loads(file.readline())):
+                    shape = header["runs"], len(Run._fields)
+                    data = file.read(shape[0] * shape[1] * NUMBER.itemsize)
+                    table = np.frombuffer(data, NUMBER).reshape(shape).copy()
+                    table[:, Run._fields.index("file")] += self._first
+                    data = file.read(header["words"] * WORD.itemsize)
+                    words = np.frombuffer(data, WORD, header["words"])
+                    yield Block(list(map(Run._make, table.tolist())), words)
+            except ValueError:
+                raise _damaged(self._uri) from None
+        for kind, (number, *rest) in header["notes"].items():
+            notes.add(kind, Note(number + self._first, *rest))
+
+
+class Report(NamedTuple):
+    counts: Counts
+    held_samples: int
+    held_tokens: int
+    notes: Notes
+
+
+class Entry:
+    """`tokens/<key>/samples.bin`, committed by `index.json` beside it.
+
+    Held-out samples come last. In version 1 they were spread among the others.
+    """
+
+    def __init__(self, storage: str, key: str) -> None:
+        self._samples = join(storage, "tokens", key, "samples.bin")
+        self._index = join(storage, "tokens", key, "index.json")
+
+    def exists(self) -> bool:
+        return exists(self._index) and exists(self._samples)
+
+    def write(
+        self,
+        packer: Packer,
+        blocks: Iterable[Block],
+        held: Iterable[Block],
+        notes: Notes,
+        seq_len: int,
+    ) -> None:
+        with publish(self._samples) as draft, draft.open("wb") as file:
+            kept, counts = packer.pack(blocks, file), packer.pack(held, file)
+        index = {"version": VERSION, "seq_len": seq_len, **counts._asdict(), "notes": notes}
+        index["held_samples"] = counts.samples - kept.samples
+        index["held_tokens"] = counts.tokens - kept.tokens
+        with publish(self._index) as draft:
+            draft.write_bytes(_line(index))
+
+    def report(self) -> Report:
+        index = self._read_index()
+        notes = Notes({kind: Note(*note) for kind, note in index["notes"].items()})
+        counts = Counts(*(index[name] for name in Counts._fields))
+        return Report(counts, index["held_samples"], index["held_tokens"], notes)
+
+    def open(self) -> tuple[np.ndarray, int]:
+        """The words, [samples, seq_len], memory-mapped, and the entry's version."""
+        index, path = self._read_index(), fetch(self._samples)
+        shape = index["samples"], index["seq_len"]
+        if path.stat().st_size != shape[0] * shape[1] * WORD.itemsize:
+            raise _damaged(self._samples)
+        return np.asarray(np.memmap(path, WORD, "r", shape=shape)), index["version"]
+
+    def _read_index(self) -> Any:
+        index = json.loads(fetch(self._index).read_bytes())
+        if index["version"] > VERSION:
+            raise ValueError(f"{self._index} has version {index['version']}. Upgrade this worker.")
+        return index
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _damaged(uri: str) -> ValueError:
+    return ValueError(f"{uri} is damaged. Remove it, and submit the job again.")

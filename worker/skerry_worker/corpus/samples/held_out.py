@@ -1,0 +1,141 @@
+"""Which documents a fractional `data.eval` holds out.
+
+Documents fall into groups by a hash of their ids, and a group is held out whole. So all copies of
+a document are on one side, in every source, and memory does not grow with the data.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from skerry_worker.corpus.tokens.words import EXAMPLES, FURTHER, ID_MASK, NO_TARGET, STARTS, Block
+
+GROUPS = 2**20
+GROUP = np.dtype("<u4")
+
+
+class _Census(NamedTuple):
+    """A source's groups that have something to learn from, and their tokens."""
+
+    groups: np.ndarray
+    tokens: np.ndarray
+
+
+class Split:
+    """Reads each source's blocks once to choose. `scratch` keeps the group of every document."""
+
+    def __init__(
+        self, sources: Iterable[Iterable[Block]], fraction: float, seq_len: int, scratch: BinaryIO
+    ) -> None:
+        self._scratch, self._offsets, counted = scratch, [], []
+        for blocks in sources:
+            self._offsets.append(scratch.tell())
+            tokens = np.zeros(GROUPS, np.int64)
+            for groups, sizes in _documents(blocks, seq_len):
+                np.add.at(tokens, groups, sizes)
+                scratch.write(groups.tobytes())
+            counted.append(_Census(np.flatnonzero(tokens), tokens[tokens > 0]))
+        self._held = _choose([each for each in counted if len(each.groups)], fraction)
+
+    def side(self, source: int, blocks: Iterable[Block], *, held: bool) -> Iterator[Block]:
+        """Of that source's blocks, the documents that are held out, or the others."""
+        self._scratch.seek(self._offsets[source])
+        groups = self._next_groups(1)
+        for block in blocks:
+            lengths = np.diff(_edges(block))
+            groups = np.concatenate([groups[-1:], self._next_groups(len(lengths) - 1)])
+            if (wanted := self._held[groups] == held).any():
+                yield _only(block, np.repeat(wanted, lengths))
+
+    def _next_groups(self, count: int) -> np.ndarray:
+        return np.frombuffer(self._scratch.read(count * GROUP.itemsize), GROUP)
+
+
+def samples_at_the_end(fraction: float, tokens: int, seq_len: int) -> int:
+    """How many to hold out of a lone text: enough for a target, and never all. 0 if it is short."""
+    most = (tokens - 2) // seq_len
+    kept = min(max(round((1 - fraction) * tokens / seq_len), 1), most)
+    return -(-tokens // seq_len) - kept if kept > 0 else 0
+
+
+def _choose(sources: list[_Census], fraction: float) -> np.ndarray:
+    """For each group, whether it is held out: at least one if any can be, and no source's all."""
+    held, reserved = np.zeros((2, GROUPS), bool)
+    for groups, tokens in sources:
+        reserved[groups[tokens.argmax()]] = True
+    settled = reserved.copy()
+    # Small sources choose first, since a large one has its share of whatever they take.
+    for groups, tokens in sorted(sources, key=lambda source: len(source.groups)):
+        free = ~settled[groups]
+        wanted = fraction * tokens.sum() - tokens[held[groups]].sum()
+        held[groups[free][_nearest(tokens[free], wanted)]] = True
+        settled[groups] = True
+    if sources and not held.any():
+        groups, tokens = map(np.concatenate, zip(*sources, strict=True))
+        if (free := ~reserved[groups]).any():
+            held[groups[free][tokens[free].argmin()]] = True
+    return held
+
+
+def _nearest(sizes: np.ndarray, wanted: float) -> np.ndarray:
+    """Which to take for a sum near `wanted`: in turn all that fit, and one more if that helps."""
+    taken = np.zeros(len(sizes), bool)
+    for at, size in enumerate(sizes.tolist()):
+        if size <= wanted:
+            taken[at], wanted = True, wanted - size
+    if len(rest := np.flatnonzero(~taken)):
+        smallest = rest[sizes[rest].argmin()]
+        taken[smallest] = sizes[smallest] < 2 * wanted
+    return taken
+
+
+def _documents(blocks: Iterable[Block], seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The groups and sizes of the documents that each block ends. An empty one comes first."""
+    digest = size = 0
+    for block in blocks:
+        edges, ids = _edges(block), (block.words & ID_MASK).data
+        digests = [zlib.crc32(ids[: edges[1]], digest)]
+        digests += [zlib.crc32(ids[start:stop]) for start, stop in pairwise(edges[1:].tolist())]
+        sizes = _packed_sizes(block, edges, seq_len)
+        sizes[0] += size
+        yield np.array(digests[:-1], GROUP) % GROUPS, sizes[:-1]
+        digest, size = digests[-1], sizes[-1]
+    yield np.array([digest], GROUP) % GROUPS, np.array([size])
+
+
+def _edges(block: Block) -> np.ndarray:
+    """Between its documents. The first stretch, often empty, ends the block before's last one."""
+    starts = block.words >= STARTS
+    starts[_run_edges(block)[:-1][[run.kind == FURTHER for run in block.runs]]] = False
+    return np.concatenate([[0], np.flatnonzero(starts), [len(starts)]])
+
+
+def _run_edges(block: Block) -> np.ndarray:
+    return np.cumsum([0, *(run.length for run in block.runs)])
+
+
+def _packed_sizes(block: Block, edges: np.ndarray, seq_len: int) -> np.ndarray:
+    """The tokens that samples would hold of each document: none of a row that has no target."""
+    packed, is_target = np.ones(len(block.words), bool), block.words & NO_TARGET == 0
+    for run, start in zip(block.runs, _run_edges(block).tolist(), strict=False):
+        if run.length > seq_len and (run.kind in EXAMPLES or run.given == seq_len):
+            packed[start + seq_len : start + run.length] = False
+    return _counts(packed, edges) * (_counts(packed & is_target, edges) > 0)
+
+
+def _only(block: Block, wanted: np.ndarray) -> Block:
+    lengths = _counts(wanted, _run_edges(block)).tolist()
+    runs = [
+        run if length == run.length else run._replace(length=length)
+        for run, length in zip(block.runs, lengths, strict=True)
+        if length
+    ]
+    return Block(runs, block.words[wanted])
+
+
+def _counts(flags: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """How many are set between each edge and the next."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), edges))

@@ -1,0 +1,1 @@
+"""Chats to examples, through the model's template."""

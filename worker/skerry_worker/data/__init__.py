@@ -1,9 +1,0 @@
-"""From the user's files to samples.
-
-`prepare` runs once, before a job takes devices:
-
-    sources -> bytes -> text -> rows -> documents -> tokens      in parts, on any number of nodes
-    parts -> samples                                             on one node
-
-`samples` then reads the cache on every rank, in the job's order.
-"""

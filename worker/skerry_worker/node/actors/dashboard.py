@@ -1,0 +1,85 @@
+"""What Ray shows of a job while it trains: its actors' logs, and its metrics."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ray._private.worker import global_worker
+from ray.util import metrics
+
+from skerry_worker.node.actors.event_queue import Event
+
+Progress = tuple[int, float | None]
+"""The job's last step, and its loss."""
+
+LINE_S = 2.0
+GAUGES = {
+    "step": ("step", "The last step done"),
+    "loss": ("loss", "Training loss of the last step"),
+    "grad_norm": ("grad_norm", "Gradient norm of the last step, before clipping"),
+    "step_s": ("step_seconds", "Length of the last step"),
+    "tokens_per_s": ("tokens_per_second", "Throughput of the last step"),
+}
+"""By field of a step event, the name after `ray_skerry_`, and the description."""
+NETWORKS = ("in_block", "cross_block")
+
+
+def show(text: str) -> None:
+    """Standard error is the log that an actor's page opens with."""
+    with suppress(OSError):  # a full disk must not end the job
+        print(text, file=sys.stderr, flush=True)
+
+
+def show_as_log_of(job_id: str) -> None:
+    """Makes this actor's log the one on the job's own page, which looks for it by this name."""
+    with suppress(OSError, ValueError):
+        log = Path(global_worker.get_err_file_path())
+        link = log.with_name(f"job-driver-{job_id}.log")
+        link.unlink(missing_ok=True)
+        link.symlink_to(log.name)
+
+
+class Ticker:
+    """Logs the step and loss. Ray reads `__repr__` only once, so they cannot show there."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._shown: Progress = (0, None)
+        self._due = 0.0
+
+    def tick(self, progress: Progress, *, last: bool = False) -> None:
+        if progress != self._shown and (last or time.monotonic() >= self._due):
+            step, loss = self._shown = progress
+            self._due = time.monotonic() + LINE_S
+            self.say(f"step {step} loss {'-' if loss is None else f'{loss:.4f}'}")
+
+    def say(self, text: str) -> None:
+        show(f"{time.strftime('%F %T')} {self._title} {text}")
+
+
+class Meters:
+    def __init__(self, job_id: str, name: str) -> None:
+        self._tags = {"job_id": job_id, "job_name": name}
+        keys = tuple(self._tags)
+        self._gauges = {
+            field: metrics.Gauge(f"skerry_{name}", description, keys)
+            for field, (name, description) in GAUGES.items()
+        }
+        self._tokens = metrics.Counter("skerry_tokens", "Target tokens trained on", keys)
+        self._bytes = metrics.Counter("skerry_sent_bytes", "Sent by all ranks", (*keys, "network"))
+        self._last: Event = {}
+
+    def count(self, step: Event) -> None:
+        self._last = step
+        if tokens := step.get("tokens"):  # Ray refuses an increment of 0
+            self._tokens.inc(tokens, self._tags)
+        for network in NETWORKS:
+            if sent := step.get(f"{network}_bytes"):
+                self._bytes.inc(sent, self._tags | {"network": network})
+
+    def refresh(self) -> None:
+        """Ray forgets a gauge that is not set between two exports, however long a step takes."""
+        for field, gauge in self._gauges.items():
+            if (value := self._last.get(field)) is not None:
+                gauge.set(value, self._tags)

@@ -1,0 +1,84 @@
+"""What a node finds out about itself."""
+
+import os
+import platform
+import socket
+import subprocess
+import uuid
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from skerry import storage
+from skerry_worker.runtime.bootstrap.nccl_conf import socket_ifname
+
+PACKAGES = ("skerry", "ray", "torch", "transformers")
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = dict.fromkeys(PACKAGES)
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return {"python": ".".join(platform.python_version_tuple()[:2]), **found}
+
+
+def interfaces() -> dict[str, str | None]:
+    """Each interface's address, IPv4 if it has one; null if it has none or is down."""
+    states = psutil.net_if_stats()
+    found = {}
+    for name, entries in psutil.net_if_addrs().items():
+        usable = [
+            entry.address
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for entry in entries
+            if entry.family == family and "%" not in entry.address  # link-local
+        ]
+        found[name] = usable[0] if usable and name in states and states[name].isup else None
+    return found
+
+
+def nccl_ifname() -> str | None:
+    return socket_ifname(os.environ)
+
+
+def storage_fault(marker: str) -> str | None:
+    """Why this node cannot use the storage in which the service has just written `marker`."""
+    try:
+        if not storage.exists(marker):
+            return "a file that the service wrote is not there"
+        with storage.publish(own := f"{marker}.{uuid.uuid4().hex}") as path:
+            path.touch()
+        storage.remove(own)
+    except Exception as error:  # each file system has errors of its own
+        return getattr(error, "strerror", None) or str(error)
+    return None
+
+
+def hardware() -> dict[str, Any]:
+    """Memory and GPUs, found without opening a GPU."""
+    memory = psutil.virtual_memory().total
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path("/sys/fs/cgroup", limit).read_text()))
+    found: dict[str, Any] = {"memory_bytes": memory}
+    query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        rows = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+        gpus = [row.split(", ", 1) for row in rows.splitlines()]
+        mebibytes, name = min((int(size), name) for size, name in gpus)
+        found |= {"gpu_memory_bytes": mebibytes << 20, "gpu_name": name}
+    return found
+
+
+def rdma_speed() -> float | None:
+    """Bytes a second of the fastest active RDMA port, which TCP comes nowhere near."""
+    rates = []
+    for port in Path("/sys/class/infiniband").glob("*/ports/*"):
+        with suppress(OSError, ValueError):
+            if "ACTIVE" in (port / "state").read_text():
+                rates.append(float((port / "rate").read_text().split()[0]) * 1e9 / 8)
+    return max(rates, default=None)

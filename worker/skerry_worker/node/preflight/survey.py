@@ -1,0 +1,86 @@
+"""The whole examination, as run before each job and by `skerry doctor`."""
+
+import asyncio
+
+from skerry_worker.node.preflight.interfaces import check_interfaces
+from skerry_worker.node.preflight.links import check_links, explain_silence
+from skerry_worker.node.preflight.sites import Finding, Site, cause_of, finding, grouped, listed
+
+ANSWER_S = 12.0
+"""Long enough for an agent to start on a busy node, and still name a fault within 30 s."""
+
+
+async def survey(
+    sites: list[Site], marker: str, *, version: str, cuda: bool, must_name: bool, speed: bool
+) -> list[Finding]:
+    """`marker` is a file that the service, of Skerry `version`, has just written to storage."""
+    heard, silent, findings = await hear(sites, marker, ANSWER_S)
+    if heard:
+        findings += check_versions(heard, version)
+        findings += check_storage(heard, marker.rsplit("/", 2)[0])
+        findings += check_interfaces(heard, cuda=cuda, must_name=must_name)
+    if silent:
+        findings.append(await explain_silence(silent, heard, ANSWER_S))
+    if speed or all(found["ok"] for found in findings):
+        findings += await check_links(heard, speed=speed)
+    return findings
+
+
+async def hear(
+    sites: list[Site], marker: str | None, timeout: float
+) -> tuple[list[Site], list[Site], list[Finding]]:
+    """Fills in `facts`. Returns the nodes that answered, those that hung, and other failures."""
+    answers = await asyncio.gather(
+        *(site.ask(timeout, "facts", marker) for site in sites), return_exceptions=True
+    )
+    heard, silent, findings = [], [], []
+    for site, answer in zip(sites, answers, strict=True):
+        if isinstance(answer, TimeoutError | ConnectionError):
+            silent.append(site)
+        elif isinstance(answer, BaseException):
+            cause = cause_of(answer)
+            detail = (
+                f"Skerry's agent failed on {site.address}: {cause.rstrip('.')}. "
+                "Install the service's version of skerry[worker] there."
+            )
+            findings.append(finding("versions", False, [site], detail))
+        else:
+            site.facts = answer
+            heard.append(site)
+    return heard, silent, findings
+
+
+def check_versions(sites: list[Site], version: str) -> list[Finding]:
+    faults = []
+    for package in sites[0].facts["versions"]:
+        found = grouped(sites, lambda site: site.facts["versions"][package])  # noqa: B023
+        usual = max(found, key=lambda each: (each is not None, len(found[each])))
+        wanted, whose = (version, "the service") if package == "skerry" else (usual, None)
+        for other, nodes in found.items():
+            if other is None:
+                detail = f"{package} is missing on {listed(nodes)}. Install skerry[worker] there."
+            elif other != wanted:
+                detail = (
+                    f"{package} is {other} on {listed(nodes)}, but {wanted} on "
+                    f"{whose or listed(found[wanted])}. Install the same version everywhere."
+                )
+            else:
+                continue
+            faults.append(finding("versions", False, nodes, detail))
+    summary = ", ".join(f"{name} {number}" for name, number in sites[0].facts["versions"].items())
+    return faults or [finding("versions", True, sites, f"{summary}.")]
+
+
+def check_storage(sites: list[Site], storage: str) -> list[Finding]:
+    faults = [
+        finding(
+            "storage",
+            False,
+            nodes,
+            f"The storage {storage} is not shared with {listed(nodes)}: {fault}. Mount it there, "
+            "writable and at the same path, or give --storage a URI that every node reaches.",
+        )
+        for fault, nodes in grouped(sites, lambda site: site.facts["storage_fault"]).items()
+        if fault
+    ]
+    return faults or [finding("storage", True, sites, f"Each node reads and writes {storage}.")]

@@ -1,0 +1,1 @@
+"""What each rank runs. It needs no Ray."""

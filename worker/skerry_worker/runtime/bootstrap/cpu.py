@@ -1,0 +1,60 @@
+"""CPUs: gloo, with each group on the interface that NCCL's would use."""
+
+import ctypes
+import os
+import resource
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
+from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.comm.gloo import GlooGroup, sever
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.comm.lanes import Lane, ThreadLane
+from skerry_worker.runtime.comm.meter import Meter
+
+
+class CpuBackend:
+    def __init__(self, plan: dict[str, Any], rank: int, socket_interface: str) -> None:
+        self.ranks, self.rank, self.socket_interface = plan["ranks"], rank, socket_interface
+        self.device = torch.device("cpu")
+        self.meter = Meter()
+        self.group_class: type[Group] = GlooGroup
+        torch.set_num_threads(1)  # a slot is a core
+        keep_freed_memory()
+
+    def lane(self, name: str) -> Lane:
+        return ThreadLane(name)
+
+    def open(self, planned: Communicator) -> dist.ProcessGroup | None:
+        fabrics = {rank: self.ranks[rank]["block_ifname"] for rank in planned.ranks}
+        on_fabric = not planned.crosses_blocks and planned.network.lower() != "socket"
+        fabric = on_fabric and all(fabrics.values()) and fabrics.get(self.rank)
+        os.environ["GLOO_SOCKET_IFNAME"] = fabric or self.socket_interface
+        return dist.new_group(planned.ranks, COLLECTIVE_TIMEOUT, "gloo")
+
+    def confirm(self, planned: Communicator) -> None:
+        """Gloo uses the interface that it is given, or fails."""
+
+    def abort(self, groups: list[dist.ProcessGroup]) -> None:
+        for group in groups:
+            sever(group)
+
+    def synchronize(self) -> None:
+        """Nothing is queued on a CPU."""
+
+    def has_failed(self, group: dist.ProcessGroup) -> bool:
+        return False
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands activations back to the kernel, and every step faults them in anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 32 * 2**20)  # the most that it allows
+        mallopt(trim_threshold, 2**30)

@@ -1,0 +1,216 @@
+"""One rank's view of a job: its device, and its groups."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from fractions import Fraction
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from skerry_worker.errors import PeerError
+from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend
+from skerry_worker.runtime.bootstrap.communicators import Communicator, communicators
+from skerry_worker.runtime.bootstrap.cpu import CpuBackend
+from skerry_worker.runtime.bootstrap.cuda import CudaBackend
+from skerry_worker.runtime.bootstrap.interfaces import socket_interface
+from skerry_worker.runtime.comm.control import ControlGroup
+from skerry_worker.runtime.comm.group import Group, Members
+from skerry_worker.runtime.distopt.replicas import Replicas, Twins
+from skerry_worker.runtime.pipeline.executor import Edges
+
+T = TypeVar("T")
+
+# NCCL loads its kernels with its first communicator, which can take a minute.
+WARM_UP_TIMEOUT_S = {"cpu": 25, "cuda": 120}
+# Padding each bucket to a larger multiple would cost more than uneven shards do.
+LARGEST_GRANULE = 2**16
+
+
+class ConnectError(PeerError):
+    """All of a group's ranks are there, and cannot reach each other."""
+
+
+class Mesh:
+    def __init__(self, job: dict[str, Any], rank: int, store: dist.Store) -> None:
+        self.plan, self.rank, self.store = job["plan"], rank, store
+        self.place = self.plan["ranks"][rank]
+        self.backend = self._choose_backend()
+        self.device = self.backend.device
+        self.generation = 0
+        self._connected = False
+        self._aborting = threading.Lock()
+        self._planned = communicators(self.plan, job["spec"]["network"])
+        self.groups = {
+            planned: self._group(planned.kind, planned.ranks)
+            for planned in self._planned
+            if rank in planned.ranks
+        }
+        self.world = ControlGroup("world", list(range(len(self.plan["ranks"]))), rank)
+        pipelines = (g["ranks"] for g in self.plan["groups"] if g["kind"] == "pipeline")
+        pipeline = next((ranks for ranks in pipelines if rank in ranks), [rank])
+        self.pipeline = ControlGroup("pipeline", pipeline, pipeline.index(rank))
+        self.edges = self._edges()
+        self.tensor = self._only("tensor")
+        self.sequence = self._only("sequence")
+        self.embedding = self._only("embedding")
+        self.replicas = self._replicas()
+
+    def connect(self) -> list[str]:
+        """Every rank calls this together: at the start, and again after `abort`.
+
+        Returns all ranks' warnings on rank 0.
+        """
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.generation += 1
+        store = dist.PrefixStore(f"mesh-{self.generation}", self.store)
+        _meet(store, "world", self.world.size)
+        self._within_timeout(self.world, "Socket", partial(self._join_world, store))
+        warnings = []
+        for number, planned in enumerate(self._planned):
+            if group := self.groups.get(planned):
+                _meet(store, f"group-{number}", group.size)
+                opening = partial(self._open, group, planned)
+                warnings.append(self._within_timeout(group, planned.network, opening))
+            else:
+                self.backend.open(planned)
+        self._connected = True
+        everyones = self.world.gather(set(filter(None, warnings))) or []
+        return sorted(set().union(*everyones))
+
+    def own_store(self, prefix: str) -> dist.Store:
+        """On a connection of its own, since a wait on the store holds up its other users."""
+        return dist.PrefixStore(prefix, self.store.clone())  # type: ignore[attr-defined]
+
+    def abort(self) -> None:
+        """Fail whatever waits in this rank's groups. Any thread may call it."""
+        with self._aborting:
+            if self._connected:
+                self._connected = False
+                self.world.sever()
+                self.pipeline.sever()
+                self.backend.abort([group.backend for group in self.groups.values()])
+
+    def check(self) -> None:
+        """Raise if the results of earlier collectives cannot be trusted."""
+        self.backend.synchronize()
+        if not self._connected:
+            raise PeerError("its groups were aborted")
+        for group in self.groups.values():
+            if self.backend.has_failed(group.backend):
+                raise PeerError(f"a collective failed in {group}")
+
+    def waiting_in(self) -> str | None:
+        """The collective that holds this rank up, if one does. Any thread may call it."""
+        if self.device.type == "cuda":  # or this thread would open a context on the first GPU
+            torch.cuda.set_device(self.device)
+        return self.backend.meter.waiting_in() or self.world.waiting_in
+
+    def _choose_backend(self) -> Backend:
+        if self.plan["device"] == "cuda":
+            return CudaBackend(self.plan, self.rank)
+        return CpuBackend(self.plan, self.rank, socket_interface(self.place, os.environ))
+
+    def _join_world(self, store: dist.Store) -> None:
+        # Torch needs a default group to make others. Nothing uses it, so a lazy one never connects.
+        interface = socket_interface(self.place, os.environ)
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, TORCH_GLOO_LAZY_INIT="1")
+        dist.init_process_group("gloo", None, COLLECTIVE_TIMEOUT, self.world.size, self.rank, store)
+        del os.environ["TORCH_GLOO_LAZY_INIT"]
+        self.world.connect(store, COLLECTIVE_TIMEOUT)
+        self.pipeline.connect(store, COLLECTIVE_TIMEOUT)
+        self.world.barrier()
+
+    def _open(self, group: Group, planned: Communicator) -> str | None:
+        """Use the group once in each way, since NCCL connects two ranks at their first message."""
+        group.backend = self.backend.open(planned)
+        ones = partial(torch.ones, device=self.device)
+        if group.kind == "pipeline":
+            message = [(1 - group.index, ones(1))]
+            sends = planned.ranks[0] == self.rank
+            group.exchange(*((message, []) if sends else ([], message))).wait()
+        else:
+            group.all_reduce(ones(group.size))
+        if group.kind == "sequence":
+            group.all_to_all(ones(group.size))
+        warning = self.backend.confirm(planned)
+        if not planned.crosses_nodes:
+            group.share_memory()
+        return warning
+
+    def _within_timeout(self, group: Members, network: str, task: Callable[[], T]) -> T:
+        """A wrong network makes NCCL wait for ever, in a call that nothing can interrupt."""
+        done: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(task())
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name="warm-up", daemon=True).start()
+        seconds = WARM_UP_TIMEOUT_S[self.device.type] + self.world.size // 16
+        try:
+            return done.result(seconds)
+        except TimeoutError:
+            nodes = dict.fromkeys(self.plan["ranks"][rank]["node"] for rank in group.ranks)
+            raise ConnectError(
+                f"{group} did not connect within {seconds} s on network {network}, between "
+                f"{', '.join(nodes)}. Check the nodes' block labels, and run `skerry doctor`.",
+            ) from None
+
+    def _group(self, kind: str, members: tuple[int, ...]) -> Group:
+        ranks = sorted(members)  # as torch numbers a group's members
+        blocks = [self.plan["ranks"][rank]["block"] for rank in ranks]
+        index, meter = ranks.index(self.rank), self.backend.meter
+        return self.backend.group_class(kind, ranks, index, blocks, meter)
+
+    def _only(self, kind: str) -> Group:
+        found = (group for group in self.groups.values() if group.kind == kind)
+        return next(found, None) or self._group(kind, (self.rank,))
+
+    def _edges(self) -> Edges:
+        # Tensor and sequence groups tie pipelines together, so an edge is slow for all or for none.
+        slow = frozenset(
+            self.plan["ranks"][planned.ranks[0]]["pipeline"]
+            for planned in self._planned
+            if planned.kind == "pipeline" and planned.crosses_blocks and not planned.backward
+        )
+        edges = Edges({}, {}, slow)
+        for planned, group in self.groups.items():
+            if planned.kind == "pipeline":
+                side = edges.outgoing if planned.ranks[0] == self.rank else edges.incoming
+                side[planned.backward] = group
+        return edges
+
+    def _replicas(self) -> Replicas:
+        shards = [group["ranks"] for group in self.plan["groups"] if group["kind"] == "shard"]
+        places = {rank: (at, len(shard)) for shard in shards for at, rank in enumerate(shard)}
+        twins, island = [], (0, 1)
+        for planned, group in self.groups.items():
+            if group.kind == "twin":
+                island = planned.ranks.index(self.rank), group.size
+                spans = [places.get(rank, (0, 1)) for rank in group.ranks]
+                start = max(Fraction(at, count) for at, count in spans)
+                twins.append(Twins(group, start, min(Fraction(at + 1, n) for at, n in spans)))
+        granule = 64 * math.lcm(*map(len, shards)) * island[1]
+        return Replicas(
+            self._only("shard"),
+            twins,
+            island,
+            granule if granule <= LARGEST_GRANULE else 64,
+            self.backend.lane("in-block"),
+            self.backend.lane("cross-block"),
+        )
+
+
+def _meet(store: dist.Store, name: str, ranks: int) -> None:
+    """So that a slow start, or another rank's earlier groups, do not count against the network."""
+    if store.add(f"{name}-arrived", 1) == ranks:
+        store.set(f"{name}-whole", "")
+    store.wait([f"{name}-whole"])

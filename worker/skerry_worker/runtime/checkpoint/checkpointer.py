@@ -1,0 +1,200 @@
+"""A job's checkpoints: which to resume from, when the next is due, and which may go."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from skerry.storage import StorageError
+from skerry_worker.errors import InputError, PeerError
+from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
+from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.checkpoint.folder import DamageError, Folder, IncompleteError, Record
+from skerry_worker.runtime.checkpoint.state import Shards
+
+# With `every: auto`, the time between saves is at least so many times a save's cost, and so long.
+COST_RATIO, SHORTEST_INTERVAL_S = 60, 10.0
+# Until a save has been timed, its cost is a guess, which may delay it only so long.
+FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S = 300e6, 600.0
+
+Emit = Callable[[dict[str, Any]], None]
+
+
+class Checkpointer:
+    """Every rank makes the same calls, but for `rescue`. Rank 0 commits, announces and prunes."""
+
+    def __init__(
+        self, job: dict[str, Any], mesh: Mesh, shards: Shards, emit: Emit, aborted: threading.Event
+    ) -> None:
+        self.root, self.attempt = job["checkpoints"], job["attempt"]
+        self.every, self.keep = (job["spec"]["checkpoint"][key] for key in ("every", "keep"))
+        self.mesh, self.shards, self.emit = mesh, shards, emit
+        self._announced: int = job["reported"].get("checkpoint", 0)
+        self._unread: set[Folder] = set()
+        self._saves = 0
+        self._copies = mesh.backend.lane("checkpoint-copy")
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[str | None] | None = None
+        self._aborted = aborted
+        parameters = sum(piece.parameter.numel() for piece in shards.pieces)
+        self._plan_next(guessed_cost_s(parameters, job["plan"]["parallel"]))
+
+    def restore(self) -> dict[str, Any] | None:
+        """Load the last state that is whole, and return the progress that was saved with it.
+
+        None only for a job that has never saved one. Any other would silently begin again.
+        """
+        damages: list[str] = []
+        for folder, committed in self.mesh.world.from_first(self._candidates):
+            found = self._load(folder, committed)
+            if not isinstance(found, DamageError):
+                self._tell_of(damages, folder)
+                if not committed and self.mesh.rank == 0:
+                    with suppress(StorageError):  # it stays a candidate as it is
+                        self._commit(folder)
+                return found
+            self._unread.add(folder)
+            # A failure may cut any save short, and leave a rescue without some rank's part.
+            if committed or (folder.is_rescue and not isinstance(found, IncompleteError)):
+                damages.append(f"The checkpoint of step {folder.step} is damaged: {found}.")
+        if damages or self._announced:
+            what = " ".join(damages) or f"That of step {self._announced} is gone."
+            raise InputError(
+                "checkpoint",
+                f"none in {self.root} can be read. {what} Nothing was changed. Put the files back "
+                "and resume the job, or submit a new one to start from step 1.",
+            )
+        return None
+
+    def is_due(self, step: int) -> bool:
+        """Ask on rank 0, whose save ends last, and tell the others."""
+        if self.every == "auto":
+            return (not self._saving or self._saving.done()) and time.monotonic() >= self._due
+        return bool(self.every) and step % self.every == 0
+
+    def save(self, progress: dict[str, Any]) -> None:
+        """The state is copied beside the next step's passes, and written in the background."""
+        self.finish()
+        started = time.monotonic()
+        records, fill = self.shards.snapshot(rescue=False)
+        self.shards.optimizer.reader = self._copies.submit(fill)
+        folder = Folder(self.attempt, progress["step"], False, self.root)
+        self._saves += 1
+        self._saving = self._thread.submit(self._write, folder, records, progress, started)
+
+    def finish(self) -> str | None:
+        """Wait for the save under way. On rank 0, returns why it failed, if it did."""
+        while self._saving and not wait([self._saving], timeout=0.1).done:
+            if self._aborted.is_set():
+                raise PeerError("another rank's part of a checkpoint never came")
+        try:
+            return self._saving.result() if self._saving else None
+        except dist.DistError as error:
+            raise PeerError(f"a save lost contact with another rank: {error}") from error
+
+    def rescue(self, progress: dict[str, Any]) -> None:
+        """Write what this rank holds, alone. The next start finds out if the parts make a whole."""
+        folder = Folder(self.attempt, progress["step"], True, self.root)
+        records, fill = self.shards.snapshot(rescue=True)
+        fill()
+        folder.write_part(self.mesh.rank, records, progress)
+
+    def _candidates(self) -> list[tuple[Folder, bool]]:
+        return [(folder, folder.is_committed()) for folder in Folder.all_in(self.root)]
+
+    def _load(self, folder: Folder, committed: bool) -> dict[str, Any] | DamageError:
+        """The folder's index, or the worst that any rank found."""
+
+        def read_index() -> dict[str, Any] | DamageError:
+            try:
+                return folder.read_index() if committed else folder.merged_index()
+            except DamageError as error:
+                return error
+
+        world, mine = self.mesh.world, None
+        if isinstance(index := world.from_first(read_index), DamageError):
+            return index
+        try:
+            self.shards.load(folder, index)
+        except DamageError as error:
+            mine = error
+        errors = filter(None, world.gather_objects(mine))
+        return min(errors, key=lambda error: isinstance(error, IncompleteError), default=index)
+
+    def _tell_of(self, damages: list[str], used: Folder) -> None:
+        if not damages and used.step < self._announced:
+            damages = [f"The checkpoint of step {self._announced} is gone."]
+        for damage in damages:
+            self._warn(f"{damage} The job goes on from step {used.step}.")
+
+    def _write(
+        self, folder: Folder, records: list[Record], progress: dict[str, Any], began: float
+    ) -> str | None:
+        self._copies.drain()
+        copying_s, started, fault = time.monotonic() - began, time.thread_time(), ""
+        try:
+            folder.write_part(self.mesh.rank, records, progress)
+        except Exception as error:  # each file system has errors of its own
+            fault = f"rank {self.mesh.rank} on {self.mesh.place['node']}: {error}"
+        records.clear()  # frees the copy before the wait for the other ranks
+        store = self.mesh.own_store(f"save-{self.attempt}-{self._saves}")
+        store.set(str(self.mesh.rank), fault)
+        if self.mesh.rank > 0:
+            return None
+        ranks = [str(rank) for rank in range(self.mesh.world.size)]
+        store.wait(ranks, COLLECTIVE_TIMEOUT)
+        try:
+            if fault := next(filter(None, store.multi_get(ranks)), b"").decode():
+                raise OSError(fault)
+            self._commit(folder)
+        except Exception as error:
+            fault = str(error)
+            self._warn(
+                f"The checkpoint of step {folder.step} was not saved to {self.root}: {fault}. "
+                "Earlier ones are unharmed."
+            )
+            with suppress(Exception):
+                folder.remove()
+        self._plan_next(copying_s + time.thread_time() - started)
+        return fault or None
+
+    def _commit(self, folder: Folder) -> None:
+        folder.commit()
+        try:
+            folders = Folder.all_in(self.root)
+            committed = set(filter(Folder.is_committed, folders))
+            for other in superseded(folders, committed, self._unread, self.keep):
+                other.remove()
+        except Exception as error:
+            self._warn(f"Old checkpoints in {self.root} cannot be removed: {error}.")
+        self.emit({"type": "checkpoint", "step": folder.step})
+
+    def _plan_next(self, cost_s: float) -> None:
+        self._due = time.monotonic() + max(SHORTEST_INTERVAL_S, COST_RATIO * cost_s)
+
+    def _warn(self, message: str) -> None:
+        self.emit({"type": "warning", "message": message})
+
+
+def guessed_cost_s(parameters: int, degrees: dict[str, int]) -> float:
+    """Of a save, for a rank with so many parameters. Replicas share the writing."""
+    size = 12 * parameters / (degrees["data"] * degrees["sequence"])
+    return min(size / FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S / COST_RATIO)
+
+
+def superseded(
+    folders: list[Folder], committed: set[Folder], unread: set[Folder], keep: int
+) -> list[Folder]:
+    """Those that may go. One that could not be read may be good all the same, so it goes no sooner
+    than a sound one would, and takes no sound one's place."""
+    sound = committed - unread
+
+    def may_go(folder: Folder) -> bool:
+        later = {other.step for other in sound if other > folder and other.step >= folder.step}
+        return folder.step in later or len(later) >= (keep if folder in committed else 1)
+
+    return list(filter(may_go, folders))

@@ -1,0 +1,81 @@
+"""Collectives for CPUs, as direct messages.
+
+Gloo's `reduce_scatter` is an all-reduce on the wire and its `all_gather` goes through a copy.
+"""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skerry_worker.runtime.comm.group import Group, Pending
+from skerry_worker.runtime.comm.window import SLOT_BYTES, open_window
+
+
+class GlooGroup(Group):
+    _window: Tensor | None = None
+    _turn = 0
+
+    def share_memory(self) -> None:
+        # Only a tensor group ends each all-reduce before it starts the next, as turns need.
+        if self.kind == "tensor" and self.size == 2:
+            self._window, self._turn = open_window(self), 0
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            self.start_all_reduce(tensor).wait()
+
+    def start_all_reduce(self, tensor: Tensor) -> Pending:
+        if self.size != 2:
+            return super().start_all_reduce(tensor)
+        if self._window is not None and tensor.nbytes <= SLOT_BYTES:
+            return self._sum_in(self._window, tensor)
+        # One round instead of a ring's two. a + b is b + a, so both get the same bits.
+        (peer,), theirs = self._peers, torch.empty_like(tensor)
+        pending = self.exchange([(peer, tensor)], [(peer, theirs)], "all_reduce")
+        pending.then = lambda: tensor.add_(theirs)
+        return pending
+
+    def reduce_scatter(self, flat: Tensor) -> None:
+        if self.size == 1:
+            return
+        parts = self.parts(flat)
+        mine = parts[self.index]
+        receives = [(peer, torch.empty_like(mine)) for peer in self._peers]
+        sends = [(peer, parts[peer]) for peer in self._peers]
+        self.exchange(sends, receives, "reduce_scatter").wait()
+        total = mine.float()  # `mine` itself, unless the wire is 16 bits wide
+        for _, theirs in receives:
+            total.add_(theirs)
+        mine.copy_(total)
+
+    def all_gather(self, flat: Tensor) -> None:
+        if self.size == 1:
+            return
+        parts = self.parts(flat)
+        sends = [(peer, parts[self.index]) for peer in self._peers]
+        self.exchange(sends, [(peer, parts[peer]) for peer in self._peers], "all_gather").wait()
+
+    def _sum_in(self, window: Tensor, tensor: Tensor) -> Pending:
+        """Only a signal crosses the socket. It also says that the other turn's slot is free."""
+        self._turn = 1 - self._turn
+        slots = window[self._turn, :, : tensor.nbytes].view(tensor.dtype)
+        (peer,), (ours, theirs) = self._peers, torch.zeros(2, 1, dtype=torch.uint8)
+        slots[self.index].copy_(tensor.view(-1))
+        self._count([(peer, tensor)])
+        with self.failing("all_reduce"):
+            signals = self._start([(peer, ours)], [(peer, theirs)])
+        return Pending(self, "all_reduce", signals, lambda: tensor.view(-1).add_(slots[peer]))
+
+
+def sever(backend: Any) -> None:
+    """Fail all that waits in a gloo group, here and on its peers.
+
+    `abort` does nothing on gloo, but a receive that times out closes all of the group's sockets.
+    """
+    unused_tag = 2**30
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with suppress(RuntimeError):
+            backend.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))

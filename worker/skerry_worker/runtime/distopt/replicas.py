@@ -1,0 +1,113 @@
+"""How a bucket travels between the replicas of one piece of the model.
+
+Gradients are reduce-scattered inside the block, and only the resulting shard meets its twins in
+other blocks, so each gradient crosses once. Updated parameters come back the opposite way.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from skerry_worker.runtime.comm.group import Group, Pending
+from skerry_worker.runtime.comm.lanes import Ending, Lane, Ticket
+from skerry_worker.runtime.ranges import between, share, shifted, width
+
+Sharding = Literal["block", "all", "none"]
+
+
+@dataclass(frozen=True)
+class Twins:
+    """One rank from each block, all of whose shards cover this fraction of every bucket."""
+
+    group: Group
+    start: Fraction
+    stop: Fraction
+
+
+@dataclass(frozen=True)
+class Replicas:
+    shard: Group
+    twins: list[Twins]
+    """They tile this rank's shard. There are several where blocks are unequal."""
+    island: tuple[int, int]
+    """The index of its shard group among those of the replicas, and their number."""
+    granule: int
+    """A multiple of this is divided evenly by every replica's groups."""
+    in_block: Lane
+    cross_block: Lane
+    """A lane of its own, so that the slow link never waits for the next bucket's fast leg."""
+
+    def __post_init__(self) -> None:
+        for group in (self.shard, *(twins.group for twins in self.twins)):
+            group.in_background = True
+
+    def owned(self, length: int, sharding: Sharding) -> list[slice]:
+        """The runs of a bucket that this rank updates."""
+        mine = share(length, self.shard.index, self.shard.size)
+        if sharding == "none":
+            return [slice(0, length)]
+        if sharding == "block" or not self.twins:
+            return [mine]
+        runs = [(t.group, between(length, t.start, t.stop)) for t in self.twins]
+        return [shifted(share(width(run), g.index, g.size), run.start) for g, run in runs]
+
+    def duplicates(self, sharding: Sharding) -> list[tuple[int, int]]:
+        """For each way in which others hold the same state: this rank's index, and the number."""
+        in_block = self.shard.index, self.shard.size
+        return {"none": [self.island, in_block], "block": [self.island], "all": []}[sharding]
+
+    def start_reduce(
+        self, grad: Tensor, sharding: Sharding, wire: torch.dtype, cross_wire: torch.dtype
+    ) -> Ticket | None:
+        """Sum over all replicas into this rank's shard, or into its part of it with `all`."""
+        ticket = self._in_block("reduce_scatter", grad, wire, after=None)
+        collective = "reduce_scatter" if sharding == "all" else "start_all_reduce"
+        return self._cross_block(collective, grad, cross_wire, after=ticket)
+
+    def start_gather(
+        self, flat: Tensor, sharding: Sharding, wire: torch.dtype, after: Ticket | None = None
+    ) -> Ticket | None:
+        """Make whole a bucket of which this rank holds what it owns under `sharding`."""
+        if sharding == "all":
+            after = self._cross_block("all_gather", flat, wire, after)
+        return after if sharding == "none" else self._in_block("all_gather", flat, wire, after)
+
+    def _in_block(
+        self, collective: str, flat: Tensor, wire: torch.dtype, after: Ticket | None
+    ) -> Ticket | None:
+        if self.shard.size == 1:
+            return after
+        task = partial(_on_wire, getattr(self.shard, collective), flat, wire)
+        return self.in_block.submit(task, after)
+
+    def _cross_block(
+        self, collective: str, flat: Tensor, wire: torch.dtype, after: Ticket | None
+    ) -> Ticket | None:
+        for twins in self.twins:
+            segment = flat[between(len(flat), twins.start, twins.stop)]
+            task = partial(_on_wire, getattr(twins.group, collective), segment, wire)
+            after = self.cross_block.submit(task, after)
+        return after
+
+
+def _on_wire(
+    collective: Callable[[Tensor], Pending | None], flat: Tensor, wire: torch.dtype
+) -> Ending | None:
+    sent = flat.to(wire)
+    pending = collective(sent)
+
+    def end() -> None:
+        if pending:
+            pending.wait()
+        if sent is not flat:
+            flat.copy_(sent)
+
+    if pending:
+        return end
+    end()
+    return None

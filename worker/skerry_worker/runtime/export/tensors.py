@@ -1,0 +1,140 @@
+"""Which tensors an export holds: the source's own, under its names and in its layouts."""
+
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
+
+from skerry_worker.errors import InputError
+from skerry_worker.runtime.export.config import source_config
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.stored import Stored, StoredNames, Target, stored_tensors
+
+
+@dataclass
+class Unit:
+    """Tensors of the model that are turned into tensors of the files together."""
+
+    names: list[str]
+    keys: dict[str, str]
+    """For each key in the files: one of `names`, or what `convert` makes of them."""
+    tensors: dict[str, Tensor]
+    """By key, on the meta device."""
+    is_converted: bool = False
+
+    @property
+    def is_fp32(self) -> bool:
+        return any(tensor.dtype == torch.float32 for tensor in self.tensors.values())
+
+
+@dataclass
+class Contents:
+    units: list[Unit] = field(default_factory=list)
+    copied: dict[str, Stored] = field(default_factory=dict)
+    """What no training touched, which goes from file to file."""
+    rules: list[Any] | None = None
+    """Those by which transformers renamed and converted the source's tensors."""
+
+
+def contents(blueprint: Blueprint, trained: set[str], dtype: torch.dtype) -> Contents:
+    """`trained` names the parameters that were trained, in `dtype`."""
+    skeleton = blueprint.skeleton(dtype=dtype)
+    state = _typed_state(skeleton, dtype)
+    if (folder := blueprint.folder(weights=True)) is None:
+        names = [n for n in state if n in trained or n not in skeleton.all_tied_weights_keys]
+        return Contents(_converted(skeleton, state, names, None))
+
+    stored = stored_tensors(folder)
+    source = StoredNames(skeleton, stored)
+    found = Contents(rules=source.rules_used)
+    for name in sorted(trained):
+        # transformers unties a matrix that the files hold twice with different values.
+        owners = {key: source.targets[key].name for key in source.keys_of(name)}
+        if keys := [key for key, owner in owners.items() if owner == name or owner not in trained]:
+            found.units.append(
+                Unit([name], dict.fromkeys(keys, name), dict.fromkeys(keys, state[name]))
+            )
+    written = {key for unit in found.units for key in unit.keys}
+
+    layers = {_layer(name) for name in trained if not source.keys_of(name)}
+    waiting: dict[Target, list[str]] = defaultdict(list)
+    for key, target in source.targets.items():
+        if target.pattern and _layer(target.name) in layers:
+            waiting[target].append(key)
+            written.add(key)
+    names = [name for name in state if _layer(name) in layers and not source.keys_of(name)]
+    for unit in _converted(skeleton, state, names, found.rules):
+        # The way back through the rules may end at another spelling, such as one with a prefix.
+        keys = [(waiting[source.target(made)] or [made]).pop(0) for made in unit.keys]
+        unit.tensors = dict(zip(keys, unit.tensors.values(), strict=True))
+        unit.keys = dict(zip(keys, unit.keys.values(), strict=True))
+        found.units.append(unit)
+
+    exact = _kept_in_fp32(stored)
+    for unit in found.units:
+        unit.tensors |= {key: unit.tensors[key].float() for key in exact & unit.keys.keys()}
+    left_out = written | _cut_off(blueprint, stored.keys() - source.targets.keys())
+    found.copied = {key: tensor for key, tensor in stored.items() if key not in left_out}
+    return found
+
+
+def convert(skeleton: Any, tensors: dict[str, Tensor], rules: list[Any] | None) -> dict[str, Any]:
+    """As `save_pretrained` would store them. Without `rules`, as it does for a new model."""
+    skeleton._weight_conversions = rules
+    return revert_weight_conversion(skeleton, tensors)
+
+
+def _converted(
+    skeleton: Any, state: dict[str, Tensor], names: list[str], rules: list[Any] | None
+) -> list[Unit]:
+    """A tensor that is only renamed is a unit. The others make one for each layer."""
+    made = convert(skeleton, {name: state[name] for name in names}, rules)
+    same = {id(tensor): key for key, tensor in made.items()}
+    units, layers = [], defaultdict(list)
+    for name in names:
+        if key := same.get(id(state[name])):
+            units.append(Unit([name], {key: name}, {key: state[name]}))
+        else:
+            layers[_layer(name)].append(name)
+    for together in layers.values():
+        made = convert(skeleton, {name: state[name] for name in together}, rules)
+        keys = sorted(made, key=dot_natural_key)
+        units.append(Unit(together, {k: k for k in keys}, {k: made[k] for k in keys}, True))
+    return units
+
+
+def _layer(name: str) -> str:
+    return layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else ""
+
+
+def _typed_state(skeleton: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """In the types that transformers gives a model of `dtype`: a router, say, may stay fp32."""
+    exact = [re.compile(glob.replace("*", ".*")) for glob in skeleton._get_dtype_plan(dtype)]
+    return {
+        name: tensor.float() if any(pattern.search(name) for pattern in exact) else tensor
+        for name, tensor in skeleton.state_dict().items()
+    }
+
+
+def _kept_in_fp32(stored: dict[str, Stored]) -> set[str]:
+    """The tensors that a narrower source holds in fp32, which its makers did for a reason."""
+    elements: Counter[str] = Counter()
+    for tensor in stored.values():
+        elements[tensor.dtype] += prod(tensor.shape)
+    if elements["F32"] > elements["BF16"] + elements["F16"]:
+        return set()
+    return {key for key, tensor in stored.items() if tensor.dtype == "F32"}
+
+
+def _cut_off(blueprint: Blueprint, unused: set[str]) -> set[str]:
+    """Those that the model would use but for `model.config`, such as its former last layers."""
+    if unused and blueprint.spec["config"] and (config := source_config(blueprint)):
+        with suppress(InputError):  # the overrides may be what makes it a model
+            return set(StoredNames(replace(blueprint, config=config).skeleton(), unused).targets)
+    return set()

@@ -1,0 +1,202 @@
+"""Attention that stays inside each document, on PyTorch's kernels.
+
+Query, key, value and the result are [samples, heads, tokens, head size].
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from skerry_worker.runtime.microbatch import Documents
+from skerry_worker.runtime.models import causal_runs
+
+aten: Any = torch.ops.aten
+
+# From this mean length, a CPU kernel for each document beats one kernel with a mask.
+LONG_DOCUMENT = 128
+LARGEST_FLASH_HEAD = 256
+FLEX_BLOCK = 128
+
+
+class StockKernels:
+    """For CPUs, which have no kernel for documents of several lengths."""
+
+    def __init__(self, documents: Documents) -> None:
+        self.documents = documents
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+    ) -> Tensor:
+        lengths = self.documents.lengths
+        if window and window >= self.documents.longest:
+            window = None
+        if not (cap or window) and len(lengths) == len(q):
+            return _fused(q, k, v, None, **options)
+        if cap or window or sum(lengths) < LONG_DOCUMENT * len(lengths):
+            return self.masked(q, k, v, window, cap, **options)
+        cut = (_packed(x)[None].split(lengths, dim=1) for x in (q, k, v))
+        outputs = [
+            _fused(a.transpose(1, 2), b.transpose(1, 2), c.transpose(1, 2), None, **options)
+            for a, b, c in zip(*cut, strict=True)
+        ]
+        return _unpacked(torch.cat([output[0].transpose(0, 1) for output in outputs]), q)
+
+    def masked(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+    ) -> Tensor:
+        if window not in self._masks:
+            # Added to the scores. Of a boolean one, each layer would keep a copy of its own.
+            token = torch.arange(q.shape[2], device=q.device)
+            earliest = self.documents.earliest(len(q), window)
+            hidden = (token < earliest[:, None, :, None]) | (token > token[:, None])
+            self._masks[window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        mask = self._masks[window]
+        return _capped(q, k, v, mask, cap, **options) if cap else _fused(q, k, v, mask, **options)
+
+
+class GpuKernels(StockKernels):
+    """One call for all documents, which keeps no scores and skips what no query may see."""
+
+    def __init__(self, documents: Documents) -> None:
+        super().__init__(documents)
+        self._block_masks: dict[int | None, BlockMask] = {}
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+    ) -> Tensor:
+        size = q.shape[3]
+        if spare := max(16, size + -size % 8) - size:  # zeros change no score
+            q, k, v = (pad(x, (0, spare)) for x in (q, k, v))
+        if window and window >= q.shape[2]:
+            window = None
+        if not cap and q.dtype == torch.bfloat16 and size <= LARGEST_FLASH_HEAD:
+            if window or len(self.documents.lengths) > len(q):
+                output = self._flash(q, k, v, window, **options)
+            else:  # whole samples, for which torch may have a faster kernel, such as cuDNN's
+                output = _fused(q, k, v, None, **options)
+        elif options["dropout"]:  # FlexAttention has none, and the efficient kernel's is unsound
+            output = self.masked(
+                q, _for_each_query(k, q), _for_each_query(v, q), window, cap, **options
+            )
+        elif cap or window:  # the efficient kernel's backward pass forgets the window
+            output = self._flex(q, k, v, window, cap, options["scale"])
+        else:
+            output = self._efficient(q, k, v, options["scale"])
+        return output[..., :size] if spare else output
+
+    def _flash(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, scale: float
+    ) -> Tensor:
+        """The operator behind `varlen_attn`, which offers no dropout."""
+        bounds, longest = self.documents.bounds, self.documents.longest
+        output, *_ = aten._flash_attention_forward(
+            *map(_packed, (q, k, v)),
+            cum_seq_q=bounds,
+            cum_seq_k=bounds,
+            max_q=longest,
+            max_k=longest,
+            dropout_p=dropout,
+            is_causal=not window,
+            return_debug_mask=False,
+            scale=scale,
+            window_size_left=window - 1 if window else -1,
+            window_size_right=0,
+        )
+        return _unpacked(output, q)
+
+    def _efficient(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        bounds, longest, causal = self.documents.bounds, self.documents.longest, 1
+        output, *_ = aten._efficient_attention_forward(
+            *(_packed(_for_each_query(x, q)).contiguous()[None] for x in (q, k, v)),
+            bias=None,
+            cu_seqlens_q=bounds,
+            cu_seqlens_k=bounds,
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            dropout_p=0.0,
+            custom_mask_type=causal,
+            compute_log_sumexp=True,
+            scale=scale,
+        )
+        return _unpacked(output.squeeze(0), q)
+
+    def _flex(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, scale: float
+    ) -> Tensor:
+        if window not in self._block_masks:
+            self._block_masks[window] = block_mask(self.documents.earliest(len(q), window))
+        if q.is_meta:  # which it refuses. It keeps the same tensors as this.
+            return self._flash(q, k, v, window, 0.0, scale)
+        mask = self._block_masks[window]
+        return _compiled_flex(cap)(q, k, v, block_mask=mask, scale=scale)
+
+
+def block_mask(earliest: Tensor) -> BlockMask:
+    """From each query's first key. `create_block_mask` would try every pair of tokens."""
+    tokens = earliest.shape[1]
+    block = torch.arange(-(-tokens // FLEX_BLOCK), dtype=torch.int32, device=earliest.device)
+    start, stop = block * FLEX_BLOCK, (block + 1) * FLEX_BLOCK
+    # [samples, 1, queries' block, 1]: the first keys of a block's first and last query
+    first, last = (earliest[:, None, at, None] for at in (start, stop.clamp(max=tokens) - 1))
+    whole = (start >= last) & (block < block[:, None]) & (stop <= tokens)[:, None]
+    partly = (stop > first) & (block <= block[:, None]) & ~whole
+
+    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        order = chosen.int().argsort(dim=-1, descending=True, stable=True)
+        return chosen.sum(-1, dtype=torch.int32), order.int()
+
+    def is_visible(sample: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= earliest[sample, query])
+
+    return BlockMask.from_kv_blocks(
+        *listed(partly), *listed(whole), FLEX_BLOCK, is_visible, seq_lengths=(tokens, tokens)
+    )
+
+
+@cache
+def _compiled_flex(cap: float | None) -> Any:
+    def bounded(score: Tensor, *_: Tensor) -> Tensor:
+        return torch.tanh(score / cap) * cap if cap else score
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        return flex_attention(q, k, v, bounded, enable_gqa=k.shape[1] != q.shape[1], **options)
+
+    # Uncompiled, it would keep every score. `fullgraph` makes that an error.
+    return torch.compile(attend, fullgraph=True)
+
+
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float
+) -> Tensor:
+    if not dropout and causal_runs.suits(q):
+        return causal_runs.CausalRuns.apply(q, k, v, mask, scale)
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=k.shape != q.shape
+    )
+
+
+def _capped(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float, dropout: float, scale: float
+) -> Tensor:
+    """Gemma 2 bounds its scores. Here they are computed, and kept, in full."""
+    scores = torch.tanh(q @ _for_each_query(k, q).mT * (scale / cap)) * cap
+    weights = (scores + mask).softmax(-1, dtype=torch.float32)
+    return torch.dropout(weights.to(q.dtype), dropout, train=True) @ _for_each_query(v, q)
+
+
+def _for_each_query(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.shape == q.shape else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """As [the tokens of all samples, heads, head size]."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _unpacked(x: Tensor, q: Tensor) -> Tensor:
+    return x.unflatten(0, (len(q), -1)).transpose(1, 2)

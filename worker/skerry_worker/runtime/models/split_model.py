@@ -1,0 +1,148 @@
+"""One rank's share of a model of a known family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry_worker.runtime.comm.control import ControlGroup
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.models.attention import IMPLEMENTATION, Attend
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import Family
+from skerry_worker.runtime.models.fused import fuse
+from skerry_worker.runtime.models.pieces import Copies
+from skerry_worker.runtime.models.rope import RotaryTables
+from skerry_worker.runtime.models.split import Splitter
+from skerry_worker.runtime.models.stage import DecoderStage, view_of
+from skerry_worker.runtime.models.weights import DrawnWeights, StoredWeights
+from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.mp.vocabulary import VocabularyEmbedding, VocabularyLoss
+from skerry_worker.runtime.pipeline.executor import Stage
+from skerry_worker.runtime.ranges import share
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: Group
+    sequence: Group
+    pipeline: ControlGroup
+    stages: list[int]
+    """Decoder layers in each stage of the whole model."""
+    device: torch.device
+    async_allreduce: bool
+    seq_len: int
+
+
+class SplitModel:
+    def __init__(self, blueprint: Blueprint, family: Family, layout: Layout, seed: int) -> None:
+        self.blueprint, self.family, self.layout, self.seed = blueprint, family, layout, seed
+        self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
+        self.hidden_size = model.config.hidden_size
+        self.metrics: list[str] = []
+        self._splitter = Splitter(
+            model, family, layout.tensor, layout.async_allreduce, layout.device
+        )
+        table = model.get_input_embeddings().weight
+        self._tied = model.get_output_embeddings().weight is table
+        self._words = share(len(table), layout.tensor.index, layout.tensor.size)
+        self._table_copies: Copies = "tied" if self._tied and layout.pipeline.size > 1 else "none"
+        self._modules: list[nn.Module] = []
+        self.layers: list[nn.Module] = []
+
+        self._rebuild_rotary()
+        spans = [range(a, b) for a, b in pairwise(accumulate(layout.stages, initial=0))]
+        mine = range(layout.pipeline.index, len(spans), layout.pipeline.size)
+        self.stages: dict[int, Stage] = {
+            index: self._stage(index, spans[index], is_last=index == len(spans) - 1)
+            for index in mine
+        }
+        self.units = [(module, list(module.parameters())) for module in self._modules]
+        used = dict.fromkeys(parameter for _, held in self.units for parameter in held)
+        self.pieces = [self._splitter.pieces[parameter] for parameter in used]
+
+    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
+        folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
+        self.blueprint.check_files(skeleton, weights=True)
+        source = (
+            StoredWeights(folder, skeleton)
+            if folder
+            else DrawnWeights(skeleton, self.family, self.seed)
+        )
+        for piece in self.pieces:
+            load(piece.parameter, source.read(piece))
+
+    def forget_initial_values(self) -> None:
+        """They are read only on demand."""
+
+    def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
+        base, layout = self.module.base_model, self.layout
+        if index == 0:
+            self._take_embeddings()
+        for number in span:
+            layer = getattr(base, self.family.layers)[number]
+            self._splitter.split_layer(layer)
+            fuse(layer)
+            self._modules.append(layer)
+            self.layers.append(layer)
+        view = view_of(base, self.family, span, index == 0) if span or index == 0 else None
+        attend = partial(
+            Attend,
+            kv_heads=self._splitter.division.kv_heads_in_use(),
+            tensor=layout.tensor,
+            sequence=layout.sequence,
+        )
+        return DecoderStage(index, view, self._take_ending() if is_last else None, attend)
+
+    def _take_embeddings(self) -> None:
+        stock = self.module.get_input_embeddings()
+        embedding = VocabularyEmbedding(
+            self._splitter.take(stock.weight, 0, self._words, self._table_copies),
+            self._words.start,
+            self.layout.tensor,
+            stock.padding_idx,
+            getattr(stock, "scalar_embed_scale", 1),
+        )
+        self.module.set_input_embeddings(embedding)
+        self._modules.append(embedding)
+        if self.family.position_table:
+            self._keep_whole(self.family.position_table)
+
+    def _take_ending(self) -> tuple[nn.Module, nn.Module]:
+        norm = self._keep_whole(self.family.final_norm)
+        head, take = self.module.get_output_embeddings(), self._splitter.take
+        if self._tied and self.layout.pipeline.size == 1:
+            weight = self.module.get_input_embeddings().weight
+        else:
+            weight = take(head.weight, 0, self._words, self._table_copies)
+        bias = None if head.bias is None else take(head.bias, 0, self._words)
+        loss = VocabularyLoss(
+            Matrix(weight, bias),
+            self._words,
+            len(head.weight),
+            self.layout.tensor,
+            scale=1 / (self._setting(self.family.logit_divisor) or 1),
+            cap=self._setting(self.family.logit_cap),
+        )
+        self._modules.append(loss)
+        return norm, loss
+
+    def _keep_whole(self, name: str) -> nn.Module:
+        self._splitter.keep_whole(stock := getattr(self.module.base_model, name))
+        setattr(self.module.base_model, name, module := fuse(stock))
+        self._modules.append(module)
+        return module
+
+    def _setting(self, name: str | None) -> Any:
+        return name and getattr(self.module.config, name)
+
+    def _rebuild_rotary(self) -> None:
+        """Its tables are in no file, and on the meta device they were never computed."""
+        base = self.module.base_model
+        if rotary := getattr(base, "rotary_emb", None):
+            stock, layout = type(rotary)(base.config), self.layout
+            base.rotary_emb = RotaryTables(stock, layout.seq_len, layout.sequence)

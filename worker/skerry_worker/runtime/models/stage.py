@@ -1,0 +1,90 @@
+"""A run of decoder layers, called through the stock model's own `forward`.
+
+That keeps whatever a family does around its layers: masks by layer type, rotary tables, scales.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skerry_worker.runtime.microbatch import Documents, Microbatch
+from skerry_worker.runtime.models.attention import Attend, seed_draws
+from skerry_worker.runtime.models.families import Family
+from skerry_worker.runtime.models.rope import RotaryTables
+from skerry_worker.runtime.pipeline.executor import Loss
+
+
+class _Elsewhere(nn.Module):
+    """Stands in for a layer of another stage."""
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden
+
+
+class _Entry(nn.Module):
+    """A later stage's first layer. It takes what was received, not what the model made of it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, _: Tensor, *args: Any, received: Tensor, **kwargs: Any) -> Tensor:
+        return self.layer(received, *args, **kwargs)
+
+
+class _NoPositions(nn.Module):
+    def forward(self, positions: Tensor) -> Tensor:
+        return positions.new_zeros(())
+
+
+def view_of(base: Any, family: Family, layers: range, is_first: bool) -> nn.Module:
+    """A shallow copy of the base model that runs only `layers`, and no final norm."""
+    view = copy.copy(base)
+    view._modules = dict(base._modules)
+    kept = [
+        layer if number in layers else _Elsewhere()
+        for number, layer in enumerate(getattr(base, family.layers))
+    ]
+    if not is_first:
+        if layers:
+            kept[layers.start] = _Entry(kept[layers.start])
+        if family.position_table:
+            setattr(view, family.position_table, _NoPositions())
+    setattr(view, family.layers, nn.ModuleList(kept))
+    setattr(view, family.final_norm, nn.Identity())
+    return view
+
+
+@dataclass(frozen=True)
+class DecoderStage:
+    index: int
+    view: nn.Module | None
+    """None for a later stage that has no layers."""
+    ending: tuple[nn.Module, nn.Module] | None
+    """On the last stage: the final norm, and the output layer with its loss."""
+    attend: Callable[[Documents], Attend]
+
+    def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor | Loss:
+        seed_draws(batch.seed + self.index, batch.ids.device)
+        hidden: Any = received
+        if self.view is not None:
+            inputs: dict[str, torch.Tensor] = {"input_ids": batch.ids}
+            if received is not None:
+                inputs = {"inputs_embeds": received.detach(), "received": received}
+            if isinstance(rotary := getattr(self.view, "rotary_emb", None), RotaryTables):
+                rotary.documents = batch.documents
+            hidden = self.view(
+                **inputs,
+                position_ids=batch.positions,
+                attend=self.attend(batch.documents),
+                use_cache=False,
+                return_dict=True,
+            ).last_hidden_state
+        if self.ending is None:
+            return hidden
+        norm, loss = self.ending
+        return Loss.plain(loss(norm(hidden), batch.labels))

@@ -1,0 +1,168 @@
+"""Any other causal model of transformers. Each rank holds all of it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from skerry_worker.corpus.tokens.words import IGNORED_LABEL
+from skerry_worker.errors import InputError
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.devices import upload
+from skerry_worker.runtime.microbatch import Microbatch
+from skerry_worker.runtime.models.attention import seed_draws
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.files import refuse_dropped
+from skerry_worker.runtime.models.pieces import Piece
+from skerry_worker.runtime.models.rope import forget_earlier_calls, longest_alike
+from skerry_worker.runtime.models.router_loss import METRIC, RouterLoss
+from skerry_worker.runtime.models.trial import try_out
+from skerry_worker.runtime.models.weights import derive_seed, is_stored_in_bf16
+from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.mp.vocabulary import VocabularyLoss
+from skerry_worker.runtime.pipeline.executor import Loss, Stage
+
+
+def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float32) -> Any:
+    """On the CPU, by transformers' own means: in `dtype` if that loses no bit, or else in fp32.
+
+    In the files' own type the weights are their mapped pages, which a node's ranks share.
+    """
+    torch.default_generator.manual_seed(derive_seed(seed))
+    if (folder := blueprint.folder(weights=True)) is None:
+        return blueprint.instantiate()
+    blueprint.check_files(blueprint.skeleton(), weights=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=blueprint.config,
+        dtype=dtype if is_stored_in_bf16(folder) else torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    if lacking := sorted(
+        {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    ):
+        message = f"the model's files have no {lacking[0]} of the size that the config gives it."
+        raise InputError(blueprint.field, message)
+    refuse_dropped(report["unexpected_keys"], model, blueprint.sets_layers)
+    return model
+
+
+class WholeModel:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int,
+        alone: Group,
+    ) -> None:
+        skeleton = blueprint.skeleton(dtype=dtype)
+        is_rehearsal = device.type == "meta"
+        self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)
+        self.hidden_size = 0  # no hidden state ever leaves the rank
+        self.stages: dict[int, Stage] = {0: self._loss}
+        self._router = RouterLoss.of(model)
+        self.metrics = [METRIC] if self._router else []
+        forget_earlier_calls(model)
+        unused, head = try_out(model)
+        for name in unused:
+            model.get_parameter(name).requires_grad_(False)
+        for name, wanted in skeleton.named_buffers():
+            model.get_buffer(name).data = model.get_buffer(name).to(wanted.dtype)
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._initial = {name: parameter.data for name, parameter in trained.items()}
+        for parameter in model.parameters():
+            # The optimizer gives those that train their memory.
+            hollow = torch.zeros((), device=device).expand(parameter.shape)
+            parameter.data = hollow if parameter.requires_grad else parameter.data.to(device, dtype)
+        model.to(device)
+        if dtype != torch.float32 and blueprint.config.model_type == "xlstm" and not is_rehearsal:
+            # Its cells multiply fp32 states by 16-bit inputs.
+            model.forward = torch.autocast(device.type, dtype)(model.forward)
+        self._chunked_loss = None
+        if head:
+            layer = model.get_output_embeddings()
+            matrix, vocab = Matrix(layer.weight, layer.bias), len(layer.weight)
+            self._chunked_loss = VocabularyLoss(matrix, slice(0, vocab), vocab, alone, *head)
+        self.pieces = [
+            Piece(p, name, p.shape, 0, slice(0, len(p) if p.ndim else 1), "none")
+            for name, p in trained.items()
+        ]
+        kinds = model._no_split_modules or ()
+        self.layers = [module for module in model.modules() if type(module).__name__ in kinds]
+        self.units = [
+            (layer, [p for p in layer.parameters() if p.requires_grad]) for layer in self.layers
+        ]
+        in_layers = {parameter for _, held in self.units for parameter in held}
+        self.units.append((model, [p for p in trained.values() if p not in in_layers]))
+
+    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
+        for piece in self.pieces:
+            load(piece.parameter, self._initial.pop(piece.name))
+
+    def forget_initial_values(self) -> None:
+        self._initial.clear()
+
+    def _loss(self, batch: Microbatch, _: Tensor | None) -> Loss:
+        seed_draws(batch.seed, batch.ids.device)
+        groups = _unpack(batch, self.module.config)
+        ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
+        labels = nn.functional.pad(batch.labels.flatten(), (0, 1), value=IGNORED_LABEL)
+        tokens = [upload(group, ids.device) for group in groups]
+        passes = [self._forward(ids[rows]) for rows in tokens]
+        targets = [labels[rows].flatten() for rows in tokens]
+        if self._chunked_loss:
+            loss = self._chunked_loss(torch.cat([last for last, _ in passes]), torch.cat(targets))
+        else:
+            losses = [
+                nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
+                for (logits, _), wanted in zip(passes, targets, strict=True)
+            ]
+            loss = torch.stack(losses).double().sum()
+        if not self._router:
+            return Loss.plain(loss)
+        places = torch.cat([group.flatten() for group in groups]).argsort()[: batch.ids.numel()]
+        balance = self._router.summed([output for _, output in passes], places, batch)
+        return Loss(loss + self._router.coefficient * balance, torch.stack([loss, balance]))
+
+    def _forward(self, ids: Tensor) -> tuple[Tensor, Any]:
+        """The model's output, after a row for each token: its logits or, for the chunked loss, what
+        the output layer is called with. That layer then gets to see only a token of each row."""
+        options = {"output_router_logits": True} if self._router else {}
+        run = partial(self.module, input_ids=ids, use_cache=False, **options)
+        if not self._chunked_loss:
+            output = run()
+            return output.logits.flatten(0, 1), output
+        seen: list[Tensor] = []
+
+        def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            seen.extend(inputs)
+            return inputs[0][:, :1].detach()
+
+        with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
+            output = run()
+        return seen[0].flatten(0, 1), output
+
+
+def _unpack(batch: Microbatch, config: Any) -> list[Tensor]:
+    """Give each document a row of its own, among others of a similar length and the same rope.
+
+    That keeps documents apart in any causal model, even one with no notion of a mask. The rows hold
+    the numbers of the batch's tokens, and are filled up with the number after the last.
+    """
+    lengths = torch.tensor(batch.documents.lengths)
+    ropes = torch.tensor(longest_alike(config, batch.documents.lengths, batch.documents.longest))
+    starts = lengths.cumsum(0) - lengths
+    kinds, groups = torch.stack([lengths.log2().ceil().long(), ropes], dim=1), []
+    for kind in kinds.unique(dim=0):
+        similar = (kinds == kind).all(1)
+        column = torch.arange(int(lengths[similar].max()))
+        is_token = column < lengths[similar, None]
+        groups.append((starts[similar, None] + column).where(is_token, batch.ids.numel()))
+    return groups

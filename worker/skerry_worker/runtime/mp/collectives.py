@@ -1,0 +1,54 @@
+"""Collectives that autograd can pass through."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from skerry_worker.runtime.comm.group import Group
+
+
+class SumParts(Function):
+    """Forward: all-reduce, in place. Backward: identity. What follows is the same on all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        ctx.mark_dirty(part)
+        group.all_reduce(part.detach())
+        return part
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class SumShared(Function):
+    """Forward: all-reduce. Backward: all-reduce. Each rank goes on to use the sum its own way."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        total = part.clone()
+        group.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return SumShared.apply(grad.contiguous(), ctx.group), None
+
+
+class AllToAll(Function):
+    """Forward: all-to-all along the first dimension. Backward: the same, which undoes it."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.all_to_all(rows.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_to_all(grad.contiguous()), None
+
+
+def sum_parts(part: Tensor, group: Group) -> Tensor:
+    return part if group.size == 1 else SumParts.apply(part, group)

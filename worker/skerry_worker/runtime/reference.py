@@ -1,0 +1,116 @@
+"""The judge of every layout: a plain PyTorch loop in one process, on the stock model.
+
+It shares with the runtime the samples, the first weights, the learning rates and its way to
+transformers' balancing loss of one layer.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.rope import forget_earlier_calls
+from skerry_worker.runtime.models.router_loss import METRIC, RouterLoss
+from skerry_worker.runtime.models.weights import DrawnWeights
+from skerry_worker.runtime.models.whole_model import load_whole
+from skerry_worker.runtime.training.rates import learning_rate
+
+
+@dataclass(frozen=True)
+class Reference:
+    losses: list[float | None]
+    """None for a step without a target, as in `grad_norms`."""
+    grad_norms: list[float | None]
+    metrics: list[dict[str, float]]
+    held_out_loss: float | None
+    """After the last step."""
+    model: Any
+
+
+def initial_model(spec: dict[str, Any], storage: str) -> Any:
+    blueprint, seed = Blueprint.read(spec["model"], storage), spec["train"]["seed"]
+    model = load_whole(blueprint, seed)
+    forget_earlier_calls(model)
+    if getattr(blueprint.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the fused kernel would leave the cap out
+    if blueprint.family and not spec["model"]["name"]:
+        drawn = DrawnWeights(blueprint.skeleton(), blueprint.family, seed)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(drawn.whole(name))
+    return model
+
+
+def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Reference:
+    """Without dropout, in fp32 but for two long sums."""
+    model, samples = initial_model(spec, storage).eval(), Samples(dataset, storage)
+    adam, size, steps = spec["optimizer"], spec["train"]["global_batch_size"], dataset["steps"]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in model.parameters() if p.ndim >= 2]},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(
+        groups, betas=tuple(adam["betas"]), eps=adam["eps"], weight_decay=adam["weight_decay"]
+    )
+    losses, metrics = [], []
+    norms: list[float | None] = []
+    for step in range(1, steps + 1):
+        batch = samples.train((step - 1) * size, step * size)
+        metrics.append(mean_losses(model, batch))
+        losses.append(metrics[-1].pop("loss", None))
+        if losses[-1] is None:  # a step without a target is skipped
+            norms.append(None)
+            continue
+        limit = adam["clip_grad_norm"] or torch.inf
+        # In fp64: an fp32 norm of a large matrix is itself off by more than the tolerance.
+        squares = [p.grad.double().square().sum() for p in model.parameters() if p.grad is not None]
+        norm = torch.stack(squares).sum().sqrt()
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), limit, norm.float())
+        norms.append(norm.item())
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(adam, step, steps)
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        count = dataset["eval_samples"]
+        held_out = mean_losses(model, samples.eval(0, count)).get("loss") if count else None
+    return Reference(losses, norms, metrics, held_out, model)
+
+
+def mean_losses(model: Any, samples: np.ndarray) -> dict[str, float]:
+    """Runs each document alone, and adds the objective's gradient if gradients are on.
+
+    Returns the loss and the metrics, or nothing where there is no target.
+    """
+    router, means = RouterLoss.of(model), defaultdict[str, float](float)
+    options = {"output_router_logits": True} if router else {}
+    targets = int((samples[2] >= 0).sum())
+    for ids, positions, labels in torch.from_numpy(samples).long().unbind(1):
+        if not (weight := int((labels >= 0).sum())):
+            continue
+        bounds = [*(positions == 0).nonzero().flatten().tolist(), len(ids)]
+        if not ids[bounds[-2] :].any() and (labels[bounds[-2] :] < 0).all():
+            bounds.pop()  # padding
+        outputs = [
+            model(input_ids=ids[None, start:stop], use_cache=False, **options)
+            for start, stop in pairwise(bounds)
+        ]
+        logits: Tensor = torch.cat([output.logits[0] for output in outputs])
+        # In fp64: over GPT-2's vocabulary, an fp32 softmax is soon off by more than the tolerance.
+        objective = cross_entropy(logits.double(), labels[: len(logits)], reduction="sum") / targets
+        means["loss"] += objective.item()
+        if router:
+            layers = zip(*(output.router_logits for output in outputs), strict=True)
+            losses = torch.stack([router.of_layer(torch.cat(layer)) for layer in layers])
+            balance = losses.mean() * weight / targets
+            means[METRIC] += balance.item()
+            objective = objective + router.coefficient * balance
+        if objective.requires_grad:
+            objective.backward()
+    return dict(means)

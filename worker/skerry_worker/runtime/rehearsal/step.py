@@ -1,0 +1,104 @@
+"""A training step of each kind of rank, on made-up samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from skerry_worker.errors import InputError
+from skerry_worker.runtime.bootstrap.backend import Backend
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.pipeline.executor import SENDS_UNDER_WAY
+from skerry_worker.runtime.pipeline.timetable import lead
+from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
+from skerry_worker.runtime.rehearsal.mesh import LoneMesh, MetaBackend
+from skerry_worker.runtime.training.trainer import Signals, Trainer
+
+
+@dataclass(frozen=True)
+class BlankSamples:
+    seq_len: int
+    document_tokens: int
+
+    def train(self, start: int, stop: int) -> np.ndarray:
+        samples = np.zeros((3, stop - start, self.seq_len), np.int32)
+        samples[1] = np.arange(self.seq_len) % self.document_tokens
+        return samples
+
+    eval = train
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """They take no time to read."""
+
+
+def lone_trainer(
+    job: dict[str, Any], blueprint: Blueprint, rank: int, backend: Backend, document_tokens: int = 0
+) -> Trainer:
+    """By default a sample is a long document and a token, which takes the most memory."""
+    seq_len = job["spec"]["data"]["seq_len"]
+    samples = partial(BlankSamples, seq_len, document_tokens or seq_len - 1)
+    return Trainer(job, blueprint, LoneMesh(job, rank, backend), samples, lambda: None)
+
+
+def take_step(trainer: Trainer, step: int) -> None:
+    totals = trainer.compute_gradients(step, lambda _: Signals())
+    trainer.update(step, replace(totals, loss=0, grad_norm=0, targets=1, metrics={}), lr=0)
+
+
+def peaks(job: dict[str, Any]) -> dict[int, int]:
+    """For a rank of each kind, the most bytes that its tensors take at once."""
+    blueprint, spec = Blueprint.read(job["spec"]["model"], job["storage"]), job["spec"]
+    spec = spec | {
+        "train": spec["train"] | {"compile": False},  # the compiler needs a GPU
+        "mp": spec["mp"] | {"need_broadcast_data": False},  # there is nobody to send a batch
+    }
+    try:
+        return {rank: _peak(job | {"spec": spec}, blueprint, rank) for rank in _kinds(job["plan"])}
+    except (RuntimeError, ValueError) as error:
+        if blueprint.family:
+            raise
+        cause = str(error).partition("\n")[0]
+        message = f"this {blueprint.config.model_type} job does not run on the meta device: {cause}"
+        raise InputError("rehearse", message) from error
+
+
+def _kinds(plan: dict[str, Any]) -> list[int]:
+    """Of ranks with the same layers and state, the one with the most microbatches in flight."""
+    kinds, ranks = {}, plan["parallel"]["pipeline"]
+    for place in sorted(plan["ranks"], key=lambda place: (-place["pipeline"], place["data"])):
+        index = place["pipeline"]
+        ends = index == 0, index == ranks - 1
+        kinds[*ends, *plan["stages"][index::ranks], place["state_bytes"]] = place["rank"]
+    return list(kinds.values())
+
+
+def _peak(job: dict[str, Any], blueprint: Blueprint, rank: int) -> int:
+    trainer = lone_trainer(job, blueprint, rank, MetaBackend())
+    _shorten(trainer, job["plan"]["parallel"]["data"])
+    with gpu_kernels(), MetaGpu(_resident(trainer)) as gpu:
+        take_step(trainer, 1)
+    return gpu.peak_bytes
+
+
+def _resident(trainer: Trainer) -> Iterator[Tensor]:
+    """Without the parts of the skeleton that other ranks hold, which lie on this device too."""
+    module = trainer.model.module
+    yield from (frozen for frozen in module.parameters() if not frozen.requires_grad)
+    yield from module.buffers()
+    for bucket in trainer.optimizer.buckets:
+        yield from (bucket.values, bucket.grad)
+        for state in bucket.states:
+            yield from (state.master, state.exp_avg, state.exp_avg_sq)
+
+
+def _shorten(trainer: Trainer, copies: int) -> None:
+    """Once a pipeline is full, further microbatches take no more memory."""
+    batches, shape, index = trainer.batches, trainer.pipeline.shape, trainer.mesh.pipeline.index
+    count = -(-batches.global_size // (copies * batches.size))
+    ahead = lead(shape, index, count)
+    least = ahead + 1 + (SENDS_UNDER_WAY + 2) * (shape.ranks > 1)  # and two on their way in
+    if fewer := next((n for n in range(least, count) if lead(shape, index, n) == ahead), None):
+        batches.global_size = fewer * copies * batches.size

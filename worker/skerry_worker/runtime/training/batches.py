@@ -1,0 +1,88 @@
+"""A rank's microbatches of each global batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+
+from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.microbatch import Microbatch
+from skerry_worker.runtime.models.weights import derive_seed
+from skerry_worker.runtime.mp.sync import TensorSync
+from skerry_worker.runtime.ranges import share, shifted, width
+
+
+class Source(Protocol):
+    """As `Samples` has them."""
+
+    def train(self, start: int, stop: int) -> np.ndarray: ...
+
+    def eval(self, start: int, stop: int) -> np.ndarray: ...
+
+    def prefetch(self, start: int, stop: int) -> None: ...
+
+
+@dataclass
+class Batches:
+    job: dict[str, Any]
+    mesh: Mesh
+    sync: TensorSync
+    open_samples: Callable[[], Source]
+
+    def __post_init__(self) -> None:
+        self.global_size = self.job["spec"]["train"]["global_batch_size"]
+        size = round(self.job["plan"]["device_microbatch_size"] * self.mesh.sequence.size)
+        most = -(-self.global_size // self.job["plan"]["parallel"]["data"])
+        self.size: int = min(size, most)
+        """Samples in a microbatch."""
+        # Now, since with remote storage opening them is a download, which no step should wait for.
+        self._samples = self.open_samples() if self._reads() else None
+
+    def train(self, step: int) -> list[Microbatch]:
+        run = slice((step - 1) * self.global_size, step * self.global_size)
+        microbatches = self._take(run, "train")
+        if self._samples and microbatches:
+            following = self._mine(shifted(run, self.global_size))
+            self._samples.prefetch(following.start, following.stop)
+        return microbatches
+
+    def held_out(self) -> list[slice]:
+        """The held-out samples, in batches for `evaluation`."""
+        count, size = self.job["dataset"]["eval_samples"], self.global_size
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def evaluation(self, run: slice) -> list[Microbatch]:
+        return self._take(run, "eval")
+
+    def _reads(self) -> bool:
+        """A rank that receives its batches never touches the data."""
+        return self.sync.group.index == 0 or not self.sync.settings.need_broadcast_data
+
+    def _mine(self, run: slice) -> slice:
+        copies = self.job["plan"]["parallel"]["data"]
+        return shifted(share(width(run), self.mesh.place["data"], copies), run.start)
+
+    def _take(self, run: slice, split: Literal["train", "eval"]) -> list[Microbatch]:
+        mesh, spec, mine = self.mesh, self.job["spec"], self._mine(run)
+        if not width(mine):
+            return []
+
+        def read() -> torch.Tensor:
+            assert self._samples
+            method = self._samples.train if split == "train" else self._samples.eval
+            return torch.from_numpy(method(mine.start, mine.stop)).contiguous()
+
+        samples = self.sync.batch(read, (3, width(mine), spec["data"]["seq_len"]), mesh.device)
+        part, parts = mesh.sequence.index, mesh.sequence.size
+        return [
+            Microbatch.of(
+                samples[:, at : at + self.size],
+                mesh.device,
+                derive_seed(spec["train"]["seed"], mine.start + at, part),
+                part,
+                parts,
+            )
+            for at in range(0, width(mine), self.size)
+        ]

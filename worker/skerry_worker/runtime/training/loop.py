@@ -1,0 +1,213 @@
+"""A job on one rank: resume, train, and then export, pause, or rescue what it holds."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from skerry.storage import StorageError
+from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.errors import InputError, PeerError
+from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
+from skerry_worker.runtime.checkpoint.state import Shards
+from skerry_worker.runtime.export.folder import export
+from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.training.auto_microbatch import AutoMicrobatch
+from skerry_worker.runtime.training.heartbeat import Heartbeats
+from skerry_worker.runtime.training.profiles import Profiles
+from skerry_worker.runtime.training.rates import learning_rate
+from skerry_worker.runtime.training.report import Emit, Reporter
+from skerry_worker.runtime.training.trainer import Signals, Totals, Trainer
+
+MOST_SKIPS_IN_A_ROW = 5
+STORAGE_RETRY_S = 2.0
+
+
+class Loop:
+    def __init__(self, job: dict[str, Any], mesh: Mesh, heartbeats: Heartbeats, emit: Emit) -> None:
+        self.job, self.mesh, self.heartbeats, self.spec = job, mesh, heartbeats, job["spec"]
+        self.steps = job["dataset"]["steps"]
+        if self.spec["train"]["deterministic"]:
+            torch.use_deterministic_algorithms(True)
+        self.blueprint = Blueprint.read(self.spec["model"], job["storage"])
+        samples = partial(Samples, job["dataset"], job["storage"])
+        self.trainer = trainer = Trainer(job, self.blueprint, mesh, samples, heartbeats.advance)
+        self.reporter = Reporter(job, mesh, emit)
+        shards = Shards(trainer.model.pieces, trainer.optimizer)
+        self.checkpointer = Checkpointer(job, mesh, shards, self.reporter.send, heartbeats.aborted)
+        self.profiles = Profiles(job, mesh, self.reporter.warn)
+        self._skips = 0
+        for message in self.blueprint.warnings:
+            self.reporter.warn(message)
+        self._resume()
+        may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
+        self.auto_microbatch = AutoMicrobatch(trainer, self.reporter, heartbeats, may_halve)
+
+    def run(self) -> dict[str, Any]:
+        try:
+            paused = self._train()
+            self._conclude(paused)
+        except Exception as error:
+            is_a_symptom = self.heartbeats.aborted.is_set() and not isinstance(error, PeerError)
+            self._rescue()
+            if is_a_symptom:
+                raise PeerError("its groups were aborted") from error
+            raise
+        finally:
+            with suppress(TimeoutError):
+                self.reporter.flush(timeout=2)
+        return {"step": self.heartbeats.step, "paused": paused}
+
+    def step(self, step: int) -> Totals:
+        self.heartbeats.phase = "training"
+        lr = learning_rate(self.spec["optimizer"], step, self.steps)
+        totals = self.auto_microbatch.run(
+            partial(self.trainer.compute_gradients, step, self._signals)
+        )
+        self.reporter.remember(step, totals, lr)
+        self.trainer.update(step, totals, lr)
+        self.heartbeats.step = step
+        self.reporter.step()
+        self._note_skip(step, totals)
+        return totals
+
+    def _profile(self, step: int) -> Totals:
+        self.heartbeats.phase = "saving"  # a profiler can take long to start, which is no hang
+        with self.profiles.recording():
+            self.reporter.restart_clock()
+            totals = self.step(step)
+            self.heartbeats.phase = "saving"
+        self.profiles.publish(step)
+        self.reporter.restart_clock()
+        return totals
+
+    def _resume(self) -> None:
+        saved = self.checkpointer.restore()
+        self.trainer.begin((saved["step"], saved["updates"]) if saved else None)
+        self.heartbeats.step = self.trainer.steps_done or 0
+        print(self._greeting(), file=sys.stderr, flush=True)
+        self.mesh.world.barrier()
+        self.reporter.send({"type": "ready", "from_step": self.heartbeats.step})
+        self.reporter.recent.extend(saved["recent"] if saved else [])
+        for event in self.reporter.recent:
+            if event["step"] > self.job["reported"]["step"]:
+                self.reporter.send(event)
+
+    def _greeting(self) -> str:
+        mesh, held = self.mesh, sum(piece.parameter.numel() for piece in self.trainer.model.pieces)
+        return (
+            f"Rank {mesh.rank} of {mesh.world.size} holds {held:,} parameters on {mesh.device} of "
+            f"{mesh.place['node']}, block {mesh.place['block']}. "
+            f"Next: step {self.heartbeats.step + 1}."
+        )
+
+    def _train(self) -> bool:
+        """Returns whether it stopped for a pause."""
+        if self.heartbeats.step > self.job["reported"]["eval"]:
+            self._evaluate_if_due(self.heartbeats.step)
+        self.reporter.restart_clock()
+        for step in range(self.heartbeats.step + 1, self.steps + 1):
+            run = self._profile if step in self.profiles.steps else self.step
+            signals = run(step).signals
+            if signals.pause and step < self.steps:
+                return True
+            if signals.save:
+                self.heartbeats.phase = "saving"
+                self.checkpointer.save(self._progress())
+            self._evaluate_if_due(step)
+        return False
+
+    def _conclude(self, paused: bool) -> None:
+        self.heartbeats.phase = "saving"
+        self.trainer.optimizer.finish_parameters()
+        self.checkpointer.finish()
+        if paused:
+            self._until_stored(f"save step {self.heartbeats.step}", self._save)
+        self.reporter.flush()
+        if not paused:
+            self.heartbeats.phase = "exporting"
+            self._until_stored("write its model", self._export)
+        self.mesh.world.barrier()
+        self.auto_microbatch.close()
+        self.mesh.world.barrier()  # rank 0 takes the store with it
+
+    def _save(self) -> str | None:
+        self.checkpointer.save(self._progress())
+        return self.checkpointer.finish()
+
+    def _export(self) -> str | None:
+        try:
+            export(self.trainer, self.blueprint, self.job["output"])
+        except StorageError as error:
+            return str(error)
+        return None
+
+    def _until_stored(self, what: str, write: Callable[[], str | None]) -> None:
+        """All ranks write again until none returns a fault. Giving up would lose their state."""
+        waited = False
+        while True:
+            began = time.monotonic()
+            if not (fault := next(filter(None, self.mesh.world.gather_objects(write())), None)):
+                break
+            if not waited:
+                waited = True
+                self.reporter.send({"type": "waiting", "reason": _waits(what, fault)})
+            if self.heartbeats.aborted.wait(max(STORAGE_RETRY_S, time.monotonic() - began)):
+                raise PeerError("another rank failed while this one waited for the storage")
+        if waited:
+            self.reporter.send({"type": "waiting", "reason": None})
+
+    def _rescue(self) -> None:
+        self.heartbeats.abort()  # so that ranks which wait for this one learn of it
+        if self.trainer.steps_done:
+            try:
+                self.mesh.backend.synchronize()
+                self.heartbeats.phase = (
+                    "rescuing"  # only now: a rank that hangs above gets no patience
+                )
+                self.checkpointer.rescue(self._progress())
+            except Exception as error:  # the first error is still the one to report
+                print(f"This rank's state could not be rescued: {error!r}", flush=True)
+
+    def _evaluate_if_due(self, step: int) -> None:
+        every = self.spec["train"]["eval_every"] or self.steps
+        if self.job["dataset"]["eval_samples"] and (step % every == 0 or step >= self.steps):
+            self.heartbeats.phase = "evaluating"
+            self.reporter.evaluation(step, self.auto_microbatch.run(self.trainer.evaluate))
+            self.reporter.restart_clock()
+
+    def _signals(self, step: int) -> Signals:
+        return Signals(
+            self.mesh.rank == 0 and self.checkpointer.is_due(step), self.heartbeats.pause_asked
+        )
+
+    def _progress(self) -> dict[str, Any]:
+        step = self.trainer.steps_done
+        recent = [event for event in self.reporter.recent if event["step"] <= step]
+        return {"step": step, "updates": self.trainer.optimizer.updates, "recent": recent}
+
+    def _note_skip(self, step: int, totals: Totals) -> None:
+        self._skips = 0 if totals.is_finite else self._skips + 1
+        if not totals.targets:
+            self.reporter.warn(f"Step {step} has no target token. Its update is skipped.")
+        if self._skips:
+            self.reporter.warn(f"Step {step}'s gradient is not finite. Its update is skipped.")
+        if self._skips == min(MOST_SKIPS_IN_A_ROW, self.steps):
+            self.trainer.steps_done = None  # a resume should not begin from here
+            raise InputError(
+                "optimizer.lr",
+                f"the gradient was not finite in steps {step - self._skips + 1} to {step}. "
+                "Lower the learning rate, or check the model's weights.",
+            )
+
+
+def _waits(what: str, fault: str) -> str:
+    return (
+        f"It waits to {what}, since the storage takes no more ({fault}). It keeps its state and "
+        "its devices, and goes on by itself once there is room."
+    )
