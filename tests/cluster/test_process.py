@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from skerry_worker.node.process import redaction
+from skerry import redaction
 from skerry_worker.node.process.activity import ActivityMeter
 from skerry_worker.node.process.child import Child
 from skerry_worker.node.process.forks import ForkServer

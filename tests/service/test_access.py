@@ -2,10 +2,7 @@
 
 import json
 
-import pytest
-
-from skerry import redaction as service_redaction
-from skerry_worker.node.process import redaction as worker_redaction
+from skerry import redaction
 from tests.service.jobs import faults, problem
 
 TOO_MANY = 64
@@ -94,8 +91,7 @@ def test_a_spec_that_holds_a_secret_is_refused_without_quoting_it(jobs, service)
     assert HUB_TOKEN not in json.dumps(jobs.get(job_id))
 
 
-@pytest.mark.parametrize("redaction", [service_redaction, worker_redaction])
-def test_secrets_are_known_by_their_variable_or_their_form(redaction, monkeypatch, request):
+def test_secrets_are_known_by_their_variable_or_their_form(monkeypatch, request):
     secrets = {"AWS_SECRET_ACCESS_KEY": "a+b/c(d)e*f", "WANDB_API_KEY": "0123456789"}
     harmless = {
         "TOKENIZERS_PARALLELISM": "false, mostly",
