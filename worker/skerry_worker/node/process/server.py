@@ -35,12 +35,15 @@ def cuda_is_initialised() -> bool:
 
 def preload(module: str) -> bool:
     """Returns whether children can go on from this process's state."""
+    gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
     try:
         importlib.import_module(module).preload()
     except Exception:
         traceback.print_exc()  # a fresh child meets it again, and reports it to its job
         return False
-    gc.freeze()  # or each child's collector would copy every page
+    finally:
+        gc.freeze()  # or each child's collector would copy every page
+        gc.enable()
     return not cuda_is_initialised()
 
 
