@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-service test-others test-all test-gpu check-gpu check-nccl bench bench-gpu
+.PHONY: install demo lint test pytest test-all test-gpu check-gpu check-nccl bench bench-gpu
 
 install: .venv/installed
 
@@ -21,22 +21,20 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Two halves at once, since the service's tests mostly wait and the others mostly compute.
-SERVICE_TESTS := tests/cluster tests/deploy tests/faults tests/service
-# These even the halves out.
-REHEARSALS := $(addprefix tests/runtime/test_,gpu_code.py rehearsal.py replay.py)
+# More workers than cores, since many tests wait. tests/schedule.py deals the tests out.
+WORKERS ?= 5
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+
 test: install
-	$(MAKE) -j3 --output-sync=line lint test-service test-others
+	$(MAKE) -j2 --output-sync=line lint pytest
 
-test-service: install
-	$(BIN)/pytest $(SERVICE_TESTS)
-	$(BIN)/pytest $(REHEARSALS)
+# Hundreds of interpreters import the source, and the environment may forbid them to keep bytecode.
+pytest: install
+	$(BIN)/python -m compileall -q client service worker
+	$(PYTEST) $(OPTIONS)
 
-test-others: install
-	$(BIN)/pytest $(addprefix --ignore=,$(SERVICE_TESTS) $(REHEARSALS))
-
-test-all: lint
-	$(BIN)/pytest -m 'not gpu'
+test-all: install
+	$(MAKE) test OPTIONS="-m 'not gpu'"
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -17,7 +17,7 @@ from transformers.utils import logging
 
 from skerry_worker import tasks
 from skerry_worker.runtime.bootstrap.cpu import keep_freed_memory
-from tests.runtime.lab import PROCESSES
+from tests.runtime.pool import PROCESSES
 
 PROCESSES.set_forkserver_preload(["benchmarks.peers", "benchmarks.entrants", "tests.runtime.warm"])
 TIMEOUT_S = 600

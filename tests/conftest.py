@@ -1,13 +1,27 @@
+import gc
+
 import pytest
 
-from tests.service.process import ServerProcess
+from tests.service.process import PACED, ServerProcess
+
+pytest_plugins = ["tests.schedule"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector the million objects of torch and transformers."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     """A real `skerry serve` with its own Ray and 8 slots. It may read every `tmp_path`."""
     home = tmp_path_factory.mktemp("home")
-    with ServerProcess(
-        home, "--slots", "8", "--data-root", tmp_path_factory.getbasetemp()
-    ) as server:
+    options = "--slots", "8", "--data-root", tmp_path_factory.getbasetemp()
+    with ServerProcess(home, *options, tasks=PACED) as server:
         yield server

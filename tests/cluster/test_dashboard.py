@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import nullcontext
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from skerry_service.cluster.head import Head
 from skerry_service.cluster.links import OVERRIDE, Links, overriding_url
 from tests.service.jobs import ENDLESS, Jobs
 from tests.service.process import ServerProcess, eventually, missing
+from tests.spendable import Spendable
 
 NAME = 'tide "pools" <b>'
 FIGURES = r"step (\d+),? loss (\d+\.\d{4})"
@@ -34,8 +36,13 @@ def dashboard(service):
 
 
 @pytest.fixture(scope="module")
-def job(jobs, dashboard):
-    return jobs.training(jobs.submit(ENDLESS, workers=2, name=NAME))
+def running(jobs, dashboard):
+    return Spendable(lambda: nullcontext(jobs.training(jobs.submit(ENDLESS, 2, name=NAME))))
+
+
+@pytest.fixture
+def job(running):
+    return running.get()
 
 
 @pytest.fixture
@@ -168,7 +175,8 @@ def test_a_browser_that_follows_the_link_and_signs_in_sees_the_job(service, jobs
         assert_live(jobs, job, row.inner_text)
 
 
-def test_a_job_that_has_ended_keeps_its_page_and_nothing_else(dashboard, jobs, job):
+def test_a_job_that_has_ended_keeps_its_page_and_nothing_else(dashboard, jobs, job, running):
+    running.close()
     link = jobs.cancel(job["id"])["dashboard_url"]
     assert link.endswith(f"/#/jobs/{job['id']}")
     eventually(lambda: row_of(dashboard, job)["status"] == "STOPPED")

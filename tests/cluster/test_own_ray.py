@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.cluster.head import Head
 from tests.cluster.jobs import ROOT, TASKS, eventually, finish, gone, launch, pids_of
 from tests.rigs.blocks import offline, require_rigs, unroutable_attempts
+from tests.spendable import Spendable
 
 NOBODY = 65534
 # May read anything, since Python may be installed in root's home, but writes as nobody.
@@ -46,7 +47,18 @@ if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.or
 
 
 @pytest.fixture(scope="module")
-def orphan():
+def orphans():
+    with Spendable(orphaned) as orphans:
+        yield orphans
+
+
+@pytest.fixture
+def orphan(orphans):
+    return orphans.get()
+
+
+@contextmanager
+def orphaned():
     """A head with a running job, whose server was killed. It has only loopback."""
     require_rigs()
     home = Path(tempfile.mkdtemp(dir="/tmp"))
@@ -104,7 +116,8 @@ def test_a_second_server_runs_its_own_ray_beside_it(orphan, tmp_path):
     assert Head.find(orphan[0] / "ray")
 
 
-def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphan):
+def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphans, orphan, request):
+    request.addfinalizer(orphans.close)
     home, head, job, pids = orphan
     processes = family(head)
     temp = next(w for p in processes for w in p.cmdline() if w.startswith("--temp-dir="))

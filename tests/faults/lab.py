@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import psutil
@@ -36,6 +37,10 @@ class Lab:
         self.client = Client(server.url, server.token)
         self.corpus = server.home / "corpus.txt"
         self.corpus.write_text("".join(f"Skerry {n} lies {n * n} m out.\n" for n in range(200)))
+
+    @cached_property
+    def undisturbed(self):
+        return self.run()
 
     def run(self, *faults, **sections):
         name = uuid.uuid4().hex

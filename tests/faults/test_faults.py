@@ -167,7 +167,9 @@ def test_a_job_waits_through_a_cut_uplink(lab, undisturbed):
     assert_nothing_is_held(lab)
 
 
-def test_an_auto_job_goes_on_without_a_killed_node(lab, undisturbed):
+def test_an_auto_job_goes_on_without_a_killed_node(labs, lab, undisturbed, request):
+    request.addfinalizer(labs.close)  # the node does not come back
+
     def kill_node(run, process):
         for pid in lab.rig.run("ip", "netns", "pids", "b1").split():
             with suppress(psutil.NoSuchProcess):

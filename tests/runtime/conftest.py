@@ -1,12 +1,22 @@
+from multiprocessing import forkserver
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.runtime.lab")
 
 from tests.runtime.lab import Lab  # noqa: E402
+from tests.runtime.pool import Pool  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     torch.set_num_threads(1)
-    return Lab(tmp_path_factory.mktemp("lab"))
+    forkserver.ensure_running()  # now, or it would keep the variables and the network of some test
+    return Lab(tmp_path_factory.mktemp("lab"), pool=Pool())
+
+
+@pytest.fixture(autouse=True)
+def steps(request, monkeypatch):
+    if marker := request.node.get_closest_marker("steps"):
+        monkeypatch.setattr(Lab, "steps", *marker.args)

@@ -1,7 +1,6 @@
 """Runs jobs on real processes and real collectives, without Ray. Ranks fork from a warm server."""
 
 import json
-import multiprocessing
 import os
 import random
 import threading
@@ -22,12 +21,9 @@ from skerry_worker import tasks
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime import reference
 from tests.runtime.models import tiny
+from tests.runtime.pool import Pool
 
 TOLERANCE = 1e-4
-# Or an import that asks whether there is a GPU would start CUDA, which does not survive a fork.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.runtime.warm"])
 
 
 @dataclass
@@ -67,8 +63,11 @@ class RankError(Exception):
 
 
 class Lab:
-    def __init__(self, folder, device="cpu"):
-        self.device = device
+    steps = 10
+
+    def __init__(self, folder, device="cpu", pool=None):
+        """With a `pool`, jobs that run the plain `tasks.train` reuse their processes."""
+        self.device, self.pool = device, pool
         self.folder = Path(folder)
         self.storage = str(self.folder / "storage")
         self.corpus = self.write_rows("corpus.jsonl", _stories())
@@ -81,11 +80,11 @@ class Lab:
         return str(path)
 
     def spec(self, **sections):
-        """Ten steps with clipping at work, on samples of unequal target counts."""
+        """A few steps with clipping at work, on samples of unequal target counts."""
         spec = {
             "model": {"config": tiny("llama")},
             "data": {"train": self.corpus, "eval": 0.03, "seq_len": 25},
-            "train": {"steps": 10, "global_batch_size": 8, "device_microbatch_size": 2},
+            "train": {"steps": self.steps, "global_batch_size": 8, "device_microbatch_size": 2},
             "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup_steps": 2, "clip_grad_norm": 0.5},
             "distopt": {"bucket_cap_mb": 0.03},
             "checkpoint": {"every": None},
@@ -114,7 +113,7 @@ class Lab:
         }
 
     def train(self, body=tasks.train, blocks=None, **sections):
-        return run_ranks(self.job(blocks, **sections), body)
+        return run_ranks(self.job(blocks, **sections), body, pool=self.pool)
 
     def resume(self, run, body=tasks.train, blocks=None, **sections):
         """The next attempt of `run`'s job, in the layout given. Its events follow `run`'s."""
@@ -127,7 +126,7 @@ class Lab:
                 "checkpoint": max((event["step"] for event in run.of("checkpoint")), default=0),
             },
         }
-        resumed = run_ranks(job, body)
+        resumed = run_ranks(job, body, pool=self.pool)
         resumed.events[:0] = run.events
         return resumed
 
@@ -152,7 +151,7 @@ class Lab:
         assert_near(run.curve("grad_norm"), expected.grad_norms, msg="The norm: {}".format)
         if expected.held_out_loss:
             assert_near(run.of("eval")[-1]["loss"], expected.held_out_loss)
-        # An update moves a weight by about lr, so ten wrong ones would show a hundred times over.
+        # An update moves a weight by about lr, so each wrong one would show ten times over.
         torch.testing.assert_close(
             run.model().state_dict(), expected.model.state_dict(), rtol=tolerance, atol=tolerance
         )
@@ -168,18 +167,16 @@ def served(lab, spec, job):
     )
 
 
-def run_ranks(job, body, timeout=240, patient=False):
+def run_ranks(job, body, timeout=240, patient=False, pool=None):
     """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause,
     at once or, if `patient`, when all ranks have ended."""
-    run, ranks, processes, errors = Run(job), {}, [], []
+    run, ranks, errors = Run(job), {}, []
+    reuse = pool and body is tasks.train  # any other body may patch its process
+    pool = pool if reuse else Pool()
 
     def start(rank, rendezvous):
-        ours, theirs = PROCESSES.Pipe(duplex=False)
         request = job | {"rank": rank, "rendezvous": rendezvous}
-        processes.append(PROCESSES.Process(target=_rank, args=(body, request, theirs), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        ranks[ours] = rank
+        ranks[pool.start(_rank, body, request)] = rank
 
     start(0, None)
     try:
@@ -202,10 +199,10 @@ def run_ranks(job, body, timeout=240, patient=False):
                     )
                 else:
                     run.events.append(message)
+        if reuse and not errors:
+            pool.keep()
     finally:
-        for process in processes:
-            process.kill()
-            process.join()
+        pool.kill_busy()
     if errors:
         raise RankError(max(errors)[1], run)
     return run
@@ -223,7 +220,7 @@ def _rank(body, request, pipe):
     except Exception as error:
         is_cause = not isinstance(error, PeerError)
         emit({"type": "error", "is_cause": is_cause, "text": traceback.format_exc()})
-    os._exit(0)  # as under Ray: a clean exit would wait for threads that are stuck in collectives
+        os._exit(0)  # as under Ray: a clean exit would wait for threads stuck in collectives
 
 
 def _stories():

@@ -29,6 +29,7 @@ FACTORS = {
     "train.device_microbatch_size": [1, "auto"],
     "blocks": ["one", "halves", "one apart"],
 }
+PLAIN = {name: values[0] for name, values in FACTORS.items()}
 # The 16-bit wire types are not here: they promise no exact result, and have tests of their own.
 
 
@@ -56,24 +57,33 @@ def layouts():
 def reachable_pairs():
     found = set()
     for layout in layouts():
-        sample = {name: layout.get(name, values[0]) for name, values in FACTORS.items()}
-        for (a, _), (b, _) in pairs_in(sample):
+        for (a, _), (b, _) in pairs_in(PLAIN | layout):
             values = ([layout[name]] if name in layout else FACTORS[name] for name in (a, b))
             found |= {((a, x), (b, y)) for x, y in product(*values)}
     return found
 
 
 def cases(seed=0):
-    """Greedily: for a pair that is still missing, the best of some random jobs that hold it."""
+    """Greedily, and the widest pair first, since a job costs as much as it has ranks."""
     draw, missing, fitting, chosen = random.Random(seed), reachable_pairs(), layouts(), []
-    while missing:
-        pair = min(missing, key=repr) if len(missing) < 400 else None
-        candidates = []
-        while len(candidates) < 12:
-            case = {name: draw.choice(values) for name, values in FACTORS.items()}
-            case |= draw.choice(fitting) | dict(pair or ())
-            if ranks(case) <= MOST_RANKS and (pair is None or pair in pairs_in(case)):
-                candidates.append(case)
-        chosen.append(max(candidates, key=lambda case: len(pairs_in(case) & missing)))
-        missing -= pairs_in(chosen[-1])
+    for pair in sorted(missing, key=_turn):
+        if pair in missing:
+            holding = draw.sample([layout | dict(pair) for layout in fitting], len(fitting))
+            narrowest = min((c for c in holding if pair in pairs_in(PLAIN | c)), key=ranks)
+            chosen.append(_completed(narrowest, missing, draw))
+            missing -= pairs_in(chosen[-1])
     return chosen
+
+
+def _turn(pair):
+    """Pairs with a family come late, since the jobs for the others bring many of them along."""
+    return -ranks(dict(pair)), "family" in dict(pair), repr(pair)
+
+
+def _completed(given, missing, draw):
+    """Each other setting takes the value that makes the most missing pairs."""
+    case = {name: given.get(name, draw.choice(values)) for name, values in FACTORS.items()}
+    for name in [name for name in FACTORS if name not in given] * 2:
+        options = (case | {name: value} for value in draw.sample(FACTORS[name], len(FACTORS[name])))
+        case = max(options, key=lambda option: len(pairs_in(option) & missing))
+    return case

@@ -152,6 +152,7 @@ def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, preci
         ),
     ],
 )
+@pytest.mark.steps(7)
 def test_resume_in_another_layout_stays_on_the_curve(lab, family, before, after):
     model = {"config": tiny(family)}
     resumed = lab.resume(pause(lab, model=model, **before), model=model, **after)
@@ -197,6 +198,7 @@ def test_twins_rescue_the_last_whole_step(lab, rank, where, from_step):
     assert_same_bits(resumed, lab.train(**job))
 
 
+@pytest.mark.steps(7)
 def test_unsharded_state_survives_in_one_block_and_resumes_on_fewer_workers(lab):
     crashed = crash(lab, 0, 5, "forward", parallel={"data": 3}, distopt={"shard": "none"})
     resumed = lab.resume(crashed, **DATA_2)

@@ -3,6 +3,7 @@ import pytest
 from skerry_worker.runtime.models.families import FAMILIES
 from tests.runtime.models import tiny
 
+pytestmark = pytest.mark.steps(4)
 # Other tests split GPT-2, GPT-NeoX, Phi, Phi-3, OLMo 2 and Llama.
 QUICK = {"gemma2", "gemma3_text", "granite", "mistral", "qwen3"}
 

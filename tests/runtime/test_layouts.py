@@ -8,6 +8,7 @@ from skerry_worker.runtime.bootstrap import cpu
 from skerry_worker.runtime.comm.group import Group
 from tests.runtime.models import tiny
 
+pytestmark = pytest.mark.steps(4)
 SYNCS = {"sync_grad": True, "sync_param": True, "sync_moment": True}
 SWITCHES = {
     "defaults": {},
@@ -62,6 +63,7 @@ def test_pipelines_keep_one_order_when_only_some_of_them_cross_blocks(lab):
     lab.assert_reference(run)
 
 
+@pytest.mark.steps(10)
 def test_tensor_pipeline_and_sequence_work_together(lab):
     run = lab.train(
         blocks=[4, 4],

@@ -1,4 +1,4 @@
-"""CI runs every 20th job. `make test-all` runs them all."""
+"""CI runs every job briefly, and every 20th in full. `make test-all` runs them all in full."""
 
 import pytest
 
@@ -7,6 +7,9 @@ from tests.runtime import matrix
 from tests.runtime.models import tiny
 
 CASES = matrix.cases()
+# The third step is the first on weights that carried moments have moved. Five samples still
+# outnumber the stages, and divide among no number of replicas.
+BRIEF = {"steps": 3, "global_batch_size": 5}
 
 
 def name(case):
@@ -19,15 +22,18 @@ def test_the_matrix_holds_every_pair_and_every_family():
     assert {case["family"] for case in CASES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=f"{n}-{name(case)}", marks=[pytest.mark.exhaustive] if n % 20 else [])
-        for n, case in enumerate(CASES)
-    ],
-)
-def test_every_pair_of_settings_gives_the_reference_result(lab, case):
-    sections = {}
+def jobs():
+    for n, case in enumerate(CASES):
+        marks = [pytest.mark.xdist_group(case["family"])]  # whose jobs share their reference
+        if n % 20:
+            yield pytest.param(case, BRIEF, id=f"{n}-{name(case)}-brief", marks=marks)
+            marks = [*marks, pytest.mark.exhaustive]
+        yield pytest.param(case, {}, id=f"{n}-{name(case)}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "train"), list(jobs()))
+def test_every_pair_of_settings_gives_the_reference_result(lab, case, train):
+    sections = {"train": dict(train)}
     for path, value in case.items():
         section, _, key = path.partition(".")
         if key:

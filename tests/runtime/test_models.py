@@ -19,6 +19,7 @@ from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import settle
 
+pytestmark = pytest.mark.steps(4)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 XGLM = {
     "d_model": 32,

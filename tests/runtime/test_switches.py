@@ -41,6 +41,7 @@ def test_a_layer_costs_two_all_reduces_each_way(lab):
     )
 
 
+@pytest.mark.steps(4)
 def test_a_tensor_pair_on_one_host_sums_in_shared_memory_to_the_same_bits(lab):
     job = {"parallel": {"tensor": 2}, "mp": {"async_allreduce": True}}
     near, far = (lab.train(_largest_message, blocks, **job) for blocks in ([2], [1, 1]))

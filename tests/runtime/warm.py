@@ -2,8 +2,11 @@
 
 import gc
 
-import tests.runtime.lab  # noqa: F401
-from skerry_worker import tasks
+gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
+
+import tests.runtime.lab  # noqa: E402, F401
+from skerry_worker import tasks  # noqa: E402
 
 tasks.preload()
 gc.freeze()
+gc.enable()

@@ -7,18 +7,23 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+ROOT = str(Path(__file__).parents[2])
+PACED = "tests.service.paced"
+
 
 def eventually(condition, timeout=90):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(min(0.05 + waited / 10, 0.5))  # asking takes CPU from what is waited for
     return value
 
 
@@ -62,12 +67,16 @@ class Family:
 
 
 class ServerProcess(Family):
-    def __init__(self, home, *options, token_file=None):
+    def __init__(self, home, *options, token_file=None, tasks=None):
+        """With `tasks`, its workers run that module in place of `skerry_worker.tasks`."""
         super().__init__()
         self.token_file = token_file or home / "token"
         self.home, self.storage = home, home.resolve() / "storage"
-        self.command = [sys.executable, "-m", "skerry", "serve", "--port", "0", *map(str, options)]
+        program = ["tests.service.command", tasks] if tasks else ["skerry"]
+        self.command = [sys.executable, "-m", *program, "serve", "--port", "0", *map(str, options)]
         self.environment = {**os.environ, "SKERRY_HOME": str(home)}
+        if tasks:
+            self.environment["PYTHONPATH"] = ROOT
         self.log = home / "serve.log"
 
     def start(self):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.rigs.blocks import require_rigs
 from tests.service.jobs import ENDLESS, assert_unbroken, problem
-from tests.service.process import ServerProcess
+from tests.service.process import PACED, ServerProcess
 
 MOUNT = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
 UNSAVED = {"checkpoint": {"every": None}}
@@ -19,7 +19,8 @@ def service(tmp_path_factory):
     """With one slot, and a storage of 8 MB that only its own processes see."""
     require_rigs()
     home = tmp_path_factory.mktemp("home")
-    server = ServerProcess(home, "--slots", 1, "--data-root", tmp_path_factory.getbasetemp())
+    options = "--slots", 1, "--data-root", tmp_path_factory.getbasetemp()
+    server = ServerProcess(home, *options, tasks=PACED)
     server.storage.mkdir()
     server.command[:0] = ["unshare", "--mount", "sh", "-c", MOUNT, str(server.storage)]
     with server:

@@ -14,7 +14,7 @@ import pytest
 from skerry_service.cluster.head import Head, credentials
 from skerry_service.server import StartError, embedded
 from tests.service.jobs import ENDLESS, Jobs, assert_unbroken, problem
-from tests.service.process import ServerProcess
+from tests.service.process import PACED, ServerProcess
 
 
 @pytest.fixture
@@ -124,7 +124,8 @@ def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
     tmp_path, ray_address, postgres
 ):
     options = ("--ray-address", ray_address, "--database", postgres(), "--data-root", tmp_path)
-    with ServerProcess(tmp_path / "home", *options) as server, Jobs(server, tmp_path) as jobs:
+    server = ServerProcess(tmp_path / "home", *options, tasks=PACED)
+    with server, Jobs(server, tmp_path) as jobs:
         job_id = jobs.submit(ENDLESS)
         before = jobs.training(job_id)
         assert server.stop(signal.SIGHUP) == 0
