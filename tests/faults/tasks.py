@@ -8,6 +8,7 @@ import os
 import time
 from pathlib import Path
 
+import tests.runtime.crowded  # noqa: F401
 from skerry_worker import tasks
 from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
 from skerry_worker.runtime.checkpoint.folder import Folder

@@ -6,12 +6,13 @@ import torch
 pytest.register_assert_rewrite("tests.runtime.lab")
 
 from tests.runtime.lab import Lab  # noqa: E402
-from tests.runtime.pool import Pool  # noqa: E402
+from tests.runtime.pool import PROCESSES, Pool  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     torch.set_num_threads(1)
+    PROCESSES.set_forkserver_preload(["tests.runtime.warm", "tests.runtime.crowded"])
     forkserver.ensure_running()  # now, or it would keep the variables and the network of some test
     return Lab(tmp_path_factory.mktemp("lab"), pool=Pool())
 

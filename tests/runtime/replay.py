@@ -5,10 +5,13 @@ stream until every member has come to it, and members' operations pair up in the
 launch. What leaves a block takes turns on that block's uplink.
 """
 
+import copy
 import heapq
 import math
 from collections import Counter, defaultdict
+from functools import cache
 from itertools import count, pairwise
+from unittest import mock
 
 from skerry_worker.runtime.models.blueprint import Blueprint
 from tests.runtime.recording import record
@@ -20,7 +23,10 @@ class Deadlock(AssertionError):
 
 def record_all(job, **options):
     blueprint = Blueprint.read(job["spec"]["model"], job["storage"])
-    return [record(job, blueprint, rank, **options) for rank in range(len(job["plan"]["ranks"]))]
+    ranks = range(len(job["plan"]["ranks"]))
+    built = cache(blueprint.skeleton)  # building one takes half of a rank's time, and a copy little
+    with mock.patch.object(Blueprint, "skeleton", lambda _, **o: copy.deepcopy(built(**o))):
+        return [record(job, blueprint, rank, **options) for rank in ranks]
 
 
 def replay(plan, schedules, flops=1.0, link=math.inf, one_queue=False, stuck=None):

@@ -2,6 +2,7 @@
 
 import time
 
+import tests.runtime.crowded  # noqa: F401
 from skerry_worker import tasks
 from skerry_worker.runtime.training.loop import Loop
 from skerry_worker.tasks import *  # noqa: F403
