@@ -17,8 +17,7 @@ LONGEST = (
     "tests/deploy/",
     "tests/service/",
     "tests/client/",
-    "tests/runtime/test_replay.py",
-    "tests/runtime/test_rehearsal.py",
+    "tests/runtime/",
 )
 """These start first. Most of them wait a lot, and the tests that only compute fill their gaps."""
 SMALLEST = "tests/runtime/test_matrix.py"
@@ -36,7 +35,8 @@ def pytest_collection_modifyitems(config, items):
 
     Files that use `service` go to two workers, so that only two servers start.
     """
-    served = {item.path for item in items if "service" in item.fixturenames}
+    asking = (item for item in items if "service" in item.fixturenames)
+    served = {item.path for item in asking if not hasattr(item.module, "service")}  # not its own
     groups = {}
     for item in items:
         group = item.nodeid.partition("::")[0]

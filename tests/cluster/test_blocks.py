@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ from tests.cluster.jobs import (
     spec_of,
 )
 from tests.rigs.blocks import HOSTS, RIGS, require_rigs, two_blocks, unroutable_attempts
+from tests.spendable import Spendable
 
 
 @pytest.fixture(scope="module")
@@ -39,23 +41,34 @@ def storage(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rig(private):
+def joined(private, storage):
+    @contextmanager
+    def join():
+        with (
+            two_blocks(rate="50mbit", gpus=2, private=private) as rig,
+            rig.inside(),
+            closing(Cluster.join(rig.address, storage, private / "service", tasks=TASKS)) as joined,
+        ):
+            eventually(lambda: all(node.memory_bytes for node in joined.info().nodes))
+            yield rig, joined
+
     require_rigs()
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, Spendable(join) as spendable:
         patch.setenv("PYTHONPATH", ROOT)
-        with two_blocks(rate="50mbit", gpus=2, private=private) as rig, rig.inside():
-            yield rig
+        yield spendable
 
 
-@pytest.fixture(scope="module")
-def cluster(rig, private, storage):
-    cluster = Cluster.join(rig.address, storage, private / "service", tasks=TASKS)
-    eventually(lambda: all(node.memory_bytes for node in cluster.info().nodes))
-    yield cluster
-    cluster.close()
+@pytest.fixture
+def rig(joined):
+    return joined.get()[0]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def cluster(joined):
+    return joined.get()[1]
+
+
+@pytest.fixture
 def nodes(cluster):
     return dict(zip(HOSTS, cluster.info().nodes, strict=True))
 
@@ -270,7 +283,8 @@ def test_a_node_that_joins_later_is_welcomed_and_examined(rig, cluster, tmp_path
     eventually(lambda: len(cluster.info().nodes) == 4)
 
 
-def test_a_cut_uplink_is_named_by_a_job_and_by_doctor(rig, cluster, nodes):
+def test_a_cut_uplink_is_named_by_a_job_and_by_doctor(joined, rig, cluster, nodes, request):
+    request.addfinalizer(joined.close)  # Ray may have given the far nodes up
     with rig.cut(), ThreadPoolExecutor() as threads:
         doctor = threads.submit(cluster.doctor)
         assert cluster.prepare(spec_of())

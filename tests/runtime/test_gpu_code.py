@@ -125,7 +125,6 @@ def test_the_host_waits_for_the_device_as_seldom_with_many_microbatches(lab, par
     assert few.reads == many.reads <= 3
 
 
-@pytest.mark.timeout(600)
 def test_check_gpu_runs_on_cpus_without_ray_and_goes_on_past_a_failure(tmp_path):
     script = """if True:
         import sys
