@@ -18,8 +18,8 @@ from benchmarks.race import compare, race
 from benchmarks.workload import LLAMA_1B, LLAMA_4M, Workload
 from skerry import JobSpec
 from skerry.cluster import Node
+from skerry.messages.shape import ModelShape
 from skerry_service import planning
-from skerry_service.planning.facts import ModelShape
 from skerry_service.planning.gpus import peak_flops
 from skerry_worker import tasks
 

@@ -19,7 +19,7 @@ def preload():
 
 
 def probe(request, emit):
-    from skerry_service.planning.facts import ModelShape
+    from skerry.messages.shape import ModelShape
 
     return dict.fromkeys(ModelShape.__annotations__, 1) | {"model_type": f"pid {os.getpid()}"}
 

@@ -2,8 +2,9 @@ import pytest
 
 from skerry.faults import SpecError
 from skerry_service.cluster.logs import logs_folder, read_logs
+from skerry_worker.nccl_conf import matching
 from skerry_worker.node.preflight.host import nccl_ifname
-from skerry_worker.node.preflight.interfaces import check_interfaces, matching
+from skerry_worker.node.preflight.interfaces import check_interfaces
 from skerry_worker.node.preflight.links import links_among
 from skerry_worker.node.preflight.sites import Site
 from skerry_worker.node.process.logs import LogWriter

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from skerry import JobSpec
 from skerry.cluster import Node
+from skerry.messages.shape import ModelShape
 from skerry_service import planning
-from skerry_service.planning.facts import ModelShape
 from skerry_worker import tasks
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime import reference

@@ -3,8 +3,8 @@
 import pytest
 
 from skerry_worker.errors import InputError
+from skerry_worker.nccl_conf import from_files
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
-from skerry_worker.runtime.bootstrap.nccl_conf import from_files
 
 
 def test_the_first_line_wins_and_the_users_file_goes_before_the_systems(tmp_path):

@@ -1,5 +1,7 @@
 """The sections of a job spec. Each field's docstring is its entry in the reference."""
 
+import math
+from fractions import Fraction
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
@@ -116,6 +118,13 @@ class TrainSpec(Section):
     """Steps between evaluations, besides those before the first step and after the last."""
     seed: Annotated[int, Field(ge=0, lt=2**63), expects("a whole number from 0")] = 0
     """Decides the sample order, dropout and a new model's weights."""
+
+    def length(self, samples: int) -> int:
+        """The job's steps, on data of so many samples."""
+        # As the decimal that the user wrote: in floating point, 1.1 x 100 rounds up to 111.
+        return self.steps or math.ceil(
+            Fraction(str(self.epochs)) * samples / self.global_batch_size
+        )
 
 
 class OptimizerSpec(Section):

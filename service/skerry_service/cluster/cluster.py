@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from skerry.cluster import ClusterInfo, Diagnosis
+from skerry.messages.shape import ModelShape
 from skerry.plan import Plan
 from skerry.preview import DataPreview
 from skerry.spec import JobSpec
@@ -21,7 +22,7 @@ from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
 from skerry_service.cluster.reports import ClusterError, Outcome, Report
-from skerry_service.planning.facts import ModelShape, Speeds
+from skerry_service.planning.facts import Speeds
 
 TASKS = "skerry_worker.tasks"
 """The module of the functions that workers call, such as `probe`, `prepare` and `train`."""

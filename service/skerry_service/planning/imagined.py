@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from skerry.cluster import Node
 from skerry.faults import SpecError
+from skerry.messages.shape import ModelShape
 from skerry.plan import Plan
 from skerry.spec import JobSpec
-from skerry_service.planning.facts import ModelShape, Speeds
+from skerry_service.planning.facts import Speeds
 from skerry_service.planning.gpus import MACHINES, SUSTAINED, peak_flops
 from skerry_service.planning.hardware import MIB
 from skerry_service.planning.planner import plan

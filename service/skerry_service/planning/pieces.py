@@ -4,7 +4,7 @@ import heapq
 from dataclasses import dataclass
 from functools import cached_property
 
-from skerry_service.planning.facts import ModelShape
+from skerry.messages.shape import ModelShape
 from skerry_service.planning.workload import Workload
 
 

@@ -3,12 +3,13 @@
 import math
 
 from skerry.cluster import Node
+from skerry.messages.shape import ModelShape
 from skerry.plan import Alternative, Plan, Rank
 from skerry.spec import JobSpec
 from skerry_service.planning.blocks import find_blocks, free_devices, idle
 from skerry_service.planning.cautions import cautions
 from skerry_service.planning.degrees import fixed_degrees
-from skerry_service.planning.facts import ModelShape, Speeds
+from skerry_service.planning.facts import Speeds
 from skerry_service.planning.gpus import peak_flops
 from skerry_service.planning.groups import groups
 from skerry_service.planning.hardware import DEFAULTS

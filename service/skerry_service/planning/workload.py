@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from skerry.cluster import Node
+from skerry.messages.shape import ModelShape
 from skerry.spec import JobSpec
-from skerry_service.planning.facts import ModelShape, Speeds
+from skerry_service.planning.facts import Speeds
 from skerry_service.planning.gpus import SUSTAINED, has_bf16, peak_flops
 from skerry_service.planning.hardware import Device, Hardware, hardware
 

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from skerry import storage
-from skerry_worker.runtime.bootstrap.nccl_conf import socket_ifname
+from skerry_worker.nccl_conf import socket_ifname
 
 PACKAGES = ("skerry", "ray", "torch", "transformers")
 

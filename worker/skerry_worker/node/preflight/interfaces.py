@@ -1,22 +1,9 @@
 """Which interface a setting means on a node, and what is wrong if it means none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
+from skerry_worker.nccl_conf import matching
 from skerry_worker.node.preflight.sites import Finding, Site, finding, grouped, listed
-
-
-def matching(pattern: str, interfaces: Mapping[str, str | None]) -> list[str]:
-    """By NCCL's syntax: a list of prefixes, `=` for whole names, `^` to exclude them instead."""
-    exclude = pattern.startswith("^")
-    pattern = pattern.removeprefix("^")
-    exact = pattern.startswith("=")
-    words = [word.partition(":")[0] for word in pattern.removeprefix("=").split(",") if word]
-    names = [
-        name
-        for name in interfaces
-        if exclude != any(name == word if exact else name.startswith(word) for word in words)
-    ]
-    return sorted(names, key=lambda name: (name not in words, name == "lo"))
 
 
 def socket_setting(site: Site) -> tuple[str | None, str]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from skerry_worker.errors import InputError
+from skerry_worker.nccl_conf import SYSTEM_CONF, from_files
 from skerry_worker.runtime.bootstrap.communicators import communicators
 from skerry_worker.runtime.bootstrap.interfaces import link_gbit, socket_interface
-from skerry_worker.runtime.bootstrap.nccl_conf import SYSTEM_CONF, from_files
 
 MOST_SOCKETS = 64
 SOCKETS_PER_THREAD, GBIT_PER_THREAD = 4, 25

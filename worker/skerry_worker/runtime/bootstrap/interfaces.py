@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry_worker.errors import InputError
-from skerry_worker.node.preflight.interfaces import matching
-from skerry_worker.runtime.bootstrap.nccl_conf import socket_ifname
+from skerry_worker.nccl_conf import matching, socket_ifname
 
 SIOCGIFADDR = 0x8915
 INTERFACES = Path("/sys/class/net")

@@ -27,3 +27,17 @@ def from_files(
 def socket_ifname(environ: Mapping[str, str]) -> str | None:
     key = "NCCL_SOCKET_IFNAME"
     return environ.get(key) or from_files(environ).get(key, (None,))[0]
+
+
+def matching(pattern: str, interfaces: Mapping[str, str | None]) -> list[str]:
+    """By NCCL's syntax: a list of prefixes, `=` for whole names, `^` to exclude them instead."""
+    exclude = pattern.startswith("^")
+    pattern = pattern.removeprefix("^")
+    exact = pattern.startswith("=")
+    words = [word.partition(":")[0] for word in pattern.removeprefix("=").split(",") if word]
+    names = [
+        name
+        for name in interfaces
+        if exclude != any(name == word if exact else name.startswith(word) for word in words)
+    ]
+    return sorted(names, key=lambda name: (name not in words, name == "lo"))

@@ -1,0 +1,80 @@
+"""What ranks tell their supervisor, and what that tells the service, beside the public events."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from skerry.events import (
+    CheckpointEvent,
+    EvalEvent,
+    Event,
+    RecoveryEvent,
+    StateEvent,
+    StepEvent,
+    WarningEvent,
+)
+from skerry.job import Worker
+from skerry.messages.child import Heartbeat, Progress
+from skerry.response import Response
+
+
+class Rendezvous(Event):
+    """Where rank 0 waits for the others."""
+
+    type: Literal["rendezvous"] = "rendezvous"
+    address: str
+
+
+class Ready(Event):
+    """All ranks hold their state, and begin to train."""
+
+    type: Literal["ready"] = "ready"
+    from_step: int
+
+
+class Waiting(Event):
+    """Why the ranks stand still, or None when they go on."""
+
+    type: Literal["waiting"] = "waiting"
+    reason: str | None
+
+
+RankReport = Rendezvous | Ready | Waiting | WarningEvent | StepEvent | EvalEvent | CheckpointEvent
+Emit = Callable[[RankReport | Heartbeat | Progress], None]
+"""How a task sends these."""
+
+
+class StateChange(StateEvent):
+    attempt: int = 0
+    from_step: int | None = None
+    """With `running`: the last step whose result was kept."""
+
+
+class Cause(Response):
+    """Of a recovery."""
+
+    cause: str
+    rank: int | None = None
+
+
+class Displaced(Event):
+    """The job cannot go on where it is, and has to be placed again."""
+
+    type: Literal["displaced"] = "displaced"
+    cause: Cause
+    lost_nodes: list[str] = []
+    uses_restart: bool = True
+
+
+SupervisorReport = (
+    StateChange | Displaced | RecoveryEvent | WarningEvent | StepEvent | EvalEvent | CheckpointEvent
+)
+
+
+@dataclass(frozen=True)
+class Reports:
+    """A supervisor's answer to a poll."""
+
+    events: list[tuple[int, SupervisorReport]]
+    """Numbered 1, 2, 3... by each supervisor."""
+    workers: list[Worker]
