@@ -2,10 +2,10 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from skerry.access import ADMIN
-from skerry.plan import Plan
+from skerry.plan import Plan, Rank
 from skerry.response import Response
 
 Item = TypeVar("Item")
@@ -33,6 +33,10 @@ class Worker(Response):
     block: str
     pid: int | None = None
     """The process that trains."""
+
+    @classmethod
+    def at(cls, place: Rank, pid: int | None = None) -> Self:
+        return cls(rank=place.rank, node=place.node, block=place.block, pid=pid)
 
 
 class JobInfo(Response):

@@ -2,11 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
 from functools import cache
-from typing import Any
-
-from skerry.faults import Fault
 
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|_KEY|_KEY_ID)$", re.IGNORECASE)
 _KNOWN_FORMS = (
@@ -21,21 +17,9 @@ def redact(text: str) -> str:
     return _secrets(shortest=8).sub("[redacted]", text)
 
 
-def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[Fault]:
-    """A fault for each field that holds a secret. One under 16 characters may be chance."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from secrets_in([key], path)
-            yield from secrets_in(item, (*path, redact(key)))
-    elif isinstance(value, list):
-        for item in value:
-            yield from secrets_in(item, path)
-    elif isinstance(value, str) and _secrets(shortest=16).search(value):
-        message = (
-            "this holds a token or a password, and every user can read a job's spec. "
-            "Remove it: workers take credentials from their environment."
-        )
-        yield Fault(field=".".join(path), message=message)
+def has_secret(text: str) -> bool:
+    """One under 16 characters may be there by chance."""
+    return bool(_secrets(shortest=16).search(text))
 
 
 @cache

@@ -1,6 +1,6 @@
 """The checks between a request and the queue. A spec is told every fault at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from skerry.cluster import Node
 from skerry.faults import Fault, SpecError
 from skerry.plan import Plan
-from skerry.redaction import secrets_in
+from skerry.redaction import has_secret, redact
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict
@@ -126,8 +126,24 @@ def _to_read(spec: JobSpec, has_data: bool) -> dict[str, Any]:
 
 def _refuse_secrets(document: Any) -> None:
     """Raised without the spec's other faults, whose messages might quote the secret."""
-    if faults := list(dict.fromkeys(secrets_in(document))):
+    if faults := list(dict.fromkeys(_secrets_in(document))):
         raise SpecError(faults)
+
+
+def _secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[Fault]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secrets_in([key], path)
+            yield from _secrets_in(item, (*path, redact(key)))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secrets_in(item, path)
+    elif isinstance(value, str) and has_secret(value):
+        message = (
+            "this holds a token or a password, and every user can read a job's spec. "
+            "Remove it: workers take credentials from their environment."
+        )
+        yield Fault(field=".".join(path), message=message)
 
 
 def _foreseen(spec: JobSpec, shape: ModelShape, nodes: list[Node], speeds: Speeds) -> Plan:

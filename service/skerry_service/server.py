@@ -17,6 +17,7 @@ import uvicorn
 from sqlalchemy import URL
 
 from skerry.access import Limits
+from skerry.messages.tasks import Bounds
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
 from skerry.storage import node_cache
 from skerry_service.admission import Admission
@@ -150,7 +151,7 @@ def _running(options: _Options) -> Iterator[Server]:
         private = (
             [] if options.tied else _private_paths(options, home, storage, database.engine.url)
         )
-        cluster.bounds = {"roots": list(map(str, roots)), "private": list(map(str, private))}
+        cluster.bounds = Bounds(list(map(str, roots)), list(map(str, private)))
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, storage, admission.confine)
         scheduler.start()

@@ -9,11 +9,11 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from sqlalchemy import ColumnElement, select
 
 from skerry.job import JobState
+from skerry.messages.dataset import Dataset
 from skerry.storage import join, names, open_file, publish, remove
 from skerry_service.store import Store
 from skerry_service.store.tables import Job, JobUpload
@@ -119,7 +119,5 @@ class TokenCache:
             return {job_id: _keys_of(dataset) for job_id, dataset in rows}
 
 
-def _keys_of(dataset: dict[str, Any] | None) -> set[str]:
-    dataset = dataset or {}
-    keys = [dataset.get("eval_key"), *(source["key"] for source in dataset.get("sources", ()))]
-    return set(filter(None, keys))
+def _keys_of(dataset: Dataset | None) -> set[str]:
+    return dataset.cache_keys if dataset else set()

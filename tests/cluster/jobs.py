@@ -9,6 +9,9 @@ import psutil
 from skerry.plan import Degrees, Group, Plan, Rank
 from skerry.spec import JobSpec
 from skerry_service.cluster.logs import read_logs
+from skerry.messages.tasks import Reported
+from skerry.rules.restarts import Restarts
+from tests.cluster.samples import carried, carrying
 from tests.service.process import eventually
 
 ROOT = str(Path(__file__).parents[2])
@@ -57,10 +60,16 @@ def plan_on(nodes, device="cpu"):
     )
 
 
-def launch(cluster, nodes, script=None, *, device="cpu", **sections):
-    job = uuid.uuid4().hex[:12]
-    cluster.launch(job, "trial", 1, spec_of(**sections), plan_on(nodes, device), script or {})
+def launch(cluster, nodes, script=None, *, device="cpu", job=None, attempt=1, **sections):
+    job, spec, plan = job or uuid.uuid4().hex[:12], spec_of(**sections), plan_on(nodes, device)
+    restarts = Restarts(spec.recovery.max_restarts)
+    cluster.launch(job, "trial", attempt, spec, plan, carrying(script or {}), restarts, Reported())
     return job
+
+
+def prepared(cluster, spec=None):
+    """What the scripted preparation saw."""
+    return carried(cluster.prepare(spec or spec_of()))
 
 
 def pids_of(cluster, job):

@@ -1,4 +1,4 @@
-"""Tasks that need no torch. A job's `dataset` says what each of its ranks does."""
+"""Tasks that need no torch. A job's dataset carries a script, which says what ranks do."""
 
 import json
 import os
@@ -9,7 +9,13 @@ import threading
 import time
 from pathlib import Path
 
+from skerry.events import WarningEvent
+from skerry.messages import tasks
+from skerry.messages.child import Progress, Sealed
+from skerry.messages.reports import Ready, Rendezvous
+from skerry.messages.shape import ModelShape
 from skerry_worker.errors import InputError, PeerError
+from tests.cluster.samples import carried, carrying, step
 
 PRELOADED_BY = []
 
@@ -18,64 +24,74 @@ def preload():
     PRELOADED_BY.append(os.getpid())
 
 
-def probe(request, emit):
-    from skerry.messages.shape import ModelShape
+def run(task, emit, commands):
+    match task:
+        case str() | None:
+            return act(task, emit)
+        case tasks.Probe():
+            sizes = dict.fromkeys(ModelShape.__annotations__, 1)
+            return ModelShape(**sizes | {"model_type": f"pid {os.getpid()}"})
+        case tasks.Prepare():
+            return prepare(task.spec.data.train)
+        case tasks.Tokenize():
+            return tokenize(task, emit)
+        case tasks.Pack():
+            return carrying({"packed": task.streams.open()})
+        case tasks.Train():
+            return train(task, emit, commands)
+        case tasks.MeasureRate():
+            return tasks.Rate(flops=1e9, share=0.5)
+    return None
 
-    return dict.fromkeys(ModelShape.__annotations__, 1) | {"model_type": f"pid {os.getpid()}"}
 
-
-def prepare(request, emit):
-    source = request["spec"]["data"]["train"]
+def prepare(source):
     print(f"reading {source}")
     if source == "/broken":
         raise InputError("data.train", "/broken:3: not JSON.")
     if source == "/bug":
         raise KeyError("text")
     if source.endswith("/much"):
-        return {"work": [{"bytes": 10, "number": n} for n in range(20)], "streams": "to pack"}
+        return tasks.Survey([tasks.Part(10, Sealed(n)) for n in range(20)], Sealed("to pack"))
     if source.endswith("/slow"):
         Path(source).write_text(str(os.getpid()))
         time.sleep(600)
-    return {"environ": dict(os.environ), "server": os.getppid()}
+    return carrying({"environ": dict(os.environ), "server": os.getppid()})
 
 
-def tokenize(request, emit):
+def tokenize(task, emit):
     """Signs for its parts, reads five bytes, and ends once there is a `go` beside the source."""
-    folder = Path(request["spec"]["data"]["train"])
-    for part in request["work"]:
-        (folder / f"{part['number']} {os.getppid()} {os.getpid()}").touch()
-    emit({"type": "progress", "done": 5, "total": 10})
+    folder = Path(task.spec.data.train)
+    for part in task.parts:
+        (folder / f"{part.order.open()} {os.getppid()} {os.getpid()}").touch()
+    emit(Progress(5, 10))
     while not (folder.parent / "go").exists():
         time.sleep(0.01)
 
 
-def pack(request, emit):
-    return {"packed": request["streams"]}
-
-
-def train(request, emit, orders):
+def train(task, emit, commands):
     """A rank's entry is an action, or a list with one for each attempt."""
-    rank, script = request["rank"], request["dataset"]
-    action = script.get(str(rank), script.get("others"))
+    script = carried(task.dataset)
+    action = script.get(str(task.rank), script.get("others"))
     if isinstance(action, list):
-        action = action[min(request["attempt"], len(action)) - 1]
-    if rank == 0:
-        emit({"type": "rendezvous", "address": "there:1"})
-    seen = {key: request.get(key) for key in ("rendezvous", "bounds")}
+        action = action[min(task.attempt, len(action)) - 1]
+    if task.rank == 0:
+        emit(Rendezvous(address="there:1"))
+    seen = {"rendezvous": task.rendezvous, "bounds": repr(task.bounds)}
     print(json.dumps(seen | {"environ": dict(os.environ)}))
-    emit({"type": "warning", "message": "said by all"})
+    emit(WarningEvent(message="said by all"))
     if action == "never start":
         time.sleep(600)
-    if rank == 0:
-        emit({"type": "ready", "from_step": 0})
-        for step in (1, 2, 3):
-            emit({"type": "step", "step": step, "loss": 1 / step})
+    if task.rank == 0:
+        emit(Ready(from_step=0))
+        for number in (1, 2, 3):
+            emit(step(number, loss=1 / number))
     if action == "obey":
-        if orders.get(timeout=600) == "pause":
-            return {"paused": True}
+        if commands.get(timeout=600) == "pause":
+            return tasks.Trained(3, paused=True)
         print("rescued")
         raise PeerError("its groups were aborted")
-    return act(action, emit)
+    act(action, emit)
+    return tasks.Trained(3, paused=False)
 
 
 def act(action, emit):
@@ -98,7 +114,7 @@ def act(action, emit):
         sys.stdout.write("unfinished")
     elif action == "tell a secret":
         print(secret := os.environ["HF_TOKEN"])
-        emit({"type": "warning", "message": f"sent {secret}"})
+        emit(WarningEvent(message=f"sent {secret}"))
         raise ValueError(f"refused {secret}")
     elif action == "flood":
         threads = [

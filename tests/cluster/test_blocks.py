@@ -11,6 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from skerry.messages.child import Progress
+from skerry.messages.tasks import Reported
+from skerry.rules.restarts import Restarts
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.planning import plan
@@ -22,6 +25,7 @@ from tests.cluster.jobs import (
     gone,
     launch,
     pids_of,
+    prepared,
     seen_by,
     spec_of,
 )
@@ -76,7 +80,7 @@ def test_labels_make_blocks(cluster):
 
 
 def test_data_is_prepared_on_a_worker_that_sees_no_gpu(cluster, private):
-    environ = cluster.prepare(spec_of())["environ"]
+    environ = prepared(cluster)["environ"]
     assert environ["HOME"] == str(private / "home")
     assert environ["CUDA_VISIBLE_DEVICES"] == ""
 
@@ -91,8 +95,8 @@ def test_much_data_is_shared_among_all_nodes_with_progress_until_done_or_release
     (folder := tmp_path / "much").mkdir()
     spec, told = spec_of(str(folder)), []
     with ThreadPoolExecutor() as threads:
-        preparing = threads.submit(cluster.prepare, spec, "much", lambda *now: told.append(now))
-        eventually(lambda: (4 * 5, 200) in told)
+        preparing = threads.submit(cluster.prepare, spec, "much", told.append)
+        eventually(lambda: Progress(4 * 5, 200) in told)
         assert len({node for _, node, _ in signed()}) == 4
         cluster.release("much")
         with pytest.raises(ClusterError):
@@ -102,7 +106,7 @@ def test_much_data_is_shared_among_all_nodes_with_progress_until_done_or_release
     for path in folder.iterdir():
         path.unlink()
     (tmp_path / "go").touch()
-    assert cluster.prepare(spec) == {"packed": "to pack"}
+    assert prepared(cluster, spec) == {"packed": "to pack"}
     assert sorted(number for number, *_ in signed()) == list(range(20))
 
 
@@ -164,7 +168,7 @@ def test_a_wrong_interface_name_fails_the_job_by_name(cluster, nodes):
 
 
 def test_an_interface_that_does_not_reach_the_other_block_fails_the_job(cluster, nodes):
-    node = psutil.Process(cluster.prepare(spec_of())["server"])
+    node = psutil.Process(prepared(cluster)["server"])
     before = unroutable_attempts(node.pid)
     job = launch(cluster, list(nodes.values()), network={"socket_ifname": "ib"})
     reason = finish(cluster, job)[-1]["reason"]
@@ -229,7 +233,7 @@ def test_the_real_runtime_trains_across_the_blocks(rig, cluster, private, storag
         chosen = plan(spec, real.probe(spec), real.info().nodes)
         dataset = real.prepare(spec)
         uplink, fabric = rig.uplink_bytes(), rig.bytes_through("b0-ib0")
-        real.launch("real", "real", 1, spec, chosen, dataset)
+        real.launch("real", "real", 1, spec, chosen, dataset, Restarts(3), Reported())
         events = finish(real, "real")
     finally:
         real.close()
@@ -273,7 +277,7 @@ def test_a_node_that_joins_later_is_welcomed_and_examined(rig, cluster, tmp_path
 def test_a_cut_uplink_is_named_by_a_job_and_by_doctor(rig, cluster, nodes):
     with rig.cut(), ThreadPoolExecutor() as threads:
         doctor = threads.submit(cluster.doctor)
-        assert cluster.prepare(spec_of())
+        assert prepared(cluster)
         reason = finish(cluster, launch(cluster, list(nodes.values())))[-1]["reason"]
         fault = faults(doctor.result())["links"]
     assert "No answer from block b (10.0.0.20, 10.0.0.21)" in reason

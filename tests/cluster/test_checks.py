@@ -1,9 +1,12 @@
+import os
+
 import pytest
 
 from skerry.faults import SpecError
+from skerry.messages.child import Line
+from skerry.messages.nodes import Facts
 from skerry_service.cluster.logs import logs_folder, read_logs
-from skerry_worker.nccl_conf import matching
-from skerry_worker.node.preflight.host import nccl_ifname
+from skerry_worker.nccl_conf import matching, socket_ifname
 from skerry_worker.node.preflight.interfaces import check_interfaces
 from skerry_worker.node.preflight.links import links_among
 from skerry_worker.node.preflight.sites import Site
@@ -13,7 +16,7 @@ INTERFACES = {"lo": "127.0.0.1", "eth10": "10.9.0.1", "eth1": "10.0.0.1", "ib0":
 
 
 def site(block="a", nccl_ifname=None, **labels):
-    facts = {"interfaces": INTERFACES, "nccl_ifname": nccl_ifname}
+    facts = Facts(INTERFACES, {}, nccl_ifname)
     return Site(None, "10.0.0.1", 1, block, facts=facts, **labels)
 
 
@@ -58,7 +61,7 @@ def test_nccls_own_file_can_name_the_interface(tmp_path, monkeypatch):
     (tmp_path / "conf").write_text("#NCCL_SOCKET_IFNAME=ib0\nNCCL_SOCKET_IFNAME==eth1\n")
     monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "conf"))
-    assert nccl_ifname() == "=eth1"
+    assert socket_ifname(os.environ) == "=eth1"
 
 
 def test_every_node_tries_its_block_and_each_other_block():
@@ -76,7 +79,7 @@ def test_log_pages_give_each_line_once_in_order(tmp_path, scheme):
     for attempt in (1, 2):
         writer = LogWriter(logs_folder(storage, "job"), attempt)
         for number in range(10):
-            writer.add(number % 2, 0.0, f"{attempt}.{number}")
+            writer.add(number % 2, Line(0.0, f"{attempt}.{number}"))
             if number % 3 == 0:
                 writer.flush()
     pages = [read_logs(storage, "job", 1, None, 3)]
@@ -85,7 +88,7 @@ def test_log_pages_give_each_line_once_in_order(tmp_path, scheme):
     texts = [line.text for page in pages for line in page.items]
     assert texts == [f"{attempt}.{number}" for attempt in (1, 2) for number in range(1, 10, 2)]
     assert read_logs(storage, "job", 1, tail := pages[-1].tail, 3).items == []
-    writer.add(1, 0.0, "later")
+    writer.add(1, Line(0.0, "later"))
     writer.flush()
     assert [line.text for line in read_logs(storage, "job", 1, tail, 3).items] == ["later"]
     with pytest.raises(SpecError, match="cursor"):

@@ -1,8 +1,10 @@
 import pytest
 
 from skerry_worker.errors import InputError, PeerError
-from skerry_worker.node.actors.failure import Failure, blame, decide
-from skerry_worker.node.process.task import describe
+from skerry_worker.node.actors.failure import blame, remedy
+from skerry.messages.child import Failure
+from skerry.rules.restarts import Restarts
+from skerry_worker.node.process.task import failure_of
 
 
 class DistError(RuntimeError):
@@ -16,11 +18,11 @@ class DistStoreError(DistError):
 @pytest.mark.parametrize(
     ("error", "action"),
     [
-        (InputError("data.train", "no rows."), "fail"),
-        (KeyError("text"), "fail"),
-        (RuntimeError("shapes cannot be multiplied"), "fail"),
-        (RuntimeError("CUDA error: device-side assert triggered"), "fail"),
-        (MemoryError(), "fail"),
+        (InputError("data.train", "no rows."), None),
+        (KeyError("text"), None),
+        (RuntimeError("shapes cannot be multiplied"), None),
+        (RuntimeError("CUDA error: device-side assert triggered"), None),
+        (MemoryError(), None),
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "restart"),
         (OSError("Stale file handle"), "restart"),
         (DistStoreError("wait timeout"), "restart"),
@@ -28,22 +30,15 @@ class DistStoreError(DistError):
     ],
 )
 def test_only_errors_that_may_pass_are_retried(error, action):
-    failure = Failure(**describe(error))
-    assert decide(failure, trained=True, restarts=0, max_restarts=3)[0] == action
+    assert remedy(failure_of(error)) == action
 
 
-@pytest.mark.parametrize(
-    ("kind", "trained", "restarts", "decision"),
-    [
-        ("death", True, 2, ("restart", 3)),
-        ("death", False, 3, ("give up", 3)),
-        ("node", True, 0, ("move", 1)),
-        ("node", True, 3, ("give up", 3)),
-        ("node", False, 3, ("move", 3)),
-    ],
-)
-def test_restarts_run_out_but_not_by_waiting_for_a_node(kind, trained, restarts, decision):
-    assert decide(Failure(kind, ""), trained=trained, restarts=restarts, max_restarts=3) == decision
+def test_restarts_run_out_unless_a_step_beyond_the_furthest_comes_between():
+    restarts = Restarts(most=2).after_step(5).after_restart()
+    assert restarts.refusal("It died") is None
+    spent = restarts.after_step(5).after_restart()
+    assert spent.refusal("It died") == "It died. No restart is left: recovery.max_restarts is 2."
+    assert spent.after_step(6) == Restarts(2, used=0, furthest_step=6)
 
 
 def test_the_cause_is_blamed_and_not_its_symptoms():

@@ -1,5 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
+from skerry.messages.child import Heartbeat
+from tests.cluster.samples import step
 from skerry_worker.node.actors.hangs import PATIENT_S, Watchdog
 
 TWIN = "all_reduce in the twin group of ranks 0, 1"
@@ -19,16 +23,16 @@ WAITING = beating(collective=TWIN)
 def first_alarm(*ranks, timeout="auto", steps=(0.1,), seconds=4000, spins=False):
     """After the given steps, each rank behaves so for ever. Returns the second, and the hang."""
     watchdog = Watchdog(timeout, spins)
-    beat = {"type": "heartbeat", "phase": "training", "progress": 0, "collective": None}
+    beat = Heartbeat("training", step=0, progress=0, collective=None)
     for rank in range(len(ranks)):
         watchdog.hear(0, rank, beat)
     for step_s in steps:
-        watchdog.hear(0, 0, {"type": "step", "step_s": step_s})
+        watchdog.note(0, step(1, step_s=step_s))
     for now in range(1, seconds):
         for rank, (activity, says, advancing) in enumerate(ranks):
             watchdog.see(now, rank, activity)
             if says:
-                watchdog.hear(now, rank, beat | says | {"progress": now * advancing})
+                watchdog.hear(now, rank, replace(beat, **says, progress=now * advancing))
         if hang := watchdog.verdict():
             return now, hang
     return None, None

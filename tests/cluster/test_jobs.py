@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from skerry.faults import SpecError
+from skerry.messages.tasks import Bounds
 from skerry_service.cluster import Cluster, ClusterError, DevicesTaken, SupervisorLost
 from skerry_service.cluster.head import Head
 from skerry_service.cluster.logs import read_logs
@@ -22,6 +23,7 @@ from tests.cluster.jobs import (
     gone,
     launch,
     pids_of,
+    prepared,
     plan_on,
     seen_by,
     spec_of,
@@ -144,7 +146,7 @@ def test_a_killed_agent_costs_no_restart_and_serves_the_next(cluster, node):
     pids = running(cluster, job)
     server = psutil.Process(pids[0]).parent()
     server.parent().kill()
-    assert cluster.prepare(spec_of())["server"] != server.pid
+    assert prepared(cluster)["server"] != server.pid
     assert not any(map(gone, pids))
     os.kill(pids[1], signal.SIGKILL)
     assert states(finish(cluster, job))[-1] == ("succeeded", 2)
@@ -174,7 +176,7 @@ def test_a_pause_reaches_running_ranks_and_does_not_wait_for_starting_ones(clust
 
 def test_a_launch_starts_above_every_attempt_that_saved(cluster, storage, node):
     Path(storage, "jobs/late/checkpoints/attempt-0007-step-00000002").mkdir(parents=True)
-    cluster.launch("late", "trial", 2, spec_of(), plan_on([node]), {})
+    launch(cluster, [node], job="late", attempt=2)
     assert states(finish(cluster, "late"))[-1] == ("succeeded", 8)
 
 
@@ -221,12 +223,12 @@ def test_release_ends_a_preparation(cluster, tmp_path):
 
 
 def test_a_dead_agent_or_driver_is_replaced(cluster):
-    cluster.prepare(spec_of())
-    agent = psutil.Process(cluster.prepare(spec_of())["server"]).parent()
+    prepared(cluster)
+    agent = psutil.Process(prepared(cluster)["server"]).parent()
     agent.kill()
     cluster._channel.close()
     eventually(lambda: not cluster._channel.open)
-    assert psutil.Process(cluster.prepare(spec_of())["server"]).ppid() != agent.pid
+    assert psutil.Process(prepared(cluster)["server"]).ppid() != agent.pid
 
 
 @pytest.mark.exhaustive
@@ -251,6 +253,6 @@ def test_a_dead_head_is_started_again(cluster, home, monkeypatch):
 
 
 def test_the_data_roots_reach_every_rank(cluster, storage, node, monkeypatch):
-    monkeypatch.setattr(cluster, "bounds", {"roots": ["/data"], "private": ["/data/token"]})
+    monkeypatch.setattr(cluster, "bounds", Bounds(["/data"], ["/data/token"]))
     finish(cluster, job := launch(cluster, [node]))
-    assert seen_by(storage, job, 0)["bounds"] == cluster.bounds
+    assert seen_by(storage, job, 0)["bounds"] == repr(cluster.bounds)

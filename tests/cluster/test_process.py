@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from skerry.messages.child import Assignment, Failure, Finished, Line, Sealed, Started
 from skerry import redaction
 from skerry_worker.node.process.activity import ActivityMeter
 from skerry_worker.node.process.child import Child
@@ -28,33 +29,34 @@ def server():
 
 
 def child_of(server, action, **environment):
-    return Child(server.address, f"{TASKS}:act", action, environment)
+    return Child(server.address, Assignment(TASKS, Sealed(action), environment))
 
 
-def bodies(messages, kind):
-    return [body for found, body in messages if found == kind]
+def only(kind, news):
+    return [item for item in news if isinstance(item, kind)]
 
 
 def outcome(child):
-    return dict(child.follow(60))["end"]
+    *_, end = child.follow(60)
+    return end.result.open() if isinstance(end, Finished) else end
 
 
 def test_a_child_is_warm_and_has_its_own_environment(server):
-    first = outcome(child_of(server, None, COLOUR="red"))["result"]
-    second = outcome(child_of(server, None))["result"]
+    first = outcome(child_of(server, None, COLOUR="red"))
+    second = outcome(child_of(server, None))
     assert first["warm"] and first["environ"]["COLOUR"] == "red"
     assert "COLOUR" not in second["environ"]
     assert second["environ"]["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
 
 
 def test_output_is_captured_as_a_terminal_would_show_it(server):
-    lines = bodies(child_of(server, "print").follow(60), "line")
-    assert [text for _, text in lines] == ["out", "100%", "bad \ufffd", "unfinished"]
+    lines = only(Line, child_of(server, "print").follow(60))
+    assert [line.text for line in lines] == ["out", "100%", "bad \ufffd", "unfinished"]
 
 
 def test_events_from_many_threads_all_arrive_before_the_end(server):
-    events = bodies(child_of(server, "flood").follow(60), "event")
-    assert sorted(event["n"] for event in events) == sorted([*range(2000)] * 2)
+    events = only(Sealed, child_of(server, "flood").follow(60))
+    assert sorted(event.open()["n"] for event in events) == sorted([*range(2000)] * 2)
 
 
 @pytest.mark.parametrize(
@@ -67,22 +69,23 @@ def test_events_from_many_threads_all_arrive_before_the_end(server):
     ],
 )
 def test_a_failure_says_what_happened(server, action, kind, message):
-    assert outcome(child_of(server, action)) == {"failure": {"kind": kind, "message": message}}
+    assert outcome(child_of(server, action)) == Failure(kind, message)
 
 
 def test_a_child_that_overruns_is_killed(server):
     outcome(child_of(server, None))
-    messages = dict(child_of(server, "hang").follow(1))
-    assert "did not finish in 1 s" in messages["end"]["failure"]["message"]
-    eventually(lambda: gone(messages["pid"]))
+    started, end = child_of(server, "hang").follow(1)
+    assert "did not finish in 1 s" in end.message
+    eventually(lambda: gone(started.pid))
 
 
 def test_a_stopped_child_and_its_own_children_die_with_the_asker(server):
     script = f"""
 from skerry_worker.node.process.child import Child
-for kind, body in Child({server.address!r}, "{TASKS}:act", "spawn", {{}}).follow(600):
-    if kind == "event":
-        print(body["grandchild"], flush=True)
+from skerry.messages.child import Assignment, Sealed
+for news in Child({server.address!r}, Assignment("{TASKS}", Sealed("spawn"), {{}})).follow(600):
+    if isinstance(news, Sealed):
+        print(news.open()["grandchild"], flush=True)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as asker:
         grandchild = int(asker.stdout.readline())
@@ -99,7 +102,7 @@ def test_a_child_that_cannot_be_killed_is_not_waited_for(server, monkeypatch):
     server.process.send_signal(signal.SIGSTOP)
     try:
         child.kill()
-        assert outcome(child)["failure"]["kind"] == "dismissed"
+        assert outcome(child).kind == "dismissed"
     finally:
         server.process.send_signal(signal.SIGCONT)
     eventually(lambda: gone(pid))
@@ -122,28 +125,29 @@ def test_activity_tells_work_from_waiting_from_a_stop():
 def test_children_die_with_their_fork_server():
     server = start_server(TASKS)
     child = child_of(server, "hang")
-    (pid,) = bodies(child.take(60), "pid")
+    pid = eventually(lambda: child.pid)
     server.process.kill()
-    assert "fork server died" in outcome(child)["failure"]["message"]
+    assert "fork server died" in outcome(child).message
     eventually(lambda: gone(pid))
     server.close()
-    assert "fork server died" in outcome(child_of(server, None))["failure"]["message"]
+    assert "fork server died" in outcome(child_of(server, None)).message
 
 
 def test_an_agent_that_may_retire_first_finishes_its_work():
     script = f"""
 import asyncio
+from skerry.messages.child import Sealed
 from skerry_worker.node.actors.agent import Agent
 
 async def main():
     agent = Agent("{TASKS}", retire_s=0.3)
-    print(await agent.run("{TASKS}:act", "raise late", 60), flush=True)
+    print(repr(await agent.run(Sealed("raise late"), 60)), flush=True)
     await asyncio.sleep(600)
 
 asyncio.run(main())
 """
     command, environment = [sys.executable, "-c", script], os.environ | {"PYTHONPATH": ROOT}
-    assert "'kind': 'exception'" in subprocess.check_output(command, env=environment, text=True)
+    assert "kind='exception'" in subprocess.check_output(command, env=environment, text=True)
 
 
 @pytest.mark.parametrize("initialised", [False, True])
@@ -159,12 +163,13 @@ def test_a_fresh_interpreter_is_used_only_once_cuda_is_initialised(tmp_path, ini
         pytest.skip("the stand-in for the CUDA driver needs a C compiler")
     (tmp_path / "eager.py").write_text(
         f"import ctypes, {TASKS} as tasks\n"
+        "run = tasks.run\n"
         "def preload():\n"
         "    tasks.preload()\n"
         f"    ctypes.CDLL('libcuda.so.1'){'.cuInit(0)' * initialised}\n"
     )
     server = start_server("eager", PYTHONPATH=f"{ROOT}:{tmp_path}", LD_LIBRARY_PATH=str(tmp_path))
-    result = outcome(child_of(server, None, COLOUR="red"))["result"]
+    result = outcome(child_of(server, None, COLOUR="red"))
     server.close()
     assert result["warm"] is not initialised
     assert result["environ"]["COLOUR"] == "red"
@@ -174,6 +179,12 @@ def test_no_secret_leaves_a_child(server, monkeypatch, request):
     monkeypatch.setenv("HF_TOKEN", "of-no-known-form")
     redaction._secrets.cache_clear()
     request.addfinalizer(redaction._secrets.cache_clear)
-    said = str(list(child_of(server, "tell a secret", HF_TOKEN="of-no-known-form").follow(60)))
+    news = child_of(server, "tell a secret", HF_TOKEN="of-no-known-form").follow(60)
+    said = str([item.open() if isinstance(item, Sealed) else item for item in news])
     assert "of-no-known-form" not in said
     assert all(part in said for part in ("'[redacted]'", "sent [redacted]", "refused [redacted]"))
+
+
+def test_a_ranks_actor_starts_without_pydantic():
+    script = "import sys, skerry_worker.node.actors.rank; sys.exit('pydantic' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

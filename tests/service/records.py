@@ -2,21 +2,13 @@
 
 from skerry.access import ADMIN, TokenInfo
 from skerry_service.planning import plan
+from skerry.messages.reports import StateChange
 from tests.planning.cases import SMALL, cluster, job
 
 CHIEF = TokenInfo(name=ADMIN, admin=True)
 SPEC = job()
 PLAN = plan(SPEC, SMALL, cluster([1]))
-DATASET = dict.fromkeys(["documents", "tokens", "samples", "eval_samples", "steps"], 1)
-RUNNING = {"type": "state", "state": "running"}
-SUCCEEDED = {"type": "state", "state": "succeeded"}
-
-
-def step(number, attempt=1, loss=1.0):
-    counts = ["tokens", "in_block_bytes", "cross_block_bytes", "peak_memory_bytes"]
-    rates = ["grad_norm", "lr", "step_s", "tokens_per_s", "comm_wait_s"]
-    rest = dict.fromkeys(counts + rates, 1)
-    return {"type": "step", "step": number, "attempt": attempt, "loss": loss, **rest}
+RUNNING, SUCCEEDED = StateChange(state="running"), StateChange(state="succeeded")
 
 
 def started(store):

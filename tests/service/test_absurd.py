@@ -12,7 +12,7 @@ from skerry.spec import JobSpec
 from skerry_service.planning import plan
 from tests.planning.cases import LLAMA_8B, SMALL, cluster, job
 from tests.service.jobs import MODEL, faults
-from tests.service.records import DATASET
+from tests.cluster.samples import DATASET
 
 BILLION = 10**9
 ABSURD = [

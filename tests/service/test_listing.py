@@ -16,7 +16,8 @@ from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import Job, Store, open_database
 from skerry_service.store.listing import Listing
 from tests.planning.cases import job
-from tests.service.records import CHIEF, DATASET, PLAN, RUNNING, SPEC, started, step
+from tests.service.records import CHIEF, PLAN, RUNNING, SPEC, started
+from tests.cluster.samples import DATASET, step
 
 
 def service_of(store):

@@ -20,7 +20,8 @@ from skerry_service.storage import Storage
 from tests.planning.cases import SMALL, cluster, job
 from tests.service.jobs import states
 from tests.service.process import eventually
-from tests.service.records import DATASET, PLAN, RUNNING, SUCCEEDED, started
+from tests.service.records import PLAN, RUNNING, SUCCEEDED, started
+from tests.cluster.samples import DATASET
 
 
 class PretendCluster:

@@ -8,7 +8,8 @@ from skerry.job import JobState
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import Store, open_database
 from tests.planning.cases import job
-from tests.service.records import DATASET, PLAN, SPEC, SUCCEEDED, started, step
+from tests.service.records import PLAN, SPEC, SUCCEEDED, started
+from tests.cluster.samples import DATASET, step
 
 
 def stored(store, job_id):

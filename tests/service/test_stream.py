@@ -5,7 +5,8 @@ from skerry.job import JobState
 from skerry_service.api.stream import event_frames
 from skerry_service.feed import Feed
 from skerry_service.store import Store, open_database
-from tests.service.records import started, step
+from tests.service.records import started
+from tests.cluster.samples import step
 
 
 def read(tmp_path, meanwhile, after=0):

@@ -24,7 +24,8 @@ from skerry_service.store import Store, open_database
 from skerry_service.store.tokens import new_secret
 from tests.planning.cases import SMALL, cluster, job
 from tests.service.process import eventually
-from tests.service.records import RUNNING, step
+from tests.service.records import RUNNING
+from tests.cluster.samples import step
 
 PREFIX = "/lab/skerry"
 NODES = cluster([8, (3, 8)], [(0, 8)], gpu_gib=80, host_gib=1024)

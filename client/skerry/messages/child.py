@@ -5,7 +5,10 @@ Only the standard library is imported here, since each rank's start waits for it
 
 import pickle
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from skerry.messages.tasks import Task
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -27,6 +30,15 @@ FailureKind = Literal[
     "dismissed",
 ]
 """A kind can be the result of those before it."""
+_VERBS: dict[FailureKind, str] = {
+    "node": "was lost with its node",
+    "hang": "hung",
+    "death": "died",
+    "storage": "could not use the storage",
+    "peer": "lost its peers",
+    "dismissed": "was ended",
+}
+LONGEST_MESSAGE = 2000
 
 
 class Sealed(Generic[T_co]):
@@ -37,6 +49,16 @@ class Sealed(Generic[T_co]):
 
     def open(self) -> T_co:
         return pickle.loads(self._pickled)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The first thing that a child reads. Commands follow."""
+
+    module: str
+    """Whose `run` does the task."""
+    task: "Sealed[Task[Any]]"
+    environment: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -79,7 +101,38 @@ class Failure:
     field: str | None = None
     """Of the spec, where the input is at fault."""
 
+    def __str__(self) -> str:
+        message = f"{self.field}: {self.message}" if self.field else self.message
+        if len(message) > LONGEST_MESSAGE:
+            message = f"{message[:LONGEST_MESSAGE]}... (the logs have the rest)"
+        if self.rank is None:
+            return message
+        return f"rank {self.rank} on {self.node} {_VERBS.get(self.kind, 'failed')}: {message}"
+
 
 @dataclass(frozen=True)
 class Finished(Generic[T_co]):
     result: Sealed[T_co]
+
+
+News: TypeAlias = (
+    "Started | Line | Heartbeat | Progress | Sealed[RankReport] | Finished[Any] | Failure"
+)
+"""The last is always `Finished` or a `Failure`."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A rank's actor's answer to a poll."""
+
+    heartbeats: list[tuple[float, Heartbeat]]
+    """Each with its age in seconds."""
+    activity: Activity
+    news: list[News]
+
+
+class LastStep(NamedTuple):
+    """For the actors' logs."""
+
+    step: int = 0
+    loss: float | None = None

@@ -5,9 +5,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from skerry.messages.child import Sealed
 from skerry.messages.dataset import Dataset
+from skerry.messages.reports import Cause
 from skerry.messages.shape import ModelShape
 from skerry.plan import Plan
 from skerry.preview import DataPreview
+from skerry.rules.restarts import Restarts
 from skerry.spec import JobSpec
 from skerry.spec.sections import ModelSpec
 
@@ -118,6 +120,19 @@ class Train(SpecTask[Trained]):
     rank: int = 0
     rendezvous: str | None = None
     """Without one this rank hosts it, and reports its address for the others."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the scheduler asks of a job's supervisor."""
+
+    id: str
+    name: str
+    task: Train
+    """Of the first attempt."""
+    restarts: Restarts
+    cause: Cause | None = None
+    """If that attempt is a recovery."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from skerry_service.cluster.reports import (
     ClusterError,
     DevicesTaken,
     Outcome,
-    Report,
     StorageUnusable,
     SupervisorLost,
 )
@@ -15,7 +14,6 @@ __all__ = [
     "ClusterError",
     "DevicesTaken",
     "Outcome",
-    "Report",
     "StorageUnusable",
     "SupervisorLost",
 ]

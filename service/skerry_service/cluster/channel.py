@@ -8,14 +8,31 @@ import itertools
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from skerry_service.cluster.reports import ClusterError
+
+if TYPE_CHECKING:
+    from skerry_service.cluster.driver import Driver
+
+
+class _Remote:
+    """Notes the attributes that lead to a method, and sends its call."""
+
+    def __init__(self, send: Callable[[str, tuple[Any, ...]], Any], path: str = "") -> None:
+        self._send, self._path = send, path
+
+    def __getattr__(self, name: str) -> "_Remote":
+        return _Remote(self._send, f"{self._path}.{name}".lstrip("."))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._send(self._path, arguments)
 
 
 class Channel:
@@ -38,7 +55,11 @@ class Channel:
         self._lock = threading.Lock()
         threading.Thread(target=self._listen, daemon=True, name="ray-channel").start()
 
-    def call(self, timeout: float, method: str, *arguments: Any) -> Any:
+    def driver(self, timeout: float) -> "Driver":
+        """A stand-in, whose methods take their arguments by position."""
+        return cast("Driver", _Remote(partial(self._call, timeout)))
+
+    def _call(self, timeout: float, method: str, arguments: tuple[Any, ...]) -> Any:
         answer: Future[Any] = Future()
         with self._lock:
             if not self.open:

@@ -9,23 +9,44 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from skerry.cluster import ClusterInfo, Diagnosis
+from skerry.messages.child import Progress
+from skerry.messages.dataset import Dataset
+from skerry.messages.reports import Cause, Reports
 from skerry.messages.shape import ModelShape
+from skerry.messages.tasks import (
+    Bounds,
+    Launch,
+    Pin,
+    Prepare,
+    Preview,
+    Probe,
+    Rehearse,
+    Reported,
+    Task,
+    Train,
+)
 from skerry.plan import Plan
 from skerry.preview import DataPreview
+from skerry.rules.restarts import Restarts
 from skerry.spec import JobSpec
 from skerry.spec.paths import is_hub_id
 from skerry_service.background import in_background
 from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
-from skerry_service.cluster.reports import ClusterError, Outcome, Report
+from skerry_service.cluster.reports import ClusterError, Outcome
 from skerry_service.planning.facts import Speeds
 
+if TYPE_CHECKING:
+    from skerry_service.cluster.driver import Driver
+
+R = TypeVar("R")
+
 TASKS = "skerry_worker.tasks"
-"""The module of the functions that workers call, such as `probe`, `prepare` and `train`."""
+"""The module whose `run` does the workers' tasks."""
 
 CALL_S = 30.0
 HEAD_S = 0.5
@@ -54,14 +75,14 @@ class Cluster:
         self._head = head
         self._folder = _folder(home)
         self._address = address
-        self._arguments = (identity, storage.rstrip("/"), tasks)
+        self._storage = storage.rstrip("/")
+        self._arguments = (identity, self._storage, tasks)
         self._shapes: dict[str, tuple[ModelShape, float]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._refusal, self._refused_until = "", 0.0
         self.links = Links()
-        self.bounds: dict[str, list[str]] | None = None
-        """The `roots` within which workers read a spec's paths, and what is `private` there."""
+        self.bounds: Bounds | None = None
         (self._folder / "driver.log").unlink(missing_ok=True)
         self._channel = self._connect()
 
@@ -121,7 +142,7 @@ class Cluster:
         self._closed.set()
         if not self._head:
             with suppress(ClusterError):
-                self._channel.call(5, "leave")
+                self._channel.driver(5).leave()
         with self._lock:
             self._channel.close()
         if self._head:
@@ -129,25 +150,25 @@ class Cluster:
 
     def info(self) -> ClusterInfo:
         """Counts the nodes that answer, and each `launch` and `release` that has returned."""
-        return self._call(CALL_S, "nodes.info")
+        return self._driver().nodes.info()
 
     def demand(self, device: str, workers: int) -> None:
         """Asks an autoscaler for so many devices beyond those in use. 0 withdraws all demand."""
-        self._call(CALL_S, "nodes.demand", device, workers)
+        self._driver().nodes.demand(device, workers)
 
     def speeds(self, device: str = "auto") -> Speeds:
         """Measured at the first call, and again when the nodes have changed."""
-        return Speeds(**self._call(EXAMINE_S, "diagnostics.speeds", device))
+        return self._driver(EXAMINE_S).diagnostics.speeds(device)
 
     def doctor(self) -> Diagnosis:
-        return self._call(EXAMINE_S, "diagnostics.doctor")
+        return self._driver(EXAMINE_S).diagnostics.doctor()
 
     def pin(self, spec: JobSpec) -> JobSpec:
         """With the commit of each Hub repository that it names. Workers have the Hub's token."""
         if not is_hub_id(spec.model.name) and not is_hub_id(spec.model.tokenizer):
             return spec
         return spec.model_copy(
-            update={"model": spec.model.model_copy(update=self._run("pin", spec, None))}
+            update={"model": self._run(Pin(spec=spec, storage=self._storage, bounds=self.bounds))}
         )
 
     def probe(self, spec: JobSpec, job_id: str | None = None) -> ModelShape:
@@ -155,7 +176,7 @@ class Cluster:
         key, now = spec.model.model_dump_json(), time.monotonic()
         shape, expiry = self._shapes.get(key, (None, 0.0))
         if shape is None or expiry < now:
-            shape = ModelShape(**self._run("probe", spec, job_id))
+            shape = self._run(Probe(spec=spec, storage=self._storage, bounds=self.bounds), job_id)
             if len(self._shapes) >= 1000:
                 self._shapes.clear()
             name = spec.model.name
@@ -167,34 +188,30 @@ class Cluster:
         self,
         spec: JobSpec,
         job_id: str | None = None,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> dict[str, Any]:
-        """Tokenizes the data, and returns the dataset's description. Otherwise like `probe`.
-
-        `progress` is told now and then how many bytes of how many are done.
-        """
-        arguments = (
-            "tokenizing.prepare",
-            spec.model_dump(mode="json"),
-            self.bounds,
-            job_id,
-            PREPARE_S,
+        progress: Callable[[Progress], None] = lambda progress: None,
+    ) -> Dataset:
+        """Tokenizes the data, and tells `progress` now and then. Otherwise like `probe`."""
+        tokenizing, task = (
+            self._driver(PREPARE_S + CALL_S).tokenizing,
+            Prepare(spec=spec, storage=self._storage, bounds=self.bounds),
         )
-        call = partial(self._call, PREPARE_S + CALL_S, *arguments)
+        call = partial(tokenizing.prepare, task, job_id, PREPARE_S)
         dataset = in_background(f"tokenize {job_id}", call)
         while not wait([dataset], PROGRESS_S).done:
             with suppress(ClusterError):
-                if counts := self._call(CALL_S, "tokenizing.progress", job_id):
-                    progress(*counts)
+                if so_far := self._driver().tokenizing.progress(job_id):
+                    progress(so_far)
         return dataset.result()
 
     def preview(self, spec: JobSpec, samples: int) -> DataPreview:
         """Reads the start of each source on a worker. Raises `SpecError`."""
-        return DataPreview.model_validate(self._run("preview", spec, None, samples=samples))
+        return self._run(
+            Preview(spec=spec, storage=self._storage, bounds=self.bounds, samples=samples)
+        )
 
     def rehearse(self, spec: JobSpec, plan: Plan) -> int:
         """The most bytes that tensors would take on a GPU. It runs on a worker's CPU."""
-        return self._run("rehearse", spec, None, plan=plan.model_dump(mode="json"))
+        return self._run(Rehearse(spec=spec, storage=self._storage, bounds=self.bounds, plan=plan))
 
     def launch(
         self,
@@ -203,51 +220,47 @@ class Cluster:
         attempt: int,
         spec: JobSpec,
         plan: Plan,
-        dataset: dict[str, Any],
-        *,
-        reported: dict[str, int] | None = None,
-        restarts: int = 0,
-        cause: dict[str, Any] | None = None,
+        dataset: Dataset,
+        restarts: Restarts,
+        reported: Reported,
+        cause: Cause | None = None,
     ) -> None:
-        """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`.
-
-        `reported` gives the last `step`, `eval` and `checkpoint` that the job's events hold. A
-        recovery gives its `cause` and `rank`, and the `restarts` in a row so far.
-        """
-        request = {
-            "job_id": job_id,
-            "attempt": attempt,
-            "spec": spec.model_dump(mode="json"),
-            "plan": plan.model_dump(mode="json", exclude={"alternatives"}),
-            "dataset": dataset,
-            "bounds": self.bounds,
-            "reported": reported or {"step": 0, "eval": -1},
-        }
-        self._call(CALL_S, "jobs.launch", name, request, restarts, cause)
+        """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`."""
+        folder = f"{self._storage}/jobs/{job_id}"
+        task = Train(
+            spec=spec,
+            storage=self._storage,
+            bounds=self.bounds,
+            plan=plan,
+            dataset=dataset,
+            checkpoints=f"{folder}/checkpoints",
+            output=f"{folder}/model",
+            attempt=attempt,
+            reported=reported,
+        )
+        self._driver().jobs.launch(Launch(job_id, name, task, restarts, cause))
         self.links.listed.add(job_id)
 
-    def poll(self, job_id: str, after: int, timeout: float) -> Report:
+    def poll(self, job_id: str, after: int, timeout: float) -> Reports:
         """Acknowledges events up to `after`, and waits for later ones. Raises `SupervisorLost`."""
-        return self._call(timeout + CALL_S, "jobs.poll", job_id, after, timeout)
+        return self._driver(timeout + CALL_S).jobs.poll(job_id, after, timeout)
 
     def pause(self, job_id: str) -> None:
         """Returns at once. The job ends as `paused`, unless it succeeds or fails first."""
-        self._call(CALL_S, "jobs.pause", job_id)
+        self._driver().jobs.pause(job_id)
 
     def release(self, job_id: str, outcome: Outcome | None = None) -> None:
         """Writes the last logs and frees all that the job holds, whatever state it is in."""
-        self._call(CALL_S, "jobs.release", job_id, outcome)
+        self._driver().jobs.release(job_id, outcome)
 
     def supervised(self) -> list[str]:
         """This service's jobs that were launched and not released."""
-        return self._call(CALL_S, "jobs.supervised")
+        return self._driver().jobs.supervised()
 
-    def _run(self, task: str, spec: JobSpec, job_id: str | None, **request: Any) -> Any:
-        request["bounds"] = self.bounds
-        arguments = task, spec.model_dump(mode="json"), request, job_id, PROBE_S
-        return self._call(PROBE_S + 2 * CALL_S, "agents.run", *arguments)
+    def _run(self, task: Task[R], job_id: str | None = None) -> R:
+        return self._driver(PROBE_S + 2 * CALL_S).agents.run(task, job_id, PROBE_S)
 
-    def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
+    def _driver(self, timeout: float = CALL_S) -> "Driver":
         with self._lock:
             if self._closed.is_set():
                 raise ClusterError("The connection to Ray is closed.")
@@ -255,7 +268,7 @@ class Cluster:
                 raise ClusterError("Ray's head has died, and is being started again.")
             if not self._channel.open:
                 self._reconnect()
-        return self._channel.call(timeout, method, *arguments)
+        return self._channel.driver(timeout)
 
     def _reconnect(self) -> None:
         """Callers that have waited behind a failed try share its result."""
@@ -296,8 +309,8 @@ class Cluster:
             environment = CALM | environment | credentials(self._head.token)
         channel = Channel(environment, self._folder / "driver.log")
         try:
-            channel.call(CALL_S if self._head else 20, "connect", self._address, *self._arguments)
-            self.links = channel.call(CALL_S, "jobs.links")
+            channel.driver(CALL_S if self._head else 20).connect(self._address, *self._arguments)
+            self.links = channel.driver(CALL_S).jobs.links()
         except BaseException:
             channel.close()
             raise

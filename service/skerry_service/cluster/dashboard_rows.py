@@ -13,6 +13,8 @@ from typing import Any
 
 import ray
 
+from skerry.events import StepEvent
+from skerry.messages.reports import Displaced, StateChange, SupervisorReport
 from skerry.redaction import redact
 from skerry_service.cluster import gcs
 from skerry_service.cluster.reports import Outcome
@@ -39,13 +41,13 @@ class _Row:
         return f"{summary}: {redact(self.reason)}" if self.reason else summary
 
 
-class Listing:
+class DashboardRows:
     """Writes on a thread of its own, so that no job waits for it or fails by it."""
 
     def __init__(self) -> None:
         self._table = gcs.Table("job")
         self._rows: dict[str, _Row] = {}
-        self._thread = ThreadPoolExecutor(1, "listing")
+        self._thread = ThreadPoolExecutor(1, "dashboard-rows")
 
     def ids(self) -> set[str]:
         return {key.removeprefix(PREFIX) for key in self._table.keys()}  # noqa: SIM118
@@ -61,28 +63,28 @@ class Listing:
         self._thread.submit(self._rows.update, {job_id: _Row(entry, "starting")})
         self.hear(job_id, [])
 
-    def hear(self, job_id: str, events: Iterable[dict[str, Any]]) -> None:
+    def hear(self, job_id: str, events: Iterable[SupervisorReport]) -> None:
         self._thread.submit(self._update, job_id, events)
 
     def end(self, job_id: str, outcome: Outcome | None) -> None:
         if outcome:
-            self.hear(job_id, [{"type": "state", **outcome._asdict()}])
+            self.hear(job_id, [StateChange(state=outcome.state, reason=outcome.reason)])
         self._thread.submit(self._finish, job_id)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _update(self, job_id: str, events: Iterable[dict[str, Any]]) -> None:
+    def _update(self, job_id: str, events: Iterable[SupervisorReport]) -> None:
         if not (row := self._row(job_id)):
             return
         for event in events:
-            if event["type"] == "step":
-                loss = "-" if event["loss"] is None else f"{event['loss']:.4f}"
-                row.progress = f"step {event['step']}, loss {loss}"
-            elif event["type"] == "state":
-                row.state, row.reason, row.written = event["state"], event["reason"], 0.0
-            elif event["type"] == "displaced":
-                row.state, row.reason, row.written = "recovering", event["cause"], 0.0
+            if isinstance(event, StepEvent):
+                loss = "-" if event.loss is None else f"{event.loss:.4f}"
+                row.progress = f"step {event.step}, loss {loss}"
+            elif isinstance(event, StateChange):
+                row.state, row.reason, row.written = event.state, event.reason, 0.0
+            elif isinstance(event, Displaced):
+                row.state, row.reason, row.written = "recovering", event.cause.cause, 0.0
         if row.message != row.entry.get("message") and time.monotonic() - row.written > WRITE_S:
             self._write(job_id, row)
 

@@ -39,15 +39,15 @@ class Driver:
         self.tokenizing = Tokenizing(self.agents)
         monitor = NodeMonitor(self.agents)
         self.nodes = Nodes(self.agents, monitor, service)
-        self.jobs = Jobs(self.agents, monitor, service, storage, tasks)
-        self.diagnostics = Diagnostics(self.agents, self.nodes, storage)
+        self.jobs = Jobs(self.agents, monitor, service)
+        self.diagnostics = Diagnostics(self.agents, self.nodes)
         threading.Thread(target=asyncio.run, args=[monitor.keep()], daemon=True).start()
 
     def leave(self) -> None:
         self.nodes.demand("cpu", 0)
         if not self.jobs.supervised():
             self.agents.dismiss()
-        self.jobs.listing.close()
+        self.jobs.rows.close()
         ray.shutdown()
 
 

@@ -1,14 +1,16 @@
 """Which nodes have stopped answering, long before Ray gives them up."""
 
 import asyncio
-import pkgutil
 import time
 import traceback
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
 
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
+from skerry_worker.node.actors.agent import Agent
+from skerry_worker.node.actors.handles import Handle
+from skerry_worker.node.actors.liveness import RETRY_S, absence, next_absence
 
 ROLL_S = 5.0
 """Between looks for nodes that have joined."""
@@ -17,7 +19,6 @@ ROLL_S = 5.0
 class NodeMonitor:
     def __init__(self, agents: Agents) -> None:
         self._agents = agents
-        self._pulse = pkgutil.resolve_name("skerry_worker.node.actors.liveness")
         self._since: dict[str, float] = {}
 
     def is_absent(self, node_id: str) -> bool:
@@ -44,15 +45,15 @@ class NodeMonitor:
                 traceback.print_exc()
             await asyncio.sleep(ROLL_S)
 
-    async def _watch(self, node: gcs.RayNode, agent: Any) -> None:
-        ping = agent.ping.options(max_task_retries=0)
+    async def _watch(self, node: gcs.RayNode, agent: Handle[Agent]) -> None:
+        ping = partial(agent.once().call, Agent.ping)
         while not self._agents.dismissed:
             if self.is_absent(node.id):
-                await asyncio.sleep(self._pulse.RETRY_S)
+                await asyncio.sleep(RETRY_S)
                 asked = time.monotonic()
-                if await self._pulse.absence(ping.remote(), node.address, node.port):
+                if await absence(ping(), node.address, node.port):
                     self.note_absent([node.id])
                 elif self._since[node.id] < asked:
                     del self._since[node.id]
-            elif await self._pulse.next_absence(ping.remote, node.address, node.port):
+            elif await next_absence(ping, node.address, node.port):
                 self.note_absent([node.id])

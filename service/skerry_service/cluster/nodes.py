@@ -16,6 +16,7 @@ from skerry.cluster import (
     Devices,
     Node,
 )
+from skerry.messages.nodes import Hardware
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
 from skerry_service.cluster.node_monitor import NodeMonitor
@@ -48,13 +49,11 @@ class Nodes:
                 gpus=node.gpus,
                 free_cpus=int(free.get(node.id, {}).get("CPU", 0)),
                 free_gpus=int(free.get(node.id, {}).get("GPU", 0)),
-                **{
-                    key: value
-                    for key, value in hardware.get(node.id, {}).items()
-                    if node.gpus or not key.startswith("gpu")
-                },
+                memory_bytes=found.memory_bytes,
+                gpu_memory_bytes=found.gpu_memory_bytes if node.gpus else None,
+                gpu_name=found.gpu_name if node.gpus else None,
             )
-            for node in workers
+            for node, found in ((node, hardware.get(node.id, Hardware())) for node in workers)
         ]
         known.sort(key=by_address)
         unreachable = [node for node in known if self._monitor.is_absent(node.id)]

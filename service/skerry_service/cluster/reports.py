@@ -1,21 +1,15 @@
 """What calls to the cluster return and raise."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from skerry.faults import SkerryError
-from skerry.job import Worker
-
-
-class Report(NamedTuple):
-    events: list[tuple[int, dict[str, Any]]]
-    """Numbered 1, 2, 3... by each supervisor."""
-    workers: list[Worker]
+from skerry.job import JobState
 
 
 class Outcome(NamedTuple):
     """Where the service sends a job from its supervisor, which may never have learned of it."""
 
-    state: str
+    state: JobState
     reason: str | None
 
 

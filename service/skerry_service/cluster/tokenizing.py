@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from typing import Any
 
-from skerry_service.cluster.agents import GLANCE_S, Agents, Errand, Site
+from skerry.messages.child import Progress
+from skerry.messages.dataset import Dataset
+from skerry.messages.tasks import Pack, Part, Prepare, Tokenize
+from skerry_service.cluster.agents import GLANCE_S, Agents, TaskRunner, UsableNode
 
 THREADS = 2
 """For each process. Reading rows and filling chat templates is Python, and could not feed more."""
@@ -16,89 +18,82 @@ PARTS_AT_ONCE = 8
 LARGE_AT_ONCE = 4
 """Each has a few hundred MB in every one of its processes."""
 
-Plain = dict[str, Any]
-
 
 class Tokenizing:
     def __init__(self, agents: Agents) -> None:
         self._agents = agents
         self._turns = threading.Semaphore(LARGE_AT_ONCE)
-        self._progress: dict[str | None, Callable[[], tuple[int, int]]] = {}
+        self._progress: dict[str | None, Callable[[], Progress]] = {}
 
-    def prepare(
-        self, spec: Plain, bounds: Plain | None, job_id: str | None, timeout: float
-    ) -> Plain:
-        """Returns the job's dataset. Parts that were finished outlast a failure, in the cache."""
+    def prepare(self, task: Prepare, job_id: str | None, timeout: float) -> Dataset:
+        """Parts that were finished outlast a failure, in the cache."""
 
-        def note(event: Plain) -> None:
-            self._progress[job_id] = lambda: (event["done"], event["total"])
+        def note(progress: Progress) -> None:
+            self._progress[job_id] = lambda: progress
 
         try:
-            with self._agents.errand(spec, job_id, timeout) as errand:
-                errand.common = {"bounds": bounds}
-                found: Plain = errand.run("prepare", {"may_share": True}, on_progress=note)
-                if "work" not in found:
+            with self._agents.runner(job_id, timeout) as runner:
+                if isinstance(found := runner.run(task, on_progress=note), Dataset):
                     return found
-                shares = _Shares(found["work"], errand)
+                shares = _Shares(task, found.parts, runner)
                 self._progress[job_id] = shares.progress
-                with self._turn(errand):
+                with self._turn(runner):
                     shares.run(self._lanes())
-                dataset: Plain = errand.run("pack", {"streams": found["streams"]})
-                return dataset
+                return runner.run(Pack(**vars(task), streams=found.streams))
         finally:
             self._progress.pop(job_id, None)
 
-    def progress(self, job_id: str | None) -> tuple[int, int] | None:
+    def progress(self, job_id: str | None) -> Progress | None:
         """Bytes that are tokenized, of those that the cache lacked."""
         measure = self._progress.get(job_id)
         return measure() if measure else None
 
     @contextmanager
-    def _turn(self, errand: Errand) -> Iterator[None]:
+    def _turn(self, runner: TaskRunner) -> Iterator[None]:
         while not self._turns.acquire(timeout=GLANCE_S):
-            errand.check()
+            runner.check()
         try:
             yield
         finally:
             self._turns.release()
 
-    def _lanes(self) -> list[Site]:
-        """A site for each process to run, the nodes in turn."""
-        sites = self._agents.usable()
-        counts = [max(1, site.idle_cores // THREADS) for site in sites]
-        pairs = list(zip(sites, counts, strict=True))
-        return [site for turn in range(max(counts)) for site, count in pairs if turn < count]
+    def _lanes(self) -> list[UsableNode]:
+        """A node for each process to run, the nodes in turn."""
+        nodes = self._agents.usable()
+        counts = [max(1, node.idle_cores // THREADS) for node in nodes]
+        pairs = list(zip(nodes, counts, strict=True))
+        return [node for turn in range(max(counts)) for node, count in pairs if turn < count]
 
 
 class _Shares:
     """Each lane takes the next parts when it is free, so a slow node does fewer."""
 
-    def __init__(self, work: list[Plain], errand: Errand) -> None:
-        self._left, self._errand = deque(work), errand
-        self._total = sum(part["bytes"] for part in work)
+    def __init__(self, task: Prepare, parts: list[Part], runner: TaskRunner) -> None:
+        self._task, self._left, self._runner = task, deque(parts), runner
+        self._total = sum(part.size for part in parts)
         self._done: list[int] = []
         """For each share that has been taken."""
         self._lock = threading.Lock()
 
-    def progress(self) -> tuple[int, int]:
-        return min(sum(self._done), self._total), self._total
+    def progress(self) -> Progress:
+        return Progress(min(sum(self._done), self._total), self._total)
 
-    def run(self, sites: list[Site]) -> None:
-        sites = sites[: len(self._left)]
-        with ThreadPoolExecutor(len(sites)) as threads:
-            lanes = [threads.submit(self._lane, site, sites) for site in sites]
+    def run(self, nodes: list[UsableNode]) -> None:
+        nodes = nodes[: len(self._left)]
+        with ThreadPoolExecutor(len(nodes)) as threads:
+            lanes = [threads.submit(self._lane, node, nodes) for node in nodes]
             for lane in as_completed(lanes):
                 if error := lane.exception():
-                    self._errand.stopped.set()
+                    self._runner.stopped.set()
                     raise error
 
-    def _lane(self, site: Site, sites: list[Site]) -> None:
+    def _lane(self, node: UsableNode, nodes: list[UsableNode]) -> None:
         # A file that cannot be split leaves the other lanes' cores to its own.
-        threads = max(THREADS, site.idle_cores // sum(other is site for other in sites))
-        while self._tokenize_next(site, threads, len(sites)):
+        threads = max(THREADS, node.idle_cores // sum(other is node for other in nodes))
+        while self._tokenize_next(node, threads, len(nodes)):
             pass
 
-    def _tokenize_next(self, site: Site, threads: int, lanes: int) -> bool:
+    def _tokenize_next(self, node: UsableNode, threads: int, lanes: int) -> bool:
         with self._lock:
             if not self._left:
                 return False
@@ -106,9 +101,9 @@ class _Shares:
             share, number = [self._left.popleft() for _ in range(count)], len(self._done)
             self._done.append(0)
 
-        def note(event: Plain) -> None:
-            self._done[number] = event["done"]
+        def note(progress: Progress) -> None:
+            self._done[number] = progress.done
 
-        self._errand.run("tokenize", {"work": share, "threads": threads}, site, note)
-        self._done[number] = sum(part["bytes"] for part in share)
+        self._runner.run(Tokenize(**vars(self._task), parts=share, threads=threads), node, note)
+        self._done[number] = sum(part.size for part in share)
         return True

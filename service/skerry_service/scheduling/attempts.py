@@ -4,9 +4,12 @@ import logging
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
+from skerry.events import StepEvent
 from skerry.faults import SpecError
+from skerry.job import JobState
+from skerry.messages.reports import StateChange, SupervisorReport
+from skerry.messages.tasks import Reported
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError, Outcome, SupervisorLost
@@ -39,21 +42,21 @@ def launch(store: Store, cluster: Cluster, job: Job, spec: JobSpec, plan: Plan) 
         spec,
         plan,
         job.dataset,
-        reported={"step": job.step, "eval": job.evaluated, "checkpoint": store.saved_step(job)},
-        restarts=job.restarts,
-        cause=job.cause,
+        job.restart_count,
+        Reported(job.step, job.evaluated, store.saved_step(job)),
+        job.cause,
     )
     store.start(job.id, plan)
 
 
-def adopt(store: Store, cluster: Cluster, job: Job) -> Job:
+def adopt(store: Store, cluster: Cluster, job: Job, plan: Plan) -> Job:
     """Keep a launch that reached its supervisor, which may have trained since. Undo any other."""
     try:
         cluster.poll(job.id, 0, 0)
     except SupervisorLost:
         cluster.release(job.id)
         return store.set_launching(job.id, None)
-    return store.start(job.id, Plan.model_validate(job.launching))
+    return store.start(job.id, plan)
 
 
 def follow(
@@ -85,7 +88,7 @@ def follow(
             heard = time.monotonic()
             events = [(number, _vetted(event, job, confine)) for number, event in report.events]
             job = store.relay(job.id, supervisor, events, report.workers)
-            if report.events and report.events[-1][1]["type"] == "step":
+            if report.events and isinstance(report.events[-1][1], StepEvent):
                 stopping.wait(GATHER_S)
 
 
@@ -100,9 +103,9 @@ def ask_to_save(store: Store, cluster: Cluster, job_id: str, stopping: threading
 def end(store: Store, cluster: Cluster, job_id: str) -> bool:
     """Free the job's devices, then let it enter its next state. False if Ray did not answer."""
     released = True
-    if (job := store.get(job_id)).ending:
+    if (job := store.get(job_id)).next_state and job.ending:
         try:
-            cluster.release(job_id, Outcome(str(job.next_state), job.next_reason))
+            cluster.release(job_id, Outcome(job.next_state, job.next_reason))
         except ClusterError as error:
             log.warning("Job %s will be released once Ray answers: %s", job_id, error)
             released = False
@@ -110,13 +113,13 @@ def end(store: Store, cluster: Cluster, job_id: str) -> bool:
     return released
 
 
-def _vetted(event: dict[str, Any], job: Job, confine: Confine) -> dict[str, Any]:
+def _vetted(event: SupervisorReport, job: Job, confine: Confine) -> SupervisorReport:
     """An export copies files from the model's folder, whose links may have changed by now."""
-    if event.get("state") == "succeeded":
+    if isinstance(event, StateChange) and event.state == JobState.SUCCEEDED:
         try:
             confine(JobSpec.parse(job.spec, admitted=True), True)
         except SpecError as error:
-            return event | {"state": "failed", "reason": str(error)}
+            event.state, event.reason = JobState.FAILED, str(error)
     return event
 
 

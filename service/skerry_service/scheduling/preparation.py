@@ -4,16 +4,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from skerry.faults import SpecError
 from skerry.job import JobState
+from skerry.messages.child import Progress
 from skerry.spec import JobSpec
 from skerry_service.cluster import Cluster, ClusterError, StorageUnusable
 from skerry_service.planning import Speeds
 from skerry_service.scheduling.sizing import Planner, needs_speeds
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
+from skerry_service.store.tables import SpecDocument
 
 PREPARING = "Its data is being prepared."
 MAX_STARTING = 8
@@ -37,7 +38,7 @@ class Preparation:
     ) -> None:
         self._store, self._cluster, self._tasks, self._stopping = store, cluster, tasks, stopping
         self._confine = confine
-        self._planners: dict[str, tuple[dict[str, Any], Planner]] = {}
+        self._planners: dict[str, tuple[SpecDocument, Planner]] = {}
         """With the spec that each is for, since a resume can change it."""
         self._began: dict[tuple[str, bool], float] = {}
         """By job, and by whether it had its data then."""
@@ -97,9 +98,11 @@ class Preparation:
                 context = "" if isinstance(error, SpecError) else "The job could not be prepared: "
                 self._store.head_for(job.id, JobState.FAILED, f"{context}{error}")
 
-    def _tell(self, job_id: str, done: int, total: int) -> None:
+    def _tell(self, job_id: str, progress: Progress) -> None:
         # In whole percent, since each new reason is an event.
-        share = f"{100 * done // max(total, 1)}% of {total / 1e6:,.1f} MB"
+        share = (
+            f"{100 * progress.done // max(progress.total, 1)}% of {progress.total / 1e6:,.1f} MB"
+        )
         self._store.explain_wait(job_id, f"Its data is being tokenized: {share}.")
 
     def _wanted(self, job: Job) -> bool:

@@ -15,7 +15,6 @@ from typing import Literal
 from skerry.cluster import DEFAULT_BLOCK, Node
 from skerry.faults import SpecError
 from skerry.job import JobState
-from skerry.plan import Plan
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.scheduling import attempts
 from skerry_service.scheduling.claims import Running, Waiting
@@ -129,7 +128,7 @@ class Scheduler:
         """See that what the job's row calls for is under way."""
         if job.launching:
             with suppress(ClusterError):
-                job = attempts.adopt(self._store, self._cluster, job)
+                job = attempts.adopt(self._store, self._cluster, job, job.launching)
         busy = job.supervisor or job.launching or job.id in self._tasks.jobs("prepare")
         if job.supervised:
             follow = partial(
@@ -179,14 +178,13 @@ class Scheduler:
     def _waiting(self, job: Job, planner: Planner) -> Waiting:
         place, recovering = planner.place, job.state == JobState.RECOVERING
         if job.plan:
-            last = Plan.model_validate(job.plan)
-            place = partial(planner.place_again, last=last, shrink=self._shrink(job))
+            place = partial(planner.place_again, last=job.plan, shrink=self._shrink(job))
         steps = job.steps_left
         return Waiting(job.id, job.priority, job.number, steps, job.overtaken, place, recovering)
 
     def _shrink(self, job: Job) -> Literal["now", "if_too_large", "never"]:
         rejoining = time.monotonic() - self._last_join < REJOIN_S
-        if rejoining and job.cause and job.cause["cause"] == attempts.HEAD_LOST:
+        if rejoining and job.cause and job.cause.cause == attempts.HEAD_LOST:
             return "never"
         return "now" if job.state == JobState.RECOVERING else "if_too_large"
 
@@ -232,8 +230,8 @@ class Scheduler:
 
 
 def _running(job: Job) -> Running:
-    plan = Plan.model_validate(job.plan)
-    return Running(job.id, job.priority, job.number, job.steps_left, plan, leaving=job.saving)
+    assert job.plan
+    return Running(job.id, job.priority, job.number, job.steps_left, job.plan, leaving=job.saving)
 
 
 def _absent(nodes: Sequence[Node]) -> str:

@@ -6,14 +6,15 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any
 
 from sqlalchemy import Engine, delete, func, insert, select
 from sqlalchemy.orm import Session, sessionmaker
 
 from skerry.access import ADMIN
-from skerry.events import CheckpointEvent
+from skerry.events import CheckpointEvent, StateEvent
 from skerry.job import JobState, Worker
+from skerry.messages.dataset import Dataset
+from skerry.messages.reports import Cause, SupervisorReport
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.errors import Conflict, NoSuchJob
@@ -174,7 +175,7 @@ class Store:
             if journal.job.waiting:
                 journal.enter(journal.job.state, journal.job.explained(why))
 
-    def set_dataset(self, job_id: str, dataset: dict[str, Any]) -> None:
+    def set_dataset(self, job_id: str, dataset: Dataset) -> None:
         """The first stands, so that a job never changes its data."""
         with self._change(job_id) as journal:
             if journal.job.state == JobState.QUEUED and journal.job.dataset is None:
@@ -186,7 +187,7 @@ class Store:
 
     def set_launching(self, job_id: str, plan: Plan | None) -> Job:
         with self._change(job_id) as journal:
-            journal.job.launching = plan.model_dump(mode="json") if plan else None
+            journal.job.launching = plan
         return journal.job
 
     def start(self, job_id: str, plan: Plan) -> Job:
@@ -199,7 +200,7 @@ class Store:
         self,
         job_id: str,
         supervisor: int,
-        events: Iterable[tuple[int, dict[str, Any]]],
+        events: Iterable[tuple[int, SupervisorReport]],
         workers: Sequence[Worker] = (),
     ) -> Job:
         """Take a supervisor's numbered events, less those already taken."""
@@ -209,13 +210,13 @@ class Store:
                 return job
             if before := job.before_outage:
                 job.before_outage = None
-                journal.enter(JobState(before["state"]), before["reason"])
+                journal.enter(before.state, before.reason)
             if workers:
-                job.workers = [worker.model_dump(mode="json") for worker in workers]
-            for number, data in events:
+                job.workers = list(workers)
+            for number, report in events:
                 if number > job.relayed:
                     job.relayed = number
-                    lifecycle.hear(journal, data)
+                    lifecycle.hear(journal, report)
         return job
 
     def note_outage(self, job_id: str, supervisor: int, reason: str) -> None:
@@ -223,14 +224,14 @@ class Store:
         with self._change(job_id) as journal:
             job = journal.job
             if job.supervisor == supervisor and job.supervised and not job.before_outage:
-                job.before_outage = {"state": job.state, "reason": job.reason}
+                job.before_outage = StateEvent(state=job.state, reason=job.reason)
                 journal.enter(JobState.RECOVERING, reason)
 
     def lose(self, job_id: str, supervisor: int, cause: str) -> Job:
         """Give up on a supervisor."""
         with self._change(job_id) as journal:
             if journal.job.supervisor == supervisor:
-                lifecycle.lose(journal, cause)
+                lifecycle.lose(journal, Cause(cause=cause))
         return journal.job
 
     def head_for(

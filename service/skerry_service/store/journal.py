@@ -45,8 +45,7 @@ class Journal:
                 self._enter(event)
             case StepEvent():
                 job.step = step = event.step
-                if step > job.furthest:
-                    job.furthest, job.restarts = step, 0
+                job.restart_count = job.restart_count.after_step(step)
             case EvalEvent():
                 job.evaluated = event.step
             case RecoveryEvent():
@@ -55,7 +54,7 @@ class Journal:
             case DataEvent():
                 job.steps = event.steps
             case PlanEvent():
-                job.plan = event.plan.model_dump(mode="json")
+                job.plan = event.plan
             case WarningEvent():
                 event.message = redact(event.message)
                 if event.message in job.warnings:

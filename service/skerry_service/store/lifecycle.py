@@ -1,13 +1,12 @@
 """What starts, stops, faults and resumes do to a job. Each runs in one transaction."""
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
-from typing import Any
 
-from skerry.events import DataEvent, PlanEvent, StateEvent, WarningEvent, parse_event
+from skerry.events import DataEvent, PlanEvent, StateEvent, WarningEvent
 from skerry.faults import SpecError
-from skerry.job import JobState
+from skerry.job import JobState, Worker
+from skerry.messages.dataset import Dataset
+from skerry.messages.reports import Cause, Displaced, StateChange, SupervisorReport
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry.spec.limits import MOST_STEPS
@@ -17,22 +16,21 @@ from skerry_service.store.tables import Job
 from skerry_service.store.transitions import RESUMABLE, allowed, overrides
 
 
-def set_dataset(journal: Journal, dataset: dict[str, Any]) -> None:
+def set_dataset(journal: Journal, dataset: Dataset) -> None:
     """Take the prepared data, at the length that the job's spec now gives."""
     spec = JobSpec.parse(journal.job.spec, admitted=True)
-    steps = _length(spec, dataset["samples"])
-    had = (journal.job.dataset or {}).get("steps", 0)
+    steps = spec.train.length(dataset.samples)
+    had = journal.job.dataset.steps if journal.job.dataset else 0
     if spec.train.epochs and steps > max(MOST_STEPS, had):
         raise SpecError.at(
             "train.epochs",
-            f"{spec.train.epochs:,} epochs of {dataset['samples']:,} samples are {steps:,} steps, "
+            f"{spec.train.epochs:,} epochs of {dataset.samples:,} samples are {steps:,} steps, "
             f"over the limit of {MOST_STEPS:,}. Write fewer.",
         )
-    if (dataset := dataset | {"steps": steps}) != journal.job.dataset:
+    if (dataset := dataset.model_copy(update={"steps": steps})) != journal.job.dataset:
         journal.job.dataset = dataset
-        told = dataset.keys() & DataEvent.model_fields.keys()
-        journal.record(DataEvent(**{name: dataset[name] for name in told}))
-        for message in dataset.get("warnings", ()):
+        journal.record(DataEvent(**dataset.model_dump(include=set(DataEvent.model_fields))))
+        for message in dataset.warnings:
             journal.record(WarningEvent(message=message))
 
 
@@ -42,36 +40,34 @@ def start(journal: Journal, plan: Plan) -> None:
     for message in plan.warnings:
         journal.record(WarningEvent(message=message))
     if job.state == JobState.RECOVERING and job.cause:
-        journal.enter(JobState.RECOVERING, job.cause["cause"])
+        journal.enter(JobState.RECOVERING, job.cause.cause)
     else:
         journal.enter(JobState.STARTING)
     job.supervisor = job.attempt = job.attempt + 1
     job.launching, job.preempted, job.relayed, job.overtaken = None, None, 0, 0
     job.saving = job.next_state == JobState.PAUSED
-    job.workers = [rank.model_dump(include={"rank", "node", "block"}) for rank in plan.ranks]
+    job.workers = list(map(Worker.at, plan.ranks))
 
 
-def hear(journal: Journal, data: dict[str, Any]) -> None:
-    """Take one event from the job's supervisor."""
+def hear(journal: Journal, report: SupervisorReport) -> None:
     job = journal.job
-    if data["type"] == "displaced":
-        job.restarts = data["restarts"]
-        lose(journal, f"{data['cause'].rstrip('.')}.", data["rank"])
-    elif data["type"] != "state":
-        journal.record(parse_event(data))
+    if isinstance(report, Displaced):
+        cause = Cause(cause=f"{report.cause.cause.rstrip('.')}.", rank=report.cause.rank)
+        lose(journal, cause, report.uses_restart)
+    elif not isinstance(report, StateChange):
+        journal.record(report)
     else:
-        event = StateEvent(state=data["state"], reason=data.get("reason"), time=data.get("time"))
-        attempt = max(job.attempt, data.get("attempt", 0))
-        if attempt > job.attempt and event.state == JobState.RECOVERING:
-            job.restarts += 1
-        job.attempt = attempt
-        job.step = min(job.step, data.get("from_step", job.step))
-        if not event.state.at_rest:
-            journal.record(event)
+        if report.attempt > job.attempt and report.state == JobState.RECOVERING:
+            job.restart_count = job.restart_count.after_restart()
+        job.attempt = max(job.attempt, report.attempt)
+        if report.from_step is not None:
+            job.step = min(job.step, report.from_step)
+        if not report.state.at_rest:
+            journal.record(StateEvent(state=report.state, reason=report.reason, time=report.time))
             return
         job.saving = False
-        if event.state != JobState.PAUSED or job.next_state is None:  # a preemption pauses too
-            head_for(journal, event.state, event.reason)
+        if report.state != JobState.PAUSED or job.next_state is None:  # a preemption pauses too
+            head_for(journal, report.state, report.reason)
 
 
 def head_for(journal: Journal, state: JobState, reason: str | None, *, save: bool = False) -> None:
@@ -81,20 +77,23 @@ def head_for(journal: Journal, state: JobState, reason: str | None, *, save: boo
         job.next_state, job.next_reason = state, storable(reason)
 
 
-def lose(journal: Journal, cause: str, rank: int | None = None) -> None:
+def lose(journal: Journal, cause: Cause, uses_restart: bool = True) -> None:
     """The supervisor cannot go on. Unless the job was to stop anyway, it restarts or fails."""
-    job, limit = journal.job, journal.job.spec["recovery"]["max_restarts"]
+    job = journal.job
     if job.saving:
-        message = f"{cause} The job stops with what was already saved."
+        message = f"{cause.cause} The job stops with what was already saved."
         journal.record(WarningEvent(message=message))
         job.saving = False
-    elif job.next_state is None and job.restarts >= limit:
-        advice = f"No restart is left (recovery.max_restarts is {limit}). It can be resumed."
-        head_for(journal, JobState.FAILED, f"{cause} {advice}")
-    elif job.next_state is None:
-        job.restarts, job.cause = job.restarts + 1, {"cause": cause, "rank": rank}
-        head_for(journal, JobState.RECOVERING, cause)
-        journal.enter(JobState.RECOVERING, cause)
+    elif job.next_state:
+        return
+    elif uses_restart and (refusal := job.restart_count.refusal(cause.cause)):
+        head_for(journal, JobState.FAILED, refusal)
+    else:
+        if uses_restart:
+            job.restart_count = job.restart_count.after_restart()
+        job.cause = cause
+        head_for(journal, JobState.RECOVERING, cause.cause)
+        journal.enter(JobState.RECOVERING, cause.cause)
 
 
 def settle(journal: Journal) -> None:
@@ -113,7 +112,7 @@ def resume(journal: Journal, spec: JobSpec, reason: str, warnings: Sequence[str]
     job = journal.job
     check_resumable(job)
     document = spec.model_dump(mode="json")
-    if spec.resources.device == "auto" and job.plan and job.plan["device"] == "cuda":
+    if spec.resources.device == "auto" and job.plan and job.plan.device == "cuda":
         document["resources"]["device"] = "cuda"  # or it would take CPUs while the GPUs are away
     job.first_spec, job.spec = job.first_spec or job.spec, document
     job.name, job.steps = spec.name or job.id, steps_under(spec, job)
@@ -138,10 +137,4 @@ def check_resumable(job: Job) -> None:
 
 def steps_under(spec: JobSpec, job: Job) -> int | None:
     """The job's length if it had this spec. None for epochs of data that is not read yet."""
-    return _length(spec, job.dataset["samples"]) if job.dataset else spec.train.steps
-
-
-def _length(spec: JobSpec, samples: int) -> int:
-    train = spec.train
-    # As the decimal that the user wrote: in floating point, 1.1 x 100 rounds up to 111.
-    return train.steps or math.ceil(Fraction(str(train.epochs)) * samples / train.global_batch_size)
+    return spec.train.length(job.dataset.samples) if job.dataset else spec.train.steps

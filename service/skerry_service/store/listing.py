@@ -17,7 +17,6 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from skerry.access import TokenInfo
 from skerry.job import JobInfo, JobState
-from skerry.plan import Plan
 from skerry_service.rights import right_to
 from skerry_service.store.tables import Job
 
@@ -138,6 +137,4 @@ def _render(job: Job, earlier: Rendered | None = None) -> Rendered:
     progress = to_json(info, include=_PROGRESS)[1:-1]
     if earlier:
         return Rendered(progress, earlier.setup)
-    # Validated, so that a plan from an earlier version gets the fields that it lacks.
-    plan = job.plan and Plan.model_validate(job.plan)
-    return Rendered(progress, to_json({"spec": job.spec, "plan": plan})[1:-1])
+    return Rendered(progress, to_json({"spec": job.spec, "plan": job.plan})[1:-1])

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic import TypeAdapter
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -18,7 +19,15 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from skerry.job import JobInfo, JobState
+from skerry.events import StateEvent
+from skerry.job import JobInfo, JobState, Worker
+from skerry.messages.dataset import Dataset
+from skerry.messages.reports import Cause
+from skerry.plan import Plan
+from skerry.rules.restarts import Restarts
+
+SpecDocument = dict[str, Any]
+"""As the API shows it. It is parsed only where it is run, since that takes milliseconds."""
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -34,6 +43,23 @@ class UtcTime(TypeDecorator[datetime]):
         return value.replace(tzinfo=UTC) if value else None
 
 
+class Typed(TypeDecorator[Any]):
+    """A model as JSON. What an earlier version wrote gets the defaults of the fields it lacks."""
+
+    impl = JSON(none_as_null=True)
+    cache_ok = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self._adapter = model, TypeAdapter(model)
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.dump_python(value, mode="json")
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.validate_python(value)
+
+
 class Base(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
@@ -46,8 +72,13 @@ class Base(DeclarativeBase):
     type_annotation_map = {
         str: Text,
         datetime: UtcTime,
-        dict[str, Any]: JSON(none_as_null=True),
-        list[Any]: JSON,
+        SpecDocument: JSON(none_as_null=True),
+        list[str]: JSON,
+        Plan: Typed(Plan),
+        Dataset: Typed(Dataset),
+        Cause: Typed(Cause),
+        StateEvent: Typed(StateEvent),
+        list[Worker]: Typed(list[Worker]),
         JobState: Enum(
             JobState, native_enum=False, length=16, values_callable=lambda e: list(map(str, e))
         ),
@@ -70,8 +101,8 @@ class Job(Base):
     """The spec's `visibility`, where a query can filter by it."""
     idempotency_key: Mapped[str | None]
     name: Mapped[str]
-    spec: Mapped[dict[str, Any]]
-    first_spec: Mapped[dict[str, Any] | None]
+    spec: Mapped[SpecDocument]
+    first_spec: Mapped[SpecDocument | None]
     """As submitted, once a Hub commit or a resume may have changed it."""
     state: Mapped[JobState]
     reason: Mapped[str | None]
@@ -80,20 +111,20 @@ class Job(Base):
     next_reason: Mapped[str | None]
     saving: Mapped[bool] = mapped_column(default=False)
     """Whether the supervisor is to save before that, and has not yet."""
-    launching: Mapped[dict[str, Any] | None]
+    launching: Mapped[Plan | None]
     """The plan of a launch that Ray may or may not have made."""
     supervisor: Mapped[int | None]
     """While the job holds devices: the attempt with which its supervisor began."""
-    before_outage: Mapped[dict[str, Any] | None]
-    """The `state` and `reason` that hold again if Ray returns with the supervisor alive."""
-    cause: Mapped[dict[str, Any] | None]
-    """The `cause` and `rank` of a recovery that is under way."""
+    before_outage: Mapped[StateEvent | None]
+    """What holds again if Ray returns with the supervisor alive."""
+    cause: Mapped[Cause | None]
+    """Of a recovery that is under way."""
     preempted: Mapped[str | None]
     """Why it is in the queue again."""
     restarts: Mapped[int] = mapped_column(default=0)
     """Since the last new step."""
-    dataset: Mapped[dict[str, Any] | None]
-    plan: Mapped[dict[str, Any] | None]
+    dataset: Mapped[Dataset | None]
+    plan: Mapped[Plan | None]
     step: Mapped[int] = mapped_column(BigInteger, default=0)
     steps: Mapped[int | None] = mapped_column(BigInteger)
     furthest: Mapped[int] = mapped_column(BigInteger, default=0)
@@ -101,8 +132,8 @@ class Job(Base):
     evaluated: Mapped[int] = mapped_column(BigInteger, default=-1)
     """The step of the last `eval` event."""
     attempt: Mapped[int] = mapped_column(default=0)
-    workers: Mapped[list[Any]] = mapped_column(default=list)
-    warnings: Mapped[list[Any]] = mapped_column(default=list)
+    workers: Mapped[list[Worker]] = mapped_column(default=list)
+    warnings: Mapped[list[str]] = mapped_column(default=list)
     overtaken: Mapped[int] = mapped_column(default=0)
     """How many jobs have gone ahead while this one was first in line."""
     last_seq: Mapped[int] = mapped_column(BigInteger, default=0)
@@ -115,6 +146,14 @@ class Job(Base):
     @property
     def priority(self) -> int:
         return int(self.spec["resources"]["priority"])
+
+    @property
+    def restart_count(self) -> Restarts:
+        return Restarts(self.spec["recovery"]["max_restarts"], self.restarts, self.furthest)
+
+    @restart_count.setter
+    def restart_count(self, count: Restarts) -> None:
+        self.restarts, self.furthest = count.used, count.furthest_step
 
     @property
     def steps_left(self) -> int:
@@ -137,7 +176,7 @@ class Job(Base):
 
     def explained(self, why: str) -> str:
         """The `reason` of a waiting job: what stopped it, if anything did, and why it waits."""
-        stopped = self.preempted or (self.cause and self.cause["cause"])
+        stopped = self.preempted or (self.cause and self.cause.cause)
         return f"{stopped} {why}" if stopped else why
 
     def info(self) -> JobInfo:

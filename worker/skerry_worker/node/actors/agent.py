@@ -4,19 +4,26 @@ import asyncio
 import os
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
+from skerry.messages.child import Assignment, Failure, Finished, Line, Progress, Sealed
+from skerry.messages.nodes import Endpoint, Facts, Hardware, Reach
+from skerry_worker.nccl_conf import socket_ifname
 from skerry_worker.node.copies import drop_deleted
 from skerry_worker.node.preflight import host, wire
-from skerry_worker.node.preflight.sites import Site
 from skerry_worker.node.process.child import Child
 from skerry_worker.node.process.forks import ForkServer
 from skerry_worker.node.process.logs import LogWriter
+
+if TYPE_CHECKING:
+    from skerry.messages.tasks import Task
+
+R = TypeVar("R")
 
 STORAGE_S = 8.0
 COPIES_S = 60.0
@@ -32,7 +39,7 @@ class Agent:
         self._responders: dict[str, wire.Responder] = {}
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._used = time.monotonic()
-        self._progress: dict[str, dict[str, Any]] = {}
+        self._progress: dict[str, deque[Progress]] = {}
         """The last word of each running task."""
         if storage:
             self._tidying = asyncio.ensure_future(self._drop_copies(storage))
@@ -56,25 +63,25 @@ class Agent:
         return len(os.sched_getaffinity(0))
 
     async def run(
-        self, function: str, request: Any, timeout: float, logs: str | None = None, name: str = ""
-    ) -> dict[str, Any]:
-        """Runs a task that takes no GPU, and returns its outcome. `progress` takes its `name`."""
-        child = Child(await self.fork_server(), function, request, {"CUDA_VISIBLE_DEVICES": ""})
-        name = name or uuid.uuid4().hex
-        latest = self._progress[name] = {}
+        self, task: "Sealed[Task[R]]", timeout: float, logs: str | None = None, name: str = ""
+    ) -> Finished[R] | Failure:
+        """For a task that takes no GPU. `progress` takes its `name`."""
+        assignment = Assignment(self._tasks, task, {"CUDA_VISIBLE_DEVICES": ""})
+        child, name = Child(await self.fork_server(), assignment), name or uuid.uuid4().hex
+        latest = self._progress[name] = deque(maxlen=1)
         try:
-            return await self._in_thread(_collect, child, timeout, logs, latest.update)
+            return await self._in_thread(self._follow, child, timeout, logs, latest)
         finally:
             del self._progress[name]
             child.kill()  # the call may have been cancelled
 
-    async def progress(self, name: str) -> dict[str, Any]:
-        return dict(self._progress.get(name, {}))
+    async def progress(self, name: str) -> Progress | None:
+        return next(iter(self._progress.get(name, deque()).copy()), None)
 
-    async def hardware(self) -> dict[str, Any]:
+    async def hardware(self) -> Hardware:
         return await self._in_thread(host.hardware)
 
-    async def facts(self, marker: str | None) -> dict[str, Any]:
+    async def facts(self, marker: str | None) -> Facts:
         self._used = time.monotonic()
         self._follow_upgrade()
         try:
@@ -82,21 +89,35 @@ class Agent:
                 fault = marker and await self._in_thread(host.storage_fault, marker)
         except TimeoutError:
             fault = f"it did not answer in {STORAGE_S:g} s"
-        return {
-            "interfaces": host.interfaces(),
-            "nccl_ifname": host.nccl_ifname(),
-            "versions": self._versions,
-            "storage_fault": fault,
-            "rdma_speed": host.rdma_speed(),
-        }
+        return Facts(
+            host.interfaces(), self._versions, socket_ifname(os.environ), fault, host.rdma_speed()
+        )
 
-    async def listen(self, address: str) -> wire.Endpoint:
+    async def listen(self, address: str) -> Endpoint:
         if address not in self._responders:
             self._responders[address] = wire.Responder(address)
         return self._responders[address].endpoint
 
-    async def reach(self, source: str | None, target: wire.Endpoint, speed: bool) -> dict[str, Any]:
+    async def reach(self, source: str | None, target: Endpoint, speed: bool) -> Reach:
         return await self._in_thread(wire.measure, source, target, speed)
+
+    def _follow(
+        self, child: Child, timeout: float, logs: str | None, progress: deque[Progress]
+    ) -> Finished[Any] | Failure:
+        writer = LogWriter(logs or "", attempt=0)
+        for news in child.follow(timeout):
+            if isinstance(news, Line):
+                print(news.text)
+                writer.add(0, news)
+            elif isinstance(news, Progress):
+                progress.append(news)
+        try:
+            if logs:
+                writer.flush()
+        except Exception as error:  # each file system has errors of its own, and the result stands
+            print(f"The task's output cannot be written to {logs}: {error!r}")
+        assert isinstance(news, Finished | Failure)
+        return news
 
     def _follow_upgrade(self) -> None:
         """New jobs get the packages that are installed now. Running ones keep their server."""
@@ -107,7 +128,7 @@ class Agent:
             self._outdated.remove(forks)
             forks.close()
 
-    async def _in_thread(self, function: Any, *arguments: Any) -> Any:
+    async def _in_thread(self, function: Callable[..., R], *arguments: Any) -> R:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     async def _drop_copies(self, storage: str) -> None:
@@ -127,39 +148,3 @@ class Agent:
         if ray.is_initialized():  # or Ray would take the exit for a crash, and restart it
             ray.kill(ray.get_runtime_context().current_actor)
         os._exit(0)
-
-
-def site_of(agent: Any, **description: Any) -> Site:
-    """Presents an agent to the preflight checks, which know nothing of Ray."""
-    return Site(call=partial(_call, agent), **description)
-
-
-async def _call(agent: Any, method: str, *arguments: Any) -> Any:
-    try:
-        return await getattr(agent, method).remote(*arguments)
-    except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
-        if getattr(error, "actor_init_failed", False):
-            raise
-        raise ConnectionError("Ray lost the node's agent") from error
-
-
-def _collect(
-    child: Child, timeout: float, logs: str | None, on_event: Callable[[dict[str, Any]], None]
-) -> dict[str, Any]:
-    writer = LogWriter(logs, attempt=0) if logs else None
-    outcome: dict[str, Any] = {}
-    for kind, body in child.follow(timeout):
-        if kind == "line":
-            print(body[1])
-            if writer:
-                writer.add(0, *body)
-        elif kind == "event":
-            on_event(body)
-        elif kind == "end":
-            outcome |= body
-    try:
-        if writer:
-            writer.flush()
-    except Exception as error:  # each file system has errors of its own, and the result stands
-        print(f"The task's output cannot be written to {logs}: {error!r}")
-    return outcome

@@ -4,14 +4,38 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayError
 
-from skerry_worker.node.actors.dashboard import Progress, show
-from skerry_worker.node.actors.event_queue import Event
-from skerry_worker.node.actors.failure import WOULD_REPEAT, Failure, blame
+from skerry.events import EvalEvent, StepEvent, WarningEvent
+from skerry.job import JobState
+from skerry.messages.child import (
+    Assignment,
+    Failure,
+    Finished,
+    LastStep,
+    Line,
+    Observation,
+    Sealed,
+    Started,
+)
+from skerry.messages.reports import (
+    RankReport,
+    Ready,
+    Rendezvous,
+    StateChange,
+    SupervisorReport,
+    Waiting,
+)
+from skerry.messages.tasks import Train, Trained
+from skerry_worker.node.actors.agent import Agent
+from skerry_worker.node.actors.dashboard import show
+from skerry_worker.node.actors.failure import blame, remedy
+from skerry_worker.node.actors.handles import Handle
 from skerry_worker.node.actors.hangs import Watchdog
+from skerry_worker.node.actors.rank import Rank
 from skerry_worker.node.actors.worker_group import WorkerGroup
 from skerry_worker.node.process.logs import LogWriter
 
@@ -34,31 +58,30 @@ class Attempt:
     def __init__(
         self,
         workers: WorkerGroup,
-        function: str,
-        request: dict[str, Any],
-        emit: Callable[[Event], None],
+        module: str,
+        task: Train,
+        emit: Callable[[SupervisorReport | Ready | Waiting], None],
         on_pid: Callable[[], None],
         logs: LogWriter,
     ) -> None:
         self.pids: dict[int, int] = {}
         self.from_step: int | None = None
         """Known once the ranks are ready to train."""
-        self._workers, self._function, self._request = workers, function, request
+        self._workers, self._module, self._task = workers, module, task
         self._emit, self._on_pid, self._logs = emit, on_pid, logs
-        spec, on_gpus = request["spec"], request["plan"]["device"] == "cuda"
-        spins = on_gpus and not spec["train"]["compile"]
-        self._watchdog = Watchdog(spec["recovery"]["hang_timeout_s"], spins)
-        self._progress: Progress = (0, None)
+        spins = task.plan.device == "cuda" and not task.spec.train.compile
+        self._watchdog = Watchdog(task.spec.recovery.hang_timeout_s, spins)
+        self._progress = LastStep()
         self._tasks: list[asyncio.Task[None]] = []
         self._alive: set[int] = set()
         """The ranks that may have a process."""
         self._failures: list[Failure] = []
-        self._results: dict[int, Any] = {}
+        self._results: dict[int, Trained] = {}
         self._rendezvous: asyncio.Future[str] = asyncio.Future()
         self._changed = asyncio.Event()
         self._aborted = self._stopping = False
 
-    async def run(self) -> Failure | dict[str, Any]:
+    async def run(self) -> Failure | Trained:
         """Returns the cause of failure, or rank 0's result. However it ends, no rank is left."""
         self._begin(self._start())
         self._begin(self._workers.keep_watch(self._changed.set))
@@ -68,7 +91,8 @@ class Attempt:
                 await self._until(self._has_cause, CAUSE_S)
             else:
                 self._aborted = True
-                self._tell(self._alive, "abort", self._watchdog.usual_s)
+                for actor in self._actors(self._alive):
+                    actor.call(Rank.abort, self._watchdog.usual_s)
                 await self._until(self._is_empty, QUICK_RESCUE_S)
                 if not self._is_empty() and 0 not in self._results:
                     self._announce_rescue()
@@ -76,21 +100,22 @@ class Attempt:
         finally:
             await self._clear()
         if 0 in self._results:  # rank 0 ends last, so no later failure takes anything away
-            return self._results[0] or {}
+            return self._results[0]
         return self._cause()
 
     def pause(self) -> None:
-        self._tell(self._alive, "pause")
+        for actor in self._actors(self._alive):
+            actor.call(Rank.pause)
 
     def _cause(self) -> Failure:
         return blame(filter(None, [self._workers.loss(), *self._failures]))
 
     def _announce_rescue(self) -> None:
         message = f"{str(self._cause()).rstrip('.')}. The other ranks are saving their state."
-        if self._cause().kind in WOULD_REPEAT:
-            self._emit({"type": "warning", "message": message})
+        if remedy(self._cause()):
+            self._emit(StateChange(state=JobState.RECOVERING, reason=message))
         else:
-            self._emit({"type": "state", "state": "recovering", "reason": message})
+            self._emit(WarningEvent(message=message))
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(task := asyncio.create_task(work))
@@ -105,67 +130,70 @@ class Attempt:
     async def _follow(self, rank: int) -> None:
         workers, actor = self._workers, self._workers.actors[rank]
         try:
-            server = await workers.sites[workers.places[rank]["node_id"]].ask(
-                ANSWER_S, "fork_server"
-            )
+            site = workers.sites[workers.places[rank].node_id]
+            server = await site.ask(ANSWER_S, Agent.fork_server)
             rendezvous = await asyncio.shield(self._rendezvous) if rank else None
             if self._stopping:
                 return
-            request = self._request | {"rank": rank, "rendezvous": rendezvous}
-            environment = {"CUDA_VISIBLE_DEVICES": workers.visible_gpus(rank)}
+            task = Sealed(replace(self._task, rank=rank, rendezvous=rendezvous))
+            gpus = {"CUDA_VISIBLE_DEVICES": workers.visible_gpus(rank)}
             self._alive.add(rank)
-            starting = actor.start.remote(server, self._function, request, environment)
+            starting = actor.call(Rank.start, server, Assignment(self._module, task, gpus))
             await asyncio.wait_for(starting, ANSWER_S)
-            if self._aborted:  # the order may have overtaken the start
-                actor.abort.remote(self._watchdog.usual_s)
+            if self._aborted:  # the command may have overtaken the start
+                actor.call(Rank.abort, self._watchdog.usual_s)
             before = self._progress
             while rank in self._alive:
-                if self._stopping:  # the order may have overtaken the start
-                    actor.kill.remote()
+                if self._stopping:  # so may this one
+                    actor.call(Rank.kill)
                 gather_s = BATCH_S if rank == 0 and self._progress != before else 0
                 before = self._progress
-                polling = actor.poll.remote(before, CALM_S if self._is_calm() else POLL_S, gather_s)
-                for kind, body in await asyncio.wait_for(polling, ANSWER_S):
-                    self._receive(rank, kind, body)
+                polling = actor.call(
+                    Rank.poll, before, CALM_S if self._is_calm() else POLL_S, gather_s
+                )
+                self._observe(rank, await asyncio.wait_for(polling, ANSWER_S))
         except (RayError, TimeoutError, ConnectionError) as error:
             if rank in self._alive:
                 self._end(rank, workers.lose_actor(rank, error))
             else:
-                message = "its node's agent does not answer"
-                self._end(rank, workers.failure(rank, kind="placement", message=message))
+                silence = Failure("placement", "its node's agent does not answer")
+                self._end(rank, workers.of_rank(rank, silence))
 
-    def _receive(self, rank: int, kind: str, body: Any) -> None:
-        if kind == "activity":
-            self._watchdog.see(time.monotonic(), rank, body)
-        elif kind == "beat":
-            age, heartbeat = body
+    def _observe(self, rank: int, seen: Observation) -> None:
+        for age, heartbeat in seen.heartbeats:
             self._watchdog.hear(time.monotonic() - age, rank, heartbeat)
-        elif kind == "pid":
-            self.pids[rank] = body
-            self._on_pid()
-        elif kind == "line":
-            self._logs.add(rank, *body)
-            show(f"[rank {rank}] {body[1]}")
-        elif kind == "event":
-            self._hear(rank, body)
-        elif "failure" in body:
-            self._end(rank, self._workers.failure(rank, **body["failure"]))
-        else:
-            self._results[rank] = body["result"]
-            self._end(rank, None)
+        self._watchdog.see(time.monotonic(), rank, seen.activity)
+        for news in seen.news:
+            match news:
+                case Sealed():
+                    self._hear(news.open())
+                case Started():
+                    self.pids[rank] = news.pid
+                    self._on_pid()
+                case Line():
+                    self._logs.add(rank, news)
+                    show(f"[rank {rank}] {news.text}")
+                case Failure():
+                    self._end(rank, self._workers.of_rank(rank, news))
+                case Finished():
+                    self._results[rank] = news.result.open()
+                    self._end(rank, None)
 
-    def _hear(self, rank: int, event: Event) -> None:
-        # A step up to `from_step` is an earlier attempt's, and says nothing of this one's pace.
-        if event["type"] != "step" or event["step"] > (self.from_step or 0):
-            self._watchdog.hear(time.monotonic(), rank, event)
-        if event["type"] == "ready":
-            self.from_step = event["from_step"]
-        elif event["type"] == "step":
-            self._progress = (event["step"], event["loss"])
-        if event["type"] == "rendezvous":
-            self._rendezvous.set_result(event["address"])
-        else:
-            self._emit(event)
+    def _hear(self, report: RankReport) -> None:
+        match report:
+            case Rendezvous():
+                self._rendezvous.set_result(report.address)
+                return
+            case Ready():
+                self.from_step = report.from_step
+            case StepEvent():
+                self._progress = LastStep(report.step, report.loss)
+                # An earlier attempt's step says nothing of this one's pace.
+                if report.step > (self.from_step or 0):
+                    self._watchdog.note(time.monotonic(), report)
+            case EvalEvent():
+                self._watchdog.note(time.monotonic(), report)
+        self._emit(report)
 
     def _end(self, rank: int, failure: Failure | None) -> None:
         self._alive.discard(rank)
@@ -176,10 +204,9 @@ class Attempt:
 
     def _is_over(self) -> bool:
         if not self._failures and (hang := self._watchdog.verdict()):
-            self._tell(set(hang.culprits), "kill")
+            self._kill(set(hang.culprits))
             self._failures += [
-                self._workers.failure(rank, kind="hang", message=hang.message)
-                for rank in hang.culprits
+                self._workers.of_rank(rank, Failure("hang", hang.message)) for rank in hang.culprits
             ] or [Failure("hang", hang.message)]
         finished = len(self._results) == len(self._workers.places)
         return finished or bool(self._failures or self._workers.lost)
@@ -206,14 +233,17 @@ class Attempt:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._changed.wait(), tick_s)
 
-    def _tell(self, ranks: set[int], order: str, *arguments: Any) -> None:
-        for rank in ranks & self._workers.actors.keys():
-            getattr(self._workers.actors[rank], order).remote(*arguments)
+    def _actors(self, ranks: set[int]) -> list[Handle[Rank]]:
+        return [actor for rank, actor in self._workers.actors.items() if rank in ranks]
+
+    def _kill(self, ranks: set[int]) -> None:
+        for actor in self._actors(ranks):
+            actor.call(Rank.kill)
 
     async def _clear(self) -> None:
         self._stopping = True
         try:
-            self._tell(self._alive, "kill")
+            self._kill(self._alive)
             await self._until(self._is_empty, STOP_S)  # for their last lines
         finally:
             for task in self._tasks:

@@ -4,14 +4,15 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ray._private.worker import global_worker
 from ray.util import metrics
 
-from skerry_worker.node.actors.event_queue import Event
+from skerry.messages.child import LastStep
 
-Progress = tuple[int, float | None]
-"""The job's last step, and its loss."""
+if TYPE_CHECKING:  # ranks' actors start without pydantic
+    from skerry.events import StepEvent
 
 LINE_S = 2.0
 GAUGES = {
@@ -22,7 +23,6 @@ GAUGES = {
     "tokens_per_s": ("tokens_per_second", "Throughput of the last step"),
 }
 """By field of a step event, the name after `ray_skerry_`, and the description."""
-NETWORKS = ("in_block", "cross_block")
 
 
 def show(text: str) -> None:
@@ -40,15 +40,15 @@ def show_as_log_of(job_id: str) -> None:
         link.symlink_to(log.name)
 
 
-class Ticker:
+class StepLogger:
     """Logs the step and loss. Ray reads `__repr__` only once, so they cannot show there."""
 
     def __init__(self, title: str) -> None:
         self._title = title
-        self._shown: Progress = (0, None)
+        self._shown = LastStep()
         self._due = 0.0
 
-    def tick(self, progress: Progress, *, last: bool = False) -> None:
+    def tick(self, progress: LastStep, *, last: bool = False) -> None:
         if progress != self._shown and (last or time.monotonic() >= self._due):
             step, loss = self._shown = progress
             self._due = time.monotonic() + LINE_S
@@ -58,7 +58,7 @@ class Ticker:
         show(f"{time.strftime('%F %T')} {self._title} {text}")
 
 
-class Meters:
+class RayMetrics:
     def __init__(self, job_id: str, name: str) -> None:
         self._tags = {"job_id": job_id, "job_name": name}
         keys = tuple(self._tags)
@@ -68,18 +68,19 @@ class Meters:
         }
         self._tokens = metrics.Counter("skerry_tokens", "Target tokens trained on", keys)
         self._bytes = metrics.Counter("skerry_sent_bytes", "Sent by all ranks", (*keys, "network"))
-        self._last: Event = {}
+        self._last: StepEvent | None = None
 
-    def count(self, step: Event) -> None:
+    def count(self, step: "StepEvent") -> None:
         self._last = step
-        if tokens := step.get("tokens"):  # Ray refuses an increment of 0
-            self._tokens.inc(tokens, self._tags)
-        for network in NETWORKS:
-            if sent := step.get(f"{network}_bytes"):
+        if step.tokens:  # Ray refuses an increment of 0
+            self._tokens.inc(step.tokens, self._tags)
+        by_network = {"in_block": step.in_block_bytes, "cross_block": step.cross_block_bytes}
+        for network, sent in by_network.items():
+            if sent:
                 self._bytes.inc(sent, self._tags | {"network": network})
 
     def refresh(self) -> None:
         """Ray forgets a gauge that is not set between two exports, however long a step takes."""
         for field, gauge in self._gauges.items():
-            if (value := self._last.get(field)) is not None:
+            if (value := getattr(self._last, field, None)) is not None:
                 gauge.set(value, self._tags)

@@ -5,32 +5,33 @@ from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
 
-Event = dict[str, Any]
+from skerry.events import WarningEvent
+from skerry.messages.reports import SupervisorReport
 
 
-class Journal:
+class EventQueue:
     def __init__(self) -> None:
-        self._kept: deque[tuple[int, Event]] = deque()
+        self._kept: deque[tuple[int, SupervisorReport]] = deque()
         self._count = 0
         self._warnings: set[str] = set()
         self._news = asyncio.Event()
 
-    def add(self, event: Event) -> None:
-        if event["type"] == "warning":
-            if event["message"] in self._warnings:  # every rank tends to give the same one
+    def add(self, event: SupervisorReport) -> None:
+        if isinstance(event, WarningEvent):
+            if event.message in self._warnings:  # every rank tends to give the same one
                 return
-            self._warnings.add(event["message"])
+            self._warnings.add(event.message)
         self._count += 1
-        self._kept.append((self._count, event | {"time": datetime.now(UTC).isoformat()}))
+        event.time = datetime.now(UTC)
+        self._kept.append((self._count, event))
         self.wake()
 
     def wake(self) -> None:
         """Ends the present `read`'s wait, or else the next one's."""
         self._news.set()
 
-    async def read(self, after: int, timeout: float) -> list[tuple[int, Event]]:
+    async def read(self, after: int, timeout: float) -> list[tuple[int, SupervisorReport]]:
         """Forgets the events up to `after`, and waits up to `timeout` for later ones."""
         while self._kept and self._kept[0][0] <= after:
             self._kept.popleft()

@@ -2,10 +2,10 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:  # it needs psutil, and `make check-gpu` does without
-    from skerry_worker.node.process.activity import Activity
+from skerry.events import EvalEvent, StepEvent
+from skerry.messages.child import Activity, Heartbeat, Phase
 
 STOPPED_S = 10.0
 SHORTEST_S, STEP_FACTOR, STEPS_KEPT = 20.0, 5, 20
@@ -15,8 +15,8 @@ PATIENT_S = 600.0
 TWO_BEATS_S = 2.0
 """Nothing shorter can be told from heartbeats."""
 
-WORK = {"step": "training", "eval": "evaluating"}
-"""By the event that ends it, each phase in which a rank must keep advancing."""
+WORK: set[Phase] = {"training", "evaluating"}
+"""In these a rank must keep advancing."""
 
 
 class Hang(NamedTuple):
@@ -34,7 +34,7 @@ class _Rank:
     awake: float
     """When it was last not stopped."""
     busy: float
-    phase: str = "starting"
+    phase: Phase = "starting"
     progress: int = 0
     collective: str | None = None
 
@@ -56,7 +56,7 @@ class Watchdog:
         self._given = None if timeout_s == "auto" else max(float(timeout_s), TWO_BEATS_S)
         self._ranks: dict[int, _Rank] = {}
         self._steps: deque[float] = deque(maxlen=STEPS_KEPT)
-        self._warm: set[str] = set()
+        self._warm: set[Phase] = set()
         self._stopped: set[int] = set()
         self._advanced = 0.0
 
@@ -71,7 +71,7 @@ class Watchdog:
             return False
         return now + seconds - self._advanced < (self._given or self.usual_s)
 
-    def see(self, now: float, rank: int, activity: "Activity") -> None:
+    def see(self, now: float, rank: int, activity: Activity) -> None:
         """What the rank's actor sees of its process."""
         state = self._ranks.setdefault(rank, _Rank(now, now, now, now))
         state.seen = now
@@ -83,20 +83,19 @@ class Watchdog:
         if activity == "busy":
             state.busy = now
 
-    def hear(self, now: float, rank: int, event: dict[str, Any]) -> None:
-        if event["type"] == "heartbeat":
-            state = self._ranks.setdefault(rank, _Rank(now, now, now, now))
-            if (state.phase, state.progress) != (event["phase"], event["progress"]):
-                self._advanced = max(self._advanced, now)
-            state.seen, state.awake = max(state.seen, now), max(state.awake, now)
-            state.beat = now
-            state.phase, state.progress = event["phase"], event["progress"]
-            state.collective = event["collective"]
-        elif event["type"] in WORK:
-            self._advanced = now
-            self._warm.add(WORK[event["type"]])
-            if "step_s" in event:
-                self._steps.append(event["step_s"])
+    def hear(self, now: float, rank: int, beat: Heartbeat) -> None:
+        state = self._ranks.setdefault(rank, _Rank(now, now, now, now))
+        if (state.phase, state.progress) != (beat.phase, beat.progress):
+            self._advanced = max(self._advanced, now)
+        state.seen, state.awake = max(state.seen, now), max(state.awake, now)
+        state.beat = now
+        state.phase, state.progress, state.collective = beat.phase, beat.progress, beat.collective
+
+    def note(self, now: float, event: StepEvent | EvalEvent) -> None:
+        self._advanced = now
+        if isinstance(event, StepEvent):
+            self._steps.append(event.step_s)
+        self._warm.add("training" if isinstance(event, StepEvent) else "evaluating")
 
     def forget(self, rank: int) -> None:
         self._ranks.pop(rank, None)
@@ -119,7 +118,7 @@ class Watchdog:
         """No rank advances. Loads, saves and exports may take as long as they need."""
         states = self._ranks.values()
         phases = {state.phase for state in states}
-        if not phases or not phases <= set(WORK.values()):
+        if not phases or not phases <= WORK:
             return None
         seconds = min(state.seen for state in states) - self._advanced
         absent = {rank: state for rank, state in self._ranks.items() if not state.waits_in}

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from skerry.messages.nodes import Endpoint
 from skerry_worker.node.preflight import wire
 
 PULSE_S = 4.0
@@ -69,8 +70,8 @@ async def _holds(address: str, port: int) -> bool:
     return pulse.expired()
 
 
-async def _knock(address: str, port: int) -> str:
+async def _knock(address: str, port: int) -> str | None:
     thread = ThreadPoolExecutor(1)  # its own, since a cut silences many nodes at once
-    outcome = thread.submit(wire.measure, None, (address, port, b""), False)
+    outcome = thread.submit(wire.measure, None, Endpoint(address, port), False)
     thread.shutdown(wait=False)
-    return str((await asyncio.wrap_future(outcome)).get("error", ""))
+    return (await asyncio.wrap_future(outcome)).error

@@ -2,24 +2,24 @@
 
 import threading
 import time
-from typing import Any
 
 import ray
 
-from skerry_worker.node.actors.dashboard import Progress, Ticker, show
+from skerry.messages.child import Assignment, Heartbeat, LastStep, Line, News, Observation, Phase
+from skerry_worker.node.actors.dashboard import StepLogger, show
 from skerry_worker.node.process.activity import ActivityMeter
-from skerry_worker.node.process.child import Child, Message
+from skerry_worker.node.process.child import Child
 
 LEASE_S = 9.0
 """A child that no supervisor asks after for so long is aborted."""
-PATIENCE_S = {"starting": 2.0, "rescuing": 1800.0}
+PATIENCE_S: dict[Phase, float] = {"starting": 2.0, "rescuing": 1800.0}
 """How long a child may go on after an abort, in the phases where its steps don't say."""
 
 
 class Rank:
     def __init__(self, job: str, rank: int, block: str) -> None:
         self._title = f"{job} rank {rank} block {block}"
-        self._ticker = Ticker(self._title)
+        self._log = StepLogger(self._title)
         self._child: Child | None = None
         self._meter = ActivityMeter()
         self._polled = 0.0
@@ -30,36 +30,35 @@ class Rank:
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
-    def start(self, server: str, function: str, request: Any, environment: dict[str, str]) -> None:
-        self._child = Child(server, function, request, environment)
+    def start(self, server: str, assignment: Assignment) -> None:
+        self._child = Child(server, assignment)
         self._polled = time.monotonic()
         threading.Thread(target=self._keep_lease, args=[self._child], daemon=True).start()
 
-    def poll(self, progress: Progress, timeout: float, gather_s: float = 0) -> list[Message]:
-        """The child's heartbeats, its `activity`, and its other messages, which end the wait.
+    def poll(self, progress: LastStep, timeout: float, gather_s: float = 0) -> Observation:
+        """Any news but a heartbeat ends the wait. For `gather_s`, only the child's end does.
 
-        A heartbeat comes as a `beat`, with its age in seconds. Only rank 0 hears of steps, so
-        `progress` brings the job's to the others. For `gather_s`, only the child's end is news.
+        Only rank 0 hears of steps, so `progress` brings the job's to the others.
         """
         child = self._child
         assert child
         self._polled = time.monotonic()
         deadline = self._polled + timeout
-        self._ticker.tick(progress)
+        self._log.tick(progress)
         child.ended.wait(gather_s)
-        news: list[Message] = []
+        news: list[News] = []
         beats = []
         while not news and (left := deadline - time.monotonic()) > 0:
-            for kind, body in child.take(left):
-                if kind == "event" and body.get("type") == "heartbeat":
-                    beats.append((time.monotonic(), body))
+            for item in child.take(left):
+                if isinstance(item, Heartbeat):
+                    beats.append((time.monotonic(), item))
                 else:
-                    news.append((kind, body))
-                if kind == "line":
-                    show(body[1])
+                    news.append(item)
+                if isinstance(item, Line):
+                    show(item.text)
         now = self._polled = time.monotonic()
-        aged = [("beat", (now - when, beat)) for when, beat in beats]
-        return [*aged, ("activity", self._meter.read(child.pid)), *news]
+        aged = [(now - when, beat) for when, beat in beats]
+        return Observation(aged, self._meter.read(child.pid), news)
 
     def pause(self) -> None:
         if self._child:

@@ -3,13 +3,25 @@
 import asyncio
 import traceback
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
+from skerry.events import CheckpointEvent, EvalEvent, RecoveryEvent, StepEvent, WarningEvent
+from skerry.job import JobState, Worker
+from skerry.messages.child import Failure, LastStep
+from skerry.messages.reports import (
+    Cause,
+    Displaced,
+    Ready,
+    Reports,
+    StateChange,
+    SupervisorReport,
+    Waiting,
+)
+from skerry.messages.tasks import Launch, Trained
 from skerry_worker.node.actors.attempt import STOP_S, Attempt
-from skerry_worker.node.actors.dashboard import Meters, Progress, Ticker, show_as_log_of
-from skerry_worker.node.actors.event_queue import Event, Journal
-from skerry_worker.node.actors.failure import Failure, blame, decide
-from skerry_worker.node.actors.order import Order
+from skerry_worker.node.actors.dashboard import RayMetrics, StepLogger, show_as_log_of
+from skerry_worker.node.actors.event_queue import EventQueue
+from skerry_worker.node.actors.failure import blame, remedy
 from skerry_worker.node.actors.worker_group import WorkerGroup
 from skerry_worker.node.process.logs import LogWriter
 
@@ -21,35 +33,31 @@ MENDING_S = 2.0
 
 
 class Supervisor:
-    def __init__(self, **order: Any) -> None:
-        self._order = Order(**order)
-        self._number: int = self._order.request["attempt"]
-        self._reported: dict[str, int] = dict(self._order.request["reported"])
-        self._restarts, self._cause = self._order.restarts, self._order.cause
-        self._journal = Journal()
-        self._logs = LogWriter(self._order.logs, self._number)
-        self._workers = WorkerGroup(self._order)
+    def __init__(
+        self, job: Launch, workers: WorkerGroup, tasks: str, logs: str, marker: str, version: str
+    ) -> None:
+        """Ranks run the module `tasks`. `marker` and `version` are for the preflight."""
+        self._task, self._restarts, self._cause = job.task, job.restarts, job.cause
+        self._workers, self._module, self._marker, self._version = workers, tasks, marker, version
+        self._events = EventQueue()
+        self._logs = LogWriter(logs, job.task.attempt)
         self._attempt: Attempt | None = None
         self._pids: dict[int, int] = {}
         self._pausing = False
-        self._meters = Meters(self._order.request["job_id"], self._order.name)
-        self._ticker = Ticker(self._order.title)
-        self._progress: Progress = (0, None)
-        show_as_log_of(self._order.request["job_id"])
+        self._metrics = RayMetrics(job.id, job.name)
+        self._log = StepLogger(workers.title)
+        self._progress = LastStep()
+        show_as_log_of(job.id)
         self._work = asyncio.ensure_future(self._try_until_done())
         self._job = asyncio.ensure_future(self._supervise())
 
     def __repr__(self) -> str:
-        return f"{self._order.title} supervisor"
+        return f"{self._workers.title} supervisor"
 
-    async def poll(self, after: int, timeout: float) -> dict[str, Any]:
-        events = await self._journal.read(after, timeout)
-        workers = [
-            {key: place[key] for key in ("rank", "node", "block")}
-            | {"pid": self._pids.get(place["rank"])}
-            for place in self._workers.places
-        ]
-        return {"events": events, "workers": workers}
+    async def poll(self, after: int, timeout: float) -> Reports:
+        events = await self._events.read(after, timeout)
+        places = self._workers.places
+        return Reports(events, [Worker.at(place, self._pids.get(place.rank)) for place in places])
 
     async def pause(self) -> None:
         if not self._pausing:
@@ -69,58 +77,53 @@ class Supervisor:
     async def _supervise(self) -> None:
         while not self._work.done():
             await asyncio.wait([self._work], timeout=FLUSH_S)
-            self._meters.refresh()
-            self._ticker.tick(self._progress)
+            self._metrics.refresh()
+            self._log.tick(self._progress)
             await self._flush()
         await self._flush()  # whoever hears of the end finds the logs complete
         if self._work.cancelled():
-            self._journal.add(self._state("paused"))
+            self._events.add(self._state(JobState.PAUSED))
         elif error := self._work.exception():
             traceback.print_exception(error)
-            self._journal.add(self._state("failed", f"The job's supervisor failed: {error!r}"))
+            self._events.add(
+                self._state(JobState.FAILED, f"The job's supervisor failed: {error!r}")
+            )
         else:
-            self._journal.add(self._work.result())
+            self._events.add(self._work.result())
 
-    async def _try_until_done(self) -> Event:
-        """Returns the job's last event."""
-        most = self._order.request["spec"]["recovery"]["max_restarts"]
+    async def _try_until_done(self) -> StateChange | Displaced:
+        """Returns the job's last report."""
         examine = True
         while True:
             outcome, trained = await self._try(examine)
-            if not isinstance(outcome, Failure):
-                return self._state("paused" if outcome.get("paused") else "succeeded")
-            action, self._restarts = decide(
-                outcome, trained=trained, restarts=self._restarts, max_restarts=most
-            )
-            if action == "fail":
-                return self._state("failed", str(outcome))
+            if isinstance(outcome, Trained):
+                return self._state(JobState.PAUSED if outcome.paused else JobState.SUCCEEDED)
+            if not (action := remedy(outcome)):
+                return self._state(JobState.FAILED, str(outcome))
             if self._pausing:
-                return self._state("paused")
-            if action == "give up":
-                limit = f"No restart is left: recovery.max_restarts is {most}."
-                return self._state("failed", f"{str(outcome).rstrip('.')}. {limit}")
-            self._cause = {"cause": str(outcome), "rank": outcome.rank}
+                return self._state(JobState.PAUSED)
+            self._cause = Cause(cause=str(outcome), rank=outcome.rank)
             if action == "move":
-                # The service counts the restart that it makes.
-                counts = {
-                    "restarts": max(self._restarts - 1, 0),
-                    "lost_nodes": [*self._workers.lost],
-                }
-                return {"type": "displaced", **self._cause, **counts}
-            self._number = self._logs.attempt = self._number + 1
-            self._pids = {}
-            self._journal.add(self._state("recovering", str(outcome)))
+                return Displaced(
+                    cause=self._cause,
+                    lost_nodes=[*self._workers.lost],
+                    uses_restart=trained or outcome.kind != "node",  # one outage spoils many starts
+                )
+            if refusal := self._restarts.refusal(str(outcome)):
+                return self._state(JobState.FAILED, refusal)
+            self._restarts, self._pids = self._restarts.after_restart(), {}
+            self._task = replace(self._task, attempt=self._task.attempt + 1)
+            self._logs.attempt = self._task.attempt
+            self._events.add(self._state(JobState.RECOVERING, str(outcome)))
             examine = outcome.kind != "death"  # which says nothing against links or storage
 
-    async def _try(self, examine: bool) -> tuple[Failure | dict[str, Any], bool]:
+    async def _try(self, examine: bool) -> tuple[Failure | Trained, bool]:
         """One attempt's outcome, and whether it got as far as training."""
-        self._workers.fill(self._number)  # they start meanwhile
+        self._workers.fill(self._task.attempt)  # they start meanwhile
         if examine and (failure := await self._preflight()):
             return failure, False
-        request = self._order.request | {"attempt": self._number, "reported": dict(self._reported)}
-        function = f"{self._order.tasks}:train"
         self._attempt = attempt = Attempt(
-            self._workers, function, request, self._hear, self._journal.wake, self._logs
+            self._workers, self._module, self._task, self._hear, self._events.wake, self._logs
         )
         self._pids = attempt.pids
         try:
@@ -135,43 +138,48 @@ class Supervisor:
     async def _preflight(self) -> Failure | None:
         """A fault fails a new job. A recovering one knows that all this worked, and waits."""
         told = None
-        while faults := await self._workers.preflight():
-            details = " ".join(fault["detail"] for fault in faults)
-            if not self._cause or any(fault["name"] not in PASSING_FAULTS for fault in faults):
+        while faults := await self._workers.preflight(self._marker, self._version):
+            details = " ".join(fault.detail for fault in faults)
+            if not self._cause or any(fault.name not in PASSING_FAULTS for fault in faults):
                 return Failure("preflight", f"Preflight failed. {details}")
             await self._workers.roll_call()
             if loss := self._workers.loss():
                 return loss
             if details != told:
-                told = details
-                self._journal.add(self._state("recovering", f"It waits for a repair. {details}"))
+                told, reason = details, f"It waits for a repair. {details}"
+                self._events.add(self._state(JobState.RECOVERING, reason))
             await asyncio.sleep(MENDING_S)
         return None
 
-    def _hear(self, event: Event) -> None:
-        kind = event["type"]
-        if kind == "ready":
-            origin = {"from_step": event["from_step"]}
-            if self._cause:
-                self._journal.add({"type": "recovery", **self._cause, **origin})
-            event = self._state("running") | origin
-        elif kind == "waiting":
-            event = self._state("running", event["reason"])
-        elif kind == "checkpoint":
-            self._reported[kind] = event["step"]
-        elif kind in ("step", "eval") and event["step"] > self._reported[kind]:
-            self._reported[kind] = event["step"]
-            if kind == "step":
-                self._restarts = 0
-        if kind == "step":
-            self._meters.count(event)
-            self._progress = event["step"], event["loss"]
-        self._journal.add(event)
+    def _hear(self, report: SupervisorReport | Ready | Waiting) -> None:
+        reported = self._task.reported
+        match report:
+            case Ready(from_step=step):
+                if self._cause:
+                    cause, rank = self._cause.cause, self._cause.rank
+                    self._events.add(RecoveryEvent(cause=cause, rank=rank, from_step=step))
+                report = self._state(JobState.RUNNING, from_step=step)
+            case Waiting(reason=reason):
+                report = self._state(JobState.RUNNING, reason)
+            case CheckpointEvent(step=step):
+                reported = replace(reported, checkpoint=step)
+            case EvalEvent(step=step):
+                reported = replace(reported, eval=max(reported.eval, step))
+            case StepEvent(step=step, loss=loss):
+                reported = replace(reported, step=max(reported.step, step))
+                self._restarts = self._restarts.after_step(step)
+                self._metrics.count(report)
+                self._progress = LastStep(step, loss)
+        self._task = replace(self._task, reported=reported)
+        self._events.add(report)
 
-    def _state(self, state: str, reason: str | None = None) -> Event:
-        self._ticker.tick(self._progress, last=True)
-        self._ticker.say(f"attempt {self._number} {state}{f': {reason}' if reason else ''}")
-        return {"type": "state", "state": state, "reason": reason, "attempt": self._number}
+    def _state(
+        self, state: JobState, reason: str | None = None, from_step: int | None = None
+    ) -> StateChange:
+        attempt = self._task.attempt
+        self._log.tick(self._progress, last=True)
+        self._log.say(f"attempt {attempt} {state}{f': {reason}' if reason else ''}")
+        return StateChange(state=state, reason=reason, attempt=attempt, from_step=from_step)
 
     async def _flush(self) -> None:
         if not self._logs.pending:
@@ -181,5 +189,5 @@ class Supervisor:
                 await asyncio.wait_for(asyncio.to_thread(self._logs.flush), STORAGE_S)
         except Exception as error:  # each file system has errors of its own
             cause = getattr(error, "strerror", None) or error
-            message = f"The workers' logs cannot be written to {self._order.logs}: {cause}."
-            self._journal.add({"type": "warning", "message": message})
+            message = f"The workers' logs cannot be written to {self._logs.folder}: {cause}."
+            self._events.add(WarningEvent(message=message))

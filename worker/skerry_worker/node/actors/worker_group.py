@@ -3,60 +3,61 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from skerry_worker.node.actors.agent import site_of
-from skerry_worker.node.actors.failure import Failure
+from skerry.cluster import Check
+from skerry.messages.child import Failure
+from skerry.plan import Plan
+from skerry_worker.node.actors.agent import Agent
+from skerry_worker.node.actors.handles import Handle, launcher
 from skerry_worker.node.actors.liveness import absence, next_absence
-from skerry_worker.node.actors.order import Order
 from skerry_worker.node.actors.rank import Rank
-from skerry_worker.node.preflight.sites import Finding, listed_by_block
+from skerry_worker.node.preflight.sites import Site, listed_by_block
 from skerry_worker.node.preflight.survey import survey
 
 START_S = 120.0
 
 
+@dataclass
 class WorkerGroup:
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._plan = order.request["plan"]
-        self._class = ray.remote(Rank)
-        self._gpus: dict[int, list[str]] = {}
-        self.places = sorted(self._plan["ranks"], key=lambda place: place["rank"])
-        self.actors: dict[int, Any] = {}
+    """The service makes it, so that the first actors start while the supervisor does."""
+
+    title: str
+    """Starts the name of each of the job's actors."""
+    plan: Plan
+    placement_group: Any
+    """Bundle i is rank i's."""
+    sites: dict[str, Site]
+    """By node id."""
+
+    def __post_init__(self) -> None:
+        self.places = self.plan.ranks
+        self.actors: dict[int, Handle[Rank]] = {}
         self.lost: dict[str, str] = {}
         """By node id, why the node counts as lost."""
-        self.sites = {
-            place["node_id"]: site_of(
-                **order.nodes[place["node_id"]],
-                address=place["node"],
-                block=place["block"],
-                block_ifname=place["block_ifname"],
-                socket_ifname=place["socket_ifname"],
-                spec_ifname=order.request["spec"]["network"]["socket_ifname"],
-            )
-            for place in self.places
-        }
+        self._gpus: dict[int, list[str]] = {}
 
     def fill(self, attempt: int) -> None:
         """Asks Ray for an actor for each rank that has none."""
-        title, cuda = self._order.title, self._plan["device"] == "cuda"
+        cuda = self.plan.device == "cuda"
         for rank, place in enumerate(self.places):
             if rank not in self.actors:
-                self.actors[rank] = self._class.options(
-                    name=f"{title} rank {rank} since attempt {attempt}",
+                self.actors[rank] = launcher(
+                    Rank,
+                    name=f"{self.title} rank {rank} since attempt {attempt}",
                     lifetime="detached",  # to rescue its state if the supervisor dies
-                    enable_task_events=False,
                     num_cpus=int(not cuda),
                     num_gpus=int(cuda),
                     max_concurrency=4,  # a poll and an abort both wait
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(self._order.group, rank),
-                ).remote(title, rank, place["block"])
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(
+                        self.placement_group, rank
+                    ),
+                )(self.title, rank, place.block)
 
     async def muster(self) -> list[Failure]:
         """Waits for the new actors."""
@@ -65,28 +66,23 @@ class WorkerGroup:
 
     def visible_gpus(self, rank: int) -> str:
         """All of the job's GPUs on the rank's node, or NCCL could not go peer to peer."""
-        node = self.places[rank]["node_id"]
-        neighbours = [place["rank"] for place in self.places if place["node_id"] == node]
+        node = self.places[rank].node_id
+        neighbours = [place.rank for place in self.places if place.node_id == node]
         return ",".join(gpu for neighbour in neighbours for gpu in self._gpus[neighbour])
 
     def discard(self, rank: int) -> None:
         self._gpus.pop(rank, None)
         if actor := self.actors.pop(rank, None):
-            ray.kill(actor)
+            actor.kill()
 
-    async def preflight(self) -> list[Finding]:
+    async def preflight(self, marker: str, version: str) -> list[Check]:
         """Returns the faults."""
-        cuda, groups = self._plan["device"] == "cuda", self._plan["groups"]
-        sockets = any(group["crosses_blocks"] and group["network"] == "Socket" for group in groups)
-        findings = await survey(
-            list(self.sites.values()),
-            self._order.marker,
-            version=self._order.version,
-            cuda=cuda,
-            must_name=cuda and sockets,
-            speed=False,
+        cuda, sites = self.plan.device == "cuda", list(self.sites.values())
+        sockets = any(g.crosses_blocks and g.network == "Socket" for g in self.plan.groups)
+        checks = await survey(
+            sites, marker, version=version, cuda=cuda, must_name=cuda and sockets, speed=False
         )
-        return [found for found in findings if not found["ok"]]
+        return [check for check in checks if not check.ok]
 
     async def roll_call(self) -> None:
         """Brings `lost` up to date."""
@@ -96,7 +92,7 @@ class WorkerGroup:
         async def watch(node_id: str) -> None:
             site = self.sites[node_id]
             # Asking for the fork server also keeps one warm, and the agent from retiring.
-            call = partial(site.call, "fork_server")
+            call = partial(site.agent.call, Agent.fork_server)
             while node_id not in self.lost:
                 if why := await next_absence(call, site.address, site.port):
                     self.lost[node_id] = why
@@ -105,35 +101,37 @@ class WorkerGroup:
         await asyncio.gather(*map(watch, self.sites))
 
     def is_lost(self, rank: int) -> bool:
-        return self.places[rank]["node_id"] in self.lost
+        return self.places[rank].node_id in self.lost
 
     def loss(self) -> Failure | None:
         if not (ranks := list(filter(self.is_lost, range(len(self.places))))):
             return None
         nodes = listed_by_block(site for node, site in self.sites.items() if node in self.lost)
-        why = self.lost[self.places[ranks[0]]["node_id"]]
-        return self.failure(ranks[0], kind="node", message=f"{why}, in {nodes}")
+        why = self.lost[self.places[ranks[0]].node_id]
+        return self.of_rank(ranks[0], Failure("node", f"{why}, in {nodes}"))
 
-    def failure(self, rank: int, **details: str) -> Failure:
-        return Failure(rank=rank, node=self.places[rank]["node"], **details)
+    def of_rank(self, rank: int, failure: Failure) -> Failure:
+        return replace(failure, rank=rank, node=self.places[rank].node)
 
     def lose_actor(self, rank: int, error: Exception) -> Failure:
         self.discard(rank)
         detail = str(error).strip().rpartition("\n")[2].partition(" Worker exit detail")[0].strip()
         message = f"Ray lost its actor. {detail}" if detail else "its actor does not answer"
-        return self.failure(rank, kind="death", message=message)
+        return self.of_rank(rank, Failure("death", message))
 
     async def _meet(self, rank: int) -> Failure | None:
         try:
             with suppress(TimeoutError):
-                self._gpus[rank] = await asyncio.wait_for(self.actors[rank].gpus.remote(), START_S)
+                self._gpus[rank] = await asyncio.wait_for(
+                    self.actors[rank].call(Rank.gpus), START_S
+                )
                 return None
         except RayError as error:
             return self.lose_actor(rank, error)
         message = f"Ray did not start its actor in {START_S:g} s"
-        return self.failure(rank, kind="placement", message=message)
+        return self.of_rank(rank, Failure("placement", message))
 
     async def _call(self, node_id: str) -> None:
         site = self.sites[node_id]
-        if why := await absence(site.call("fork_server"), site.address, site.port):
+        if why := await absence(site.agent.call(Agent.fork_server), site.address, site.port):
             self.lost[node_id] = why

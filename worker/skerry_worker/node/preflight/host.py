@@ -1,6 +1,5 @@
 """What a node finds out about itself."""
 
-import os
 import platform
 import socket
 import subprocess
@@ -8,12 +7,11 @@ import uuid
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from skerry import storage
-from skerry_worker.nccl_conf import socket_ifname
+from skerry.messages.nodes import Hardware
 
 PACKAGES = ("skerry", "ray", "torch", "transformers")
 
@@ -27,7 +25,6 @@ def versions() -> dict[str, str | None]:
 
 
 def interfaces() -> dict[str, str | None]:
-    """Each interface's address, IPv4 if it has one; null if it has none or is down."""
     states = psutil.net_if_stats()
     found = {}
     for name, entries in psutil.net_if_addrs().items():
@@ -39,10 +36,6 @@ def interfaces() -> dict[str, str | None]:
         ]
         found[name] = usable[0] if usable and name in states and states[name].isup else None
     return found
-
-
-def nccl_ifname() -> str | None:
-    return socket_ifname(os.environ)
 
 
 def storage_fault(marker: str) -> str | None:
@@ -58,20 +51,19 @@ def storage_fault(marker: str) -> str | None:
     return None
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> Hardware:
     """Memory and GPUs, found without opening a GPU."""
     memory = psutil.virtual_memory().total
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path("/sys/fs/cgroup", limit).read_text()))
-    found: dict[str, Any] = {"memory_bytes": memory}
     query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         rows = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
         gpus = [row.split(", ", 1) for row in rows.splitlines()]
         mebibytes, name = min((int(size), name) for size, name in gpus)
-        found |= {"gpu_memory_bytes": mebibytes << 20, "gpu_name": name}
-    return found
+        return Hardware(memory, mebibytes << 20, name)
+    return Hardware(memory)
 
 
 def rdma_speed() -> float | None:

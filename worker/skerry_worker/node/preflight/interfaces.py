@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from skerry.cluster import Check
 from skerry_worker.nccl_conf import matching
-from skerry_worker.node.preflight.sites import Finding, Site, finding, grouped, listed
+from skerry_worker.node.preflight.sites import Site, finding, grouped, listed
 
 
 def socket_setting(site: Site) -> tuple[str | None, str]:
@@ -12,14 +13,14 @@ def socket_setting(site: Site) -> tuple[str | None, str]:
         return site.spec_ifname, "network.socket_ifname"
     if site.socket_ifname:
         return f"={site.socket_ifname}", "the label skerry/socket-ifname"
-    return site.facts["nccl_ifname"], "NCCL_SOCKET_IFNAME"
+    return site.facts.nccl_ifname, "NCCL_SOCKET_IFNAME"
 
 
 def socket_interface(site: Site) -> tuple[str, str] | None:
     """Name and address of the interface that reaches every node. By default it is Ray's."""
     if pattern := socket_setting(site)[0]:
         return _first_usable(pattern, site)
-    names = [name for name, address in site.facts["interfaces"].items() if address == site.address]
+    names = [name for name, address in site.facts.interfaces.items() if address == site.address]
     return names[0] if names else "Ray's interface", site.address
 
 
@@ -27,7 +28,7 @@ def block_interface(site: Site) -> tuple[str, str] | None:
     return _first_usable(f"={site.block_ifname}", site) if site.block_ifname else None
 
 
-def check_interfaces(sites: list[Site], *, cuda: bool, must_name: bool) -> list[Finding]:
+def check_interfaces(sites: list[Site], *, cuda: bool, must_name: bool) -> list[Check]:
     """With `must_name`, NCCL is to run on sockets across blocks, where its own choice hangs."""
     faults: dict[tuple[str, str], list[Site]] = {}
     for site in sites:
@@ -45,13 +46,13 @@ def check_interfaces(sites: list[Site], *, cuda: bool, must_name: bool) -> list[
 
 
 def _first_usable(pattern: str, site: Site) -> tuple[str, str] | None:
-    interfaces = site.facts["interfaces"]
-    usable = (name for name in matching(pattern, interfaces) if interfaces[name])
-    return next(((name, interfaces[name]) for name in usable), None)
+    interfaces = site.facts.interfaces
+    names = matching(pattern, interfaces)
+    return next(((name, address) for name in names if (address := interfaces[name])), None)
 
 
 def _faults(site: Site, cuda: bool, must_name: bool) -> Iterator[tuple[str, str]]:
-    interfaces = site.facts["interfaces"]
+    interfaces = site.facts.interfaces
     choices = ", ".join(sorted(name for name, address in interfaces.items() if address))
     sockets = socket_setting(site)
     # NCCL drives a fabric by RDMA, for which its interface needs no address.

@@ -2,11 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
 
+from skerry.cluster import Check
+from skerry.messages.nodes import Endpoint, Reach
+from skerry_worker.node.actors.agent import Agent
 from skerry_worker.node.preflight.interfaces import block_interface, socket_interface
 from skerry_worker.node.preflight.sites import (
-    Finding,
     Site,
     cause_of,
     finding,
@@ -23,7 +24,7 @@ class Link:
     target: Site
     interface: str
     addresses: tuple[str, str]
-    result: dict[str, Any] = field(default_factory=dict)
+    result: Reach = field(default_factory=Reach)
 
     @property
     def crosses_blocks(self) -> bool:
@@ -32,12 +33,12 @@ class Link:
     async def attempt(self, *, speed: bool = False) -> None:
         near, far = self.addresses
         try:
-            endpoint = await self.target.ask(CONNECT_S, "listen", far)
-            self.result = await self.source.ask(CONNECT_S + 2, "reach", near, endpoint, speed)
+            endpoint = await self.target.ask(CONNECT_S, Agent.listen, far)
+            self.result = await self.source.ask(CONNECT_S + 2, Agent.reach, near, endpoint, speed)
         except TimeoutError:
-            self.result = {"error": "timed out"}
+            self.result = Reach("timed out")
         except Exception as error:  # a node was lost meanwhile
-            self.result = {"error": cause_of(error)}
+            self.result = Reach(cause_of(error))
 
 
 def links_among(sites: list[Site]) -> list[Link]:
@@ -64,12 +65,12 @@ def representatives(links: list[Link]) -> list[Link]:
     chosen: dict[frozenset[str], Link] = {}
     for link in links:
         source, target = link.source.block, link.target.block
-        if "error" not in link.result and target in (source, following[source]):
+        if not link.result.error and target in (source, following[source]):
             chosen.setdefault(frozenset((source, target)), link)
     return list(chosen.values())
 
 
-async def check_links(sites: list[Site], *, speed: bool) -> list[Finding]:
+async def check_links(sites: list[Site], *, speed: bool) -> list[Check]:
     links = links_among(sites)
     await asyncio.gather(*(link.attempt() for link in links))
     measured = representatives(links) if speed else []
@@ -77,26 +78,26 @@ async def check_links(sites: list[Site], *, speed: bool) -> list[Finding]:
         await link.attempt(speed=True)
     broken: dict[tuple[frozenset[str], str], list[Link]] = {}
     for link in links:
-        if "error" in link.result:
+        if link.result.error:
             blocks = frozenset((link.source.block, link.target.block))
             broken.setdefault((blocks, link.interface), []).append(link)
     return [*map(_broken, broken.values())] + [
-        _speed(link) for link in measured if "error" not in link.result
+        _speed(link) for link in measured if not link.result.error
     ]
 
 
-async def explain_silence(silent: list[Site], heard: list[Site], waited: float) -> Finding:
+async def explain_silence(silent: list[Site], heard: list[Site], waited: float) -> Check:
     """Ray's calls to these nodes hang. Whether others can reach them tells network from node."""
     witness = heard[0] if heard else None
-    outcome = {"error": "timed out"}
+    outcome = Reach("timed out")
     if witness:
-        endpoint = (silent[0].address, silent[0].port, b"")
+        endpoint = Endpoint(silent[0].address, silent[0].port)
         try:
-            outcome = await witness.ask(CONNECT_S + 1, "reach", None, endpoint, False)
+            outcome = await witness.ask(CONNECT_S + 1, Agent.reach, None, endpoint, False)
         except Exception:  # it was lost too, so it proves nothing
             witness = None
     detail = f"No answer from {listed_by_block(silent)} in {waited:g} s."
-    error = outcome.get("error")
+    error = outcome.error
     if error is None or "refused" in error:
         detail += " The network reaches them. Check that they are not frozen and that Ray runs."
     elif witness is None:
@@ -114,7 +115,7 @@ async def explain_silence(silent: list[Site], heard: list[Site], waited: float) 
     return finding("links", False, silent, detail)
 
 
-def _broken(links: list[Link]) -> Finding:
+def _broken(links: list[Link]) -> Check:
     first = links[0]
     sites = [site for link in links for site in (link.source, link.target)]
     if first.crosses_blocks:
@@ -127,14 +128,14 @@ def _broken(links: list[Link]) -> Finding:
         where = f"inside block {first.source.block} ({listed(sites)})"
         fix = "Check that network, and the nodes' labels skerry/block and skerry/block-ifname."
     near, far = first.addresses
-    cause = f"{far} is unreachable from {near} ({first.result['error']})"
+    cause = f"{far} is unreachable from {near} ({first.result.error})"
     return finding("links", False, sites, f"No link {where} on {first.interface}: {cause}. {fix}")
 
 
-def _speed(link: Link) -> Finding:
+def _speed(link: Link) -> Check:
     source, target = link.source.block, link.target.block
     where = f"Blocks {source} and {target}" if link.crosses_blocks else f"Inside block {source}"
-    bits = link.result["bytes_per_s"] * 8
+    bits = link.result.bytes_per_s * 8
     rate = f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
-    detail = f"{where}, on {link.interface}: {rate}, {link.result['latency_s'] * 1e3:.2f} ms."
+    detail = f"{where}, on {link.interface}: {rate}, {link.result.latency_s * 1e3:.2f} ms."
     return finding("links", True, [link.source, link.target], detail)

@@ -1,22 +1,24 @@
 """A node under examination, and the words in which findings name nodes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from ray.exceptions import ActorUnschedulableError, RayActorError
 
-class Finding(TypedDict):
-    name: str
-    ok: bool
-    nodes: list[str]
-    detail: str
+from skerry.cluster import Check
+from skerry.messages.nodes import Facts
+from skerry_worker.node.actors.agent import Agent
+from skerry_worker.node.actors.handles import Handle
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass(eq=False)
 class Site:
-    call: Callable[..., Awaitable[Any]]
-    """Calls a method of the node's agent, by name."""
+    agent: Handle[Agent]
     address: str
     port: int
     """Where the node's Ray listens."""
@@ -25,15 +27,25 @@ class Site:
     socket_ifname: str | None = None
     """This and `block_ifname` are the node's labels."""
     spec_ifname: str | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What the agent's `facts` returned."""
+    facts: Facts = field(default_factory=lambda: Facts({}, {}))
 
-    async def ask(self, timeout: float, method: str, *arguments: Any) -> Any:
-        return await asyncio.wait_for(self.call(method, *arguments), timeout)
+    async def ask(
+        self,
+        timeout: float,
+        method: Callable[Concatenate[Agent, P], Coroutine[Any, Any, R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        try:
+            return await asyncio.wait_for(self.agent.call(method, *args, **kwargs), timeout)
+        except (RayActorError, ActorUnschedulableError) as error:
+            if getattr(error, "actor_init_failed", False):
+                raise
+            raise ConnectionError("Ray lost the node's agent") from error
 
 
-def finding(name: str, ok: bool, sites: Iterable[Site], detail: str) -> Finding:
-    return Finding(name=name, ok=ok, nodes=_addresses(sites), detail=detail)
+def finding(name: str, ok: bool, sites: Iterable[Site], detail: str) -> Check:
+    return Check(name=name, ok=ok, nodes=_addresses(sites), detail=detail)
 
 
 def cause_of(error: BaseException) -> str:

@@ -2,9 +2,11 @@
 
 import asyncio
 
+from skerry.cluster import Check
+from skerry_worker.node.actors.agent import Agent
 from skerry_worker.node.preflight.interfaces import check_interfaces
 from skerry_worker.node.preflight.links import check_links, explain_silence
-from skerry_worker.node.preflight.sites import Finding, Site, cause_of, finding, grouped, listed
+from skerry_worker.node.preflight.sites import Site, cause_of, finding, grouped, listed
 
 ANSWER_S = 12.0
 """Long enough for an agent to start on a busy node, and still name a fault within 30 s."""
@@ -12,7 +14,7 @@ ANSWER_S = 12.0
 
 async def survey(
     sites: list[Site], marker: str, *, version: str, cuda: bool, must_name: bool, speed: bool
-) -> list[Finding]:
+) -> list[Check]:
     """`marker` is a file that the service, of Skerry `version`, has just written to storage."""
     heard, silent, findings = await hear(sites, marker, ANSWER_S)
     if heard:
@@ -21,17 +23,17 @@ async def survey(
         findings += check_interfaces(heard, cuda=cuda, must_name=must_name)
     if silent:
         findings.append(await explain_silence(silent, heard, ANSWER_S))
-    if speed or all(found["ok"] for found in findings):
+    if speed or all(found.ok for found in findings):
         findings += await check_links(heard, speed=speed)
     return findings
 
 
 async def hear(
     sites: list[Site], marker: str | None, timeout: float
-) -> tuple[list[Site], list[Site], list[Finding]]:
+) -> tuple[list[Site], list[Site], list[Check]]:
     """Fills in `facts`. Returns the nodes that answered, those that hung, and other failures."""
     answers = await asyncio.gather(
-        *(site.ask(timeout, "facts", marker) for site in sites), return_exceptions=True
+        *(site.ask(timeout, Agent.facts, marker) for site in sites), return_exceptions=True
     )
     heard, silent, findings = [], [], []
     for site, answer in zip(sites, answers, strict=True):
@@ -50,10 +52,10 @@ async def hear(
     return heard, silent, findings
 
 
-def check_versions(sites: list[Site], version: str) -> list[Finding]:
+def check_versions(sites: list[Site], version: str) -> list[Check]:
     faults = []
-    for package in sites[0].facts["versions"]:
-        found = grouped(sites, lambda site: site.facts["versions"][package])  # noqa: B023
+    for package in sites[0].facts.versions:
+        found = grouped(sites, lambda site: site.facts.versions[package])  # noqa: B023
         usual = max(found, key=lambda each: (each is not None, len(found[each])))
         wanted, whose = (version, "the service") if package == "skerry" else (usual, None)
         for other, nodes in found.items():
@@ -67,11 +69,11 @@ def check_versions(sites: list[Site], version: str) -> list[Finding]:
             else:
                 continue
             faults.append(finding("versions", False, nodes, detail))
-    summary = ", ".join(f"{name} {number}" for name, number in sites[0].facts["versions"].items())
+    summary = ", ".join(f"{name} {number}" for name, number in sites[0].facts.versions.items())
     return faults or [finding("versions", True, sites, f"{summary}.")]
 
 
-def check_storage(sites: list[Site], storage: str) -> list[Finding]:
+def check_storage(sites: list[Site], storage: str) -> list[Check]:
     faults = [
         finding(
             "storage",
@@ -80,7 +82,7 @@ def check_storage(sites: list[Site], storage: str) -> list[Finding]:
             f"The storage {storage} is not shared with {listed(nodes)}: {fault}. Mount it there, "
             "writable and at the same path, or give --storage a URI that every node reaches.",
         )
-        for fault, nodes in grouped(sites, lambda site: site.facts["storage_fault"]).items()
+        for fault, nodes in grouped(sites, lambda site: site.facts.storage_fault).items()
         if fault
     ]
     return faults or [finding("storage", True, sites, f"Each node reads and writes {storage}.")]

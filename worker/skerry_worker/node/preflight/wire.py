@@ -7,14 +7,13 @@ import threading
 import time
 from contextlib import suppress
 
+from skerry.messages.nodes import Endpoint, Reach
+
 CONNECT_S = 4.0
 SETTLE_S = 0.3
 """Left out of a measurement: slow start, and the burst that a shaper lets through unshaped."""
 MEASURE_S = 0.7
 CHUNK = 1 << 20
-
-Endpoint = tuple[str, int, bytes]
-"""A responder's address, port and key."""
 
 
 class Responder:
@@ -24,7 +23,7 @@ class Responder:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family)
         self._key = secrets.token_bytes(16)
-        self.endpoint: Endpoint = (address, self._listener.getsockname()[1], self._key)
+        self.endpoint = Endpoint(address, self._listener.getsockname()[1], self._key)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self) -> None:
@@ -46,19 +45,17 @@ class Responder:
                 caller.sendall(zeros)
 
 
-def measure(source: str | None, target: Endpoint, speed: bool) -> dict[str, float | str]:
-    """`latency_s`, one way, and if asked `bytes_per_s`; or else `error`."""
+def measure(source: str | None, target: Endpoint, speed: bool) -> Reach:
     address, port, key = target
     try:
         origin = (source, 0) if source else None
         with socket.create_connection((address, port), CONNECT_S, origin) as link:
-            if not key:  # not a responder: that it accepts is all there is to learn
-                return {}
+            if not key:
+                return Reach()
             trips = [_round_trip(link, message) for message in [key, *[b"p"] * (4 * speed)]]
-            found: dict[str, float | str] = {"latency_s": min(trips) / 2}
-            return found | {"bytes_per_s": _throughput(link)} if speed else found
+            return Reach(None, min(trips) / 2, _throughput(link) if speed else 0)
     except OSError as error:
-        return {"error": (error.strerror or str(error)).lower()}
+        return Reach((error.strerror or str(error)).lower())
 
 
 def _round_trip(link: socket.socket, message: bytes) -> float:

@@ -1,11 +1,10 @@
 """What a process is doing, seen from outside. It needs no help from a thread inside."""
 
 import time
-from typing import Literal
 
 import psutil
 
-Activity = Literal["busy", "idle", "stopped"]
+from skerry.messages.child import Activity
 
 WINDOW_S = 0.5
 BUSY_SHARE = 0.05

@@ -1,53 +1,45 @@
 """A task in a forked child, as seen by the process that asked for it."""
 
-import json
+import pickle
 import queue
 import selectors
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from skerry.messages.child import (
+    Assignment,
+    Command,
+    Failure,
+    Finished,
+    Heartbeat,
+    Line,
+    News,
+    Phase,
+    Started,
+)
 from skerry.redaction import redact
 
 LONGEST_LINE = 16_384
 KILL_S = 30.0
 """After this a killed child counts as ended. One that is stuck in a driver may never end."""
 
-Message = tuple[str, Any]
-"""One of these, with `end` last:
-
-| Kind | Body |
-|---|---|
-| `pid` | The child's. |
-| `event` | What the task passed to `emit`. |
-| `line` | `(time, text)` of its standard output or error. |
-| `end` | `{"result": ...}`, or `{"failure": {"kind", "message"}}`. |
-
-A failure's kind is `input` (with a `field`), `peer`, `storage`, `environment`, `exception`,
-`death`, or `dismissed` after `kill`.
-"""
-
 
 class Child:
-    """Calls `function(request, emit)`, named as `module:name`. It dies with this process.
+    """It dies with this process."""
 
-    A function that takes `orders` as well gets a queue of what `tell` is given.
-    """
-
-    def __init__(
-        self, server: str, function: str, request: Any, environment: Mapping[str, str]
-    ) -> None:
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._outcome: dict[str, Any] = {}
+    def __init__(self, server: str, assignment: Assignment) -> None:
+        self._inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._outcome: Finished[Any] | Failure | None = None
         self._numbers: list[int] = []
         self._dismissed = False
         self._sending = threading.Lock()
         self.ended = threading.Event()
-        self.phase = "starting"
+        self.phase: Phase = "starting"
         """By its last heartbeat."""
         self._control = socket.socket(socket.AF_UNIX)
         self._channel, far_channel = socket.socketpair()
@@ -55,15 +47,14 @@ class Child:
         with far_channel, far_output, suppress(ConnectionError):  # which shows as a death
             self._control.connect(server)
             socket.send_fds(self._control, [b"!"], [far_channel.fileno(), far_output.fileno()])
-        order = {"function": function, "request": request, "environment": dict(environment)}
-        self._sending.acquire()  # until the request has gone, which must be first
-        threading.Thread(target=self._pump, args=[json.dumps(order)], daemon=True).start()
+        self._sending.acquire()  # until the assignment has gone, which must be first
+        threading.Thread(target=self._pump, args=[assignment], daemon=True).start()
 
     @property
     def pid(self) -> int | None:
         return self._numbers[0] if self._numbers else None
 
-    def take(self, timeout: float) -> list[Message]:
+    def take(self, timeout: float) -> list[News]:
         """What has arrived, after waiting up to `timeout` for the first of it."""
         messages = []
         with suppress(queue.Empty):
@@ -72,22 +63,22 @@ class Child:
                 messages.append(self._inbox.get_nowait())
         return messages
 
-    def follow(self, timeout: float) -> Iterator[Message]:
-        """Every message up to `end`. A child that takes longer than `timeout` is killed."""
+    def follow(self, timeout: float) -> Iterator[News]:
+        """All up to its end. A child that takes longer than `timeout` is killed."""
         deadline = time.monotonic() + timeout
         try:
             while (left := deadline - time.monotonic()) > 0:
                 for message in self.take(left):
                     yield message
-                    if message[0] == "end":
+                    if isinstance(message, Finished | Failure):
                         return
-            yield "end", _death(f"it did not finish in {timeout:g} s")
+            yield Failure("death", f"it did not finish in {timeout:g} s")
         finally:
             self.kill()
 
-    def tell(self, order: str) -> None:
+    def tell(self, command: Command) -> None:
         with self._sending, suppress(OSError):
-            self._channel.sendall(order.encode() + b"\n")
+            self._channel.sendall(pickle.dumps(command))
 
     def kill(self) -> None:
         if not self._dismissed:
@@ -100,15 +91,12 @@ class Child:
             if not self.ended.wait(KILL_S):
                 self._control.shutdown(socket.SHUT_RD)
 
-    def _pump(self, order: str) -> None:
+    def _pump(self, assignment: Assignment) -> None:
         with suppress(OSError):
-            self._channel.sendall(order.encode() + b"\n")
+            self._channel.sendall(pickle.dumps(assignment))
         self._sending.release()
-        readers = {
-            self._control: self._read_number,
-            self._channel: self._read_message,
-            self._output: self._read_line,
-        }
+        (listener := threading.Thread(target=self._read_news, daemon=True)).start()
+        readers = {self._control: self._read_number, self._output: self._read_line}
         partial = dict.fromkeys(readers, b"")
         with selectors.DefaultSelector() as selector:
             for source in readers:
@@ -129,33 +117,32 @@ class Child:
                         readers[source](line)
         if partial[self._output]:
             self._read_line(partial[self._output])
-        for source in readers:
+        self._channel.shutdown(socket.SHUT_RD)  # what is under way can still be read
+        listener.join()
+        for source in (*readers, self._channel):
             source.close()
         if self._dismissed and not self._outcome:
-            self._outcome = {"failure": {"kind": "dismissed", "message": "it did not stop in time"}}
-        self._inbox.put(("end", self._outcome or _death(self._cause_of_death())))
+            self._outcome = Failure("dismissed", "it did not stop in time")
+        self._inbox.put(self._outcome or Failure("death", self._cause_of_death()))
         self.ended.set()
 
     def _read_number(self, line: bytes) -> None:
         if not self._numbers:
-            self._inbox.put(("pid", int(line)))
+            self._inbox.put(Started(int(line)))
         self._numbers.append(int(line))
 
-    def _read_message(self, line: bytes) -> None:
-        kind, body = json.loads(line)
-        if kind != "result" and "message" in body:
-            body["message"] = redact(body["message"])
-        if kind == "event":
-            if body.get("type") == "heartbeat":
-                self.phase = body["phase"]
-            self._inbox.put((kind, body))
-        else:
-            self._outcome = {kind: body}
+    def _read_news(self) -> None:
+        with self._channel.makefile("rb") as file, suppress(OSError, EOFError, pickle.PickleError):
+            while not isinstance(news := pickle.load(file), Finished | Failure):
+                if isinstance(news, Heartbeat):
+                    self.phase = news.phase
+                self._inbox.put(news)
+            self._outcome = news
 
     def _read_line(self, line: bytes) -> None:
         # Of a progress bar, keep what a terminal would show in the end.
         text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
-        self._inbox.put(("line", (time.time(), redact(text))))
+        self._inbox.put(Line(time.time(), redact(text)))
 
     def _cause_of_death(self) -> str:
         if len(self._numbers) < 2:
@@ -166,7 +153,3 @@ class Child:
         name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
         hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
         return f"its process was killed by {name}{hint}"
-
-
-def _death(message: str) -> dict[str, Any]:
-    return {"failure": {"kind": "death", "message": message}}

@@ -1,21 +1,33 @@
-"""Inside a child: read one request, call its function, and send back events and the outcome."""
+"""Inside a child: read one task, run it, and send back reports and the outcome."""
 
 import faulthandler
-import inspect
-import json
+import importlib
 import os
-import pkgutil
-import queue
+import pickle
 import re
 import socket
 import sys
 import threading
 import traceback
 from contextlib import suppress
-from typing import Any, NoReturn
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import NoReturn
 
+from skerry.events import WarningEvent
+from skerry.messages.child import (
+    Assignment,
+    Command,
+    Failure,
+    Finished,
+    Heartbeat,
+    News,
+    Progress,
+    Sealed,
+)
+from skerry.messages.reports import RankReport, Waiting
+from skerry.redaction import redact
 from skerry.storage import StorageError
-from skerry_worker.corpus.files import roots
 from skerry_worker.errors import InputError, PeerError, is_out_of_memory
 
 DEVICE_FAULT = re.compile(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS|NCCL|\bECC\b|gloo")
@@ -30,54 +42,55 @@ def is_environmental(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(DEVICE_FAULT.search(str(error)))
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    if isinstance(error, InputError):
-        return {"kind": "input", "field": error.field, "message": error.message}
-    if isinstance(error, PeerError):
-        return {"kind": "peer", "message": str(error)}
-    if isinstance(error, StorageError):
-        return {"kind": "storage", "message": str(error)}
-    kind = "environment" if is_environmental(error) else "exception"
-    return {"kind": kind, "message": f"{type(error).__name__}: {error}"}
+def failure_of(error: BaseException) -> Failure:
+    match error:
+        case InputError():
+            return Failure("input", error.message, field=error.field)
+        case PeerError():
+            return Failure("peer", str(error))
+        case StorageError():
+            return Failure("storage", str(error))
+    message = f"{type(error).__name__}: {error}"
+    return Failure("environment" if is_environmental(error) else "exception", message)
 
 
 def run(descriptor: int) -> NoReturn:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     inbox = channel.makefile("rb")
-    order = json.loads(inbox.readline())
-    os.environ.update(order["environment"])
+    assignment: Assignment = pickle.load(inbox)
+    os.environ.update(assignment.environment)
     faulthandler.enable()
-
-    outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-
-    def post(kind: str, body: Any) -> None:
-        outbox.put(json.dumps([kind, body]) + "\n")
+    outbox: "SimpleQueue[News | None]" = SimpleQueue()
+    commands: SimpleQueue[Command] = SimpleQueue()
 
     def send() -> None:
-        for line in iter(outbox.get, None):
-            channel.sendall(line.encode())
-
-    orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        for news in iter(outbox.get, None):
+            channel.sendall(pickle.dumps(news))
 
     def listen() -> None:
-        with suppress(OSError):
-            for line in inbox:
-                orders.put(line.decode().strip())
+        with suppress(OSError, EOFError):
+            while True:
+                commands.put(pickle.load(inbox))
+
+    def emit(report: RankReport | Heartbeat | Progress) -> None:
+        if isinstance(report, WarningEvent):
+            report.message = redact(report.message)
+        elif isinstance(report, Waiting) and report.reason:
+            report.reason = redact(report.reason)
+        outbox.put(report if isinstance(report, Heartbeat | Progress) else Sealed(report))
 
     threading.Thread(target=listen, daemon=True).start()
     sender = threading.Thread(target=send, daemon=True)
     sender.start()
     status = 0
     try:
-        if isinstance(order["request"], dict):
-            roots.confine(order["request"].get("bounds"))
-        function = pkgutil.resolve_name(order["function"])
-        extra = {"orders": orders} if "orders" in inspect.signature(function).parameters else {}
-        post("result", function(order["request"], lambda event: post("event", event), **extra))
+        tasks = importlib.import_module(assignment.module)
+        outbox.put(Finished(Sealed(tasks.run(assignment.task.open(), emit, commands))))
     except BaseException as error:
         traceback.print_exc()
-        post("failure", describe(error))
+        failure = failure_of(error)
+        outbox.put(replace(failure, message=redact(failure.message)))
         status = 1
     outbox.put(None)
     sender.join(60)
