@@ -10,6 +10,7 @@ from skerry.cli.layout import draw_plan
 from skerry.cli.local import as_spec_errors
 from skerry.cli.options import Json, NoUpload, Overrides, SpecFile
 from skerry.cli.terminal import print_json, terminal, waiting
+from skerry.messages.tasks import Probe, Rehearse
 from skerry.plan import Plan
 from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
@@ -59,12 +60,10 @@ def _plan_here(spec: JobSpec, cluster: str, link: str | None, rehearse: bool) ->
     require("plan --cluster", "runtime")
     from skerry_worker import tasks
 
-    with tempfile.TemporaryDirectory(prefix="skerry-plan-") as scratch:
-        request = {"spec": spec.model_dump(mode="json"), "storage": scratch}
-        with as_spec_errors():
-            shape = planning.ModelShape(**tasks.probe(request, print))
-            chosen = planning.imagined_plan(spec, shape, nodes, between_blocks)
-            if not rehearse:
-                return chosen
-            peak = tasks.rehearse(request | {"plan": chosen.model_dump(mode="json")}, print)
+    with tempfile.TemporaryDirectory(prefix="skerry-plan-") as scratch, as_spec_errors():
+        shape = tasks.run(Probe(spec=spec, storage=scratch))
+        chosen = planning.imagined_plan(spec, shape, nodes, between_blocks)
+        if not rehearse:
+            return chosen
+        peak = tasks.run(Rehearse(spec=spec, storage=scratch, plan=chosen))
     return planning.rehearsed(chosen, peak)

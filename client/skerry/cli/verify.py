@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel
 from typer import Exit, Option
@@ -45,25 +45,29 @@ def verify(
     """Run a few steps in the spec's layout and in one plain process, and compare them."""
     job_spec = read_local_spec(spec, overrides or ())
     require("verify", "worker")
+    from skerry_worker import tasks
     from skerry_worker.runtime import verification
 
     with tempfile.TemporaryDirectory(prefix="skerry-verify-") as scratch:
         with as_spec_errors():
-            dropout = verification.dropout_in_use(job_spec.model_dump(mode="json"), scratch)
+            dropout = verification.dropout_in_use(job_spec, scratch)
         job_spec, model = _shortened(job_spec, steps, dropout), Path(scratch, "model")
         with Client() if remote else local_service("verify", fewest_workers(job_spec)) as client:
             with waiting("Training in the spec's layout"):
                 check_room(job_spec, client, upload=remote)
                 job = client.submit(job_spec, upload=remote).wait()
             job.download(model)
-            metrics = [event.model_dump() for event in job.metrics()]
+            metrics = list(job.metrics())
         assert job.plan
         with waiting("Training in one process"):
-            plain_spec, exact = job_spec.model_dump(mode="json"), not _rounds(job_spec, job.plan)
-            plain_spec["model"] |= {k: v for k, v in job.spec["model"].items() if "revision" in k}
-            found = verification.differences(plain_spec, scratch, metrics, model, exact)
+            pinned, exact = job.spec["model"], not _rounds(job_spec, job.plan)
+            job_spec.model.revision = pinned.get("revision")
+            job_spec.model.tokenizer_revision = pinned.get("tokenizer_revision")
+            dataset = tasks.dataset_of(job_spec, scratch)
+            found = verification.differences(job_spec, dataset, scratch, metrics, model, exact)
 
-    verdict = _judge(found, len(metrics))
+    rows = {name: Difference(**row._asdict()) for name, row in found.items()}
+    verdict = _judge(rows, len(metrics))
     if as_json:
         print_json(verdict)
     else:
@@ -89,8 +93,7 @@ def _rounds(spec: JobSpec, plan: Plan) -> bool:
     return "bf16" in (plan.precision, *dict(spec.distopt).values())
 
 
-def _judge(found: dict[str, Any], steps: int) -> Verdict:
-    rows = {name: Difference(**row) for name, row in found.items()}
+def _judge(rows: dict[str, Difference], steps: int) -> Verdict:
     ok = all(row.difference <= row.limit for row in rows.values())
     fixed = {name: rows.pop(name) for name in ("loss", "grad_norm", "weights")}
     return Verdict(ok=ok, steps=steps, metrics=rows, **fixed)

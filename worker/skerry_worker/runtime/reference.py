@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from skerry.messages.dataset import Dataset
+from skerry.spec import JobSpec
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.rope import forget_earlier_calls
@@ -34,29 +36,29 @@ class Reference:
     model: Any
 
 
-def initial_model(spec: dict[str, Any], storage: str) -> Any:
-    blueprint, seed = Blueprint.read(spec["model"], storage), spec["train"]["seed"]
+def initial_model(spec: JobSpec, storage: str) -> Any:
+    blueprint, seed = Blueprint.read(spec.model, storage), spec.train.seed
     model = load_whole(blueprint, seed)
     forget_earlier_calls(model)
     if getattr(blueprint.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the fused kernel would leave the cap out
-    if blueprint.family and not spec["model"]["name"]:
+    if blueprint.family and not spec.model.name:
         drawn = DrawnWeights(blueprint.skeleton(), blueprint.family, seed)
         for name, parameter in model.named_parameters():
             parameter.data.copy_(drawn.whole(name))
     return model
 
 
-def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Reference:
+def train(spec: JobSpec, dataset: Dataset, storage: str) -> Reference:
     """Without dropout, in fp32 but for two long sums."""
     model, samples = initial_model(spec, storage).eval(), Samples(dataset, storage)
-    adam, size, steps = spec["optimizer"], spec["train"]["global_batch_size"], dataset["steps"]
+    adam, size, steps = spec.optimizer, spec.train.global_batch_size, dataset.steps
     groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim >= 2]},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(
-        groups, betas=tuple(adam["betas"]), eps=adam["eps"], weight_decay=adam["weight_decay"]
+        groups, betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay
     )
     losses, metrics = [], []
     norms: list[float | None] = []
@@ -67,7 +69,7 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
         if losses[-1] is None:  # a step without a target is skipped
             norms.append(None)
             continue
-        limit = adam["clip_grad_norm"] or torch.inf
+        limit = adam.clip_grad_norm or torch.inf
         # In fp64: an fp32 norm of a large matrix is itself off by more than the tolerance.
         squares = [p.grad.double().square().sum() for p in model.parameters() if p.grad is not None]
         norm = torch.stack(squares).sum().sqrt()
@@ -78,7 +80,7 @@ def train(spec: dict[str, Any], dataset: dict[str, Any], storage: str) -> Refere
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        count = dataset["eval_samples"]
+        count = dataset.eval_samples
         held_out = mean_losses(model, samples.eval(0, count)).get("loss") if count else None
     return Reference(losses, norms, metrics, held_out, model)
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -11,38 +11,45 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from skerry_worker import tasks
+from skerry.events import StepEvent
+from skerry.messages.dataset import Dataset
+from skerry.spec import JobSpec
 from skerry_worker.runtime import reference
 from skerry_worker.runtime.models.blueprint import Blueprint
 
 EXACT, SIXTEEN_BITS = 1e-4, 5e-2
 """The relative tolerance in fp32, and where anything is computed or sent in bf16."""
 
-Row = dict[str, Any]
-"""The largest `difference`, its `limit`, and `where` it is."""
+
+class Row(NamedTuple):
+    """The largest `difference`, its `limit`, and `where` it is."""
+
+    difference: float
+    limit: float
+    where: str
 
 
-def dropout_in_use(spec: dict[str, Any], storage: str) -> list[str]:
+def dropout_in_use(spec: JobSpec, storage: str) -> list[str]:
     """The config's settings that must be 0 for two layouts to agree, as paths with dots."""
-    return _random(Blueprint.read(spec["model"], storage).config.to_dict())
+    return _random(Blueprint.read(spec.model, storage).config.to_dict())
 
 
 def differences(
-    spec: dict[str, Any], storage: str, steps: list[dict[str, Any]], model: Path, exact: bool
+    spec: JobSpec, dataset: Dataset, storage: str, steps: list[StepEvent], model: Path, exact: bool
 ) -> dict[str, Row]:
     """Rows for the loss, each metric, the gradient norm and the weights."""
     logging.disable_progress_bar()
-    dataset = tasks.prepare({"spec": spec, "storage": storage}, print)
     expected = reference.train(spec, dataset, storage)
-    curves = {"loss": expected.losses, "grad_norm": expected.grad_norms}
+    curves = {
+        "loss": ([step.loss for step in steps], expected.losses),
+        "grad_norm": ([step.grad_norm for step in steps], expected.grad_norms),
+    }
     for name in {name for metrics in expected.metrics for name in metrics}:
-        curves[name] = [metrics.get(name) for metrics in expected.metrics]
+        wanted = [metrics.get(name) for metrics in expected.metrics]
+        curves[name] = [step.metrics.get(name) for step in steps], wanted
     found = {}
-    for name, wanted in curves.items():
-        gaps = {
-            f"step {step['step']}": _relative((step | step["metrics"]).get(name), value)
-            for step, value in zip(steps, wanted, strict=True)
-        }
+    for name, curve in curves.items():
+        gaps = {f"step {s.step}": _relative(a, b) for s, a, b in zip(steps, *curve, strict=True)}
         found[name] = _largest(gaps, EXACT if exact else SIXTEEN_BITS)
     final, first = expected.model.state_dict(), reference.initial_model(spec, storage).state_dict()
     return found | {"weights": _weights(model, first, final, exact)}
@@ -104,4 +111,4 @@ def _relative(value: float | None, expected: float | None) -> float:
 
 def _largest(gaps: dict[str, float], limit: float) -> Row:
     where = max(gaps, key=lambda key: gaps[key])
-    return {"difference": gaps[where], "limit": limit, "where": where}
+    return Row(gaps[where], limit, where)

@@ -1,7 +1,10 @@
 """The communicators that carry a job's tensors, from the groups of its plan."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from skerry.plan import Plan
+from skerry.spec.sections import NetworkSpec
 
 
 class Communicator(NamedTuple):
@@ -15,21 +18,21 @@ class Communicator(NamedTuple):
     """Whether an edge carries gradients."""
 
 
-def communicators(plan: dict[str, Any], network: dict[str, Any]) -> list[Communicator]:
-    """In the order in which every rank opens them. `network` is the spec's section."""
+def communicators(plan: Plan, network: NetworkSpec) -> list[Communicator]:
+    """In the order in which every rank opens them."""
 
     def spans(ranks: tuple[int, ...]) -> tuple[bool, bool]:
-        blocks, nodes = ({plan["ranks"][r][key] for r in ranks} for key in ("block", "node_id"))
-        return len(blocks) > 1, len(nodes) > 1
+        places = [plan.ranks[rank] for rank in ranks]
+        return len({p.block for p in places}) > 1, len({p.node_id for p in places}) > 1
 
     found = []
-    for group in plan["groups"]:
-        ranks = tuple(group["ranks"])
-        if group["kind"] != "pipeline":
-            found.append(Communicator(group["kind"], ranks, group["network"], *spans(ranks)))
+    for group in plan.groups:
+        ranks = tuple(group.ranks)
+        if group.kind != "pipeline":
+            found.append(Communicator(group.kind, ranks, group.network, *spans(ranks)))
             continue
-        for pair, backward in _edges(ranks, is_ring=len(plan["stages"]) > len(ranks)):
-            name = network["cross_block" if spans(pair)[0] else "in_block"]
+        for pair, backward in _edges(ranks, is_ring=len(plan.stages) > len(ranks)):
+            name = network.cross_block if spans(pair)[0] else network.in_block
             found.append(Communicator("pipeline", pair, name, *spans(pair), backward))
     return found
 

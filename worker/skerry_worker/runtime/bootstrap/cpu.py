@@ -3,11 +3,11 @@
 import ctypes
 import os
 import resource
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from skerry.plan import Plan
 from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
 from skerry_worker.runtime.bootstrap.communicators import Communicator
 from skerry_worker.runtime.comm.gloo import GlooGroup, sever
@@ -17,8 +17,8 @@ from skerry_worker.runtime.comm.meter import Meter
 
 
 class CpuBackend:
-    def __init__(self, plan: dict[str, Any], rank: int, socket_interface: str) -> None:
-        self.ranks, self.rank, self.socket_interface = plan["ranks"], rank, socket_interface
+    def __init__(self, plan: Plan, rank: int, socket_interface: str) -> None:
+        self.ranks, self.rank, self.socket_interface = plan.ranks, rank, socket_interface
         self.device = torch.device("cpu")
         self.meter = Meter()
         self.group_class: type[Group] = GlooGroup
@@ -29,7 +29,7 @@ class CpuBackend:
         return ThreadLane(name)
 
     def open(self, planned: Communicator) -> dist.ProcessGroup | None:
-        fabrics = {rank: self.ranks[rank]["block_ifname"] for rank in planned.ranks}
+        fabrics = {rank: self.ranks[rank].block_ifname for rank in planned.ranks}
         on_fabric = not planned.crosses_blocks and planned.network.lower() != "socket"
         fabric = on_fabric and all(fabrics.values()) and fabrics.get(self.rank)
         os.environ["GLOO_SOCKET_IFNAME"] = fabric or self.socket_interface

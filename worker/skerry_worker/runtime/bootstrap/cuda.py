@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skerry.plan import Plan
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
 from skerry_worker.runtime.bootstrap.communicators import Communicator
@@ -35,22 +36,22 @@ def nccl_options(planned: Communicator) -> Any:
 
 
 class CudaBackend:
-    def __init__(self, plan: dict[str, Any], rank: int) -> None:
-        self.place = me = plan["ranks"][rank]
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.place = me = plan.ranks[rank]
         if not (dist.is_nccl_available() and torch.cuda.is_available()):
             message = (
-                f"torch {torch.__version__} on {me['node']} can use no GPU. Install a CUDA build "
+                f"torch {torch.__version__} on {me.node} can use no GPU. Install a CUDA build "
                 "of torch and a driver there, or write cpu."
             )
             raise InputError("resources.device", message)
         self.log = NcclLog(os.environ)
-        neighbours = [other["rank"] for other in plan["ranks"] if other["node_id"] == me["node_id"]]
+        neighbours = [other.rank for other in plan.ranks if other.node_id == me.node_id]
         self.device = torch.device("cuda", neighbours.index(rank))
         self.meter: Meter = CudaMeter()
         self.group_class: type[Group] = NcclGroup
         torch.cuda.set_device(self.device)
-        if plan["precision"] == "bf16" and torch.cuda.get_device_capability() < (8, 0):
-            message = f"the {torch.cuda.get_device_name()} of {me['node']} has no bf16. Write fp32."
+        if plan.precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
+            message = f"the {torch.cuda.get_device_name()} of {me.node} has no bf16. Write fp32."
             raise InputError("train.precision", message)
         # cuBLAS allocates at a thread's first product, and autograd's would come at the peak.
         one = torch.ones(1, 1, device=self.device, requires_grad=True)

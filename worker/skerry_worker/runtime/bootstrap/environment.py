@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
 
+from skerry.plan import Plan, Rank
+from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.nccl_conf import SYSTEM_CONF, from_files
 from skerry_worker.runtime.bootstrap.communicators import communicators
@@ -36,26 +37,24 @@ DEFAULTS = {
 Environment = MutableMapping[str, str]
 
 
-def configure(
-    spec: dict[str, Any], plan: dict[str, Any], rank: int, environ: Environment
-) -> list[str]:
+def configure(spec: JobSpec, plan: Plan, rank: int, environ: Environment) -> list[str]:
     """Returns warnings. Raises `InputError` where NCCL would hang or ignore the plan."""
-    if plan["device"] != "cuda":
+    if plan.device != "cuda":
         return []
-    me = plan["ranks"][rank]
+    me = plan.ranks[rank]
     files = from_files(environ, SYSTEM_CONF)
-    networks = {planned.network for planned in communicators(plan, spec["network"])}
-    warnings = _free_the_network(networks, me["node"], environ, files)
+    networks = {planned.network for planned in communicators(plan, spec.network)}
+    warnings = _free_the_network(networks, me.node, environ, files)
     _name_the_interface(spec, plan, me, environ, files)
     _set_socket_count(me, environ, {key: value for key, (value, _) in files.items()})
     _expand_segments(environ)
-    if spec["train"]["deterministic"]:
+    if spec.train.deterministic:
         environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     environ.update({k: value for k, value in DEFAULTS.items() if k not in {*environ, *files}})
-    crosses = any(group["crosses_blocks"] for group in plan["groups"])
+    crosses = any(group.crosses_blocks for group in plan.groups)
     if crosses and environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
         warnings.append(
-            f"CUDA_DEVICE_MAX_CONNECTIONS is 1 on {me['node']}, which makes the compute queue "
+            f"CUDA_DEVICE_MAX_CONNECTIONS is 1 on {me.node}, which makes the compute queue "
             "behind the link between blocks. Unset it: mp.async_allreduce overlaps without it."
         )
     return warnings
@@ -95,28 +94,28 @@ def _free_the_network(
 
 
 def _name_the_interface(
-    spec: dict[str, Any],
-    plan: dict[str, Any],
-    me: dict[str, Any],
+    spec: JobSpec,
+    plan: Plan,
+    me: Rank,
     environ: Environment,
     files: Mapping[str, object],
 ) -> None:
-    if given := spec["network"]["socket_ifname"]:
+    if given := spec.network.socket_ifname:
         environ["NCCL_SOCKET_IFNAME"] = given
-    elif me["socket_ifname"]:  # a label is one interface, and NCCL would take it for a prefix
-        environ["NCCL_SOCKET_IFNAME"] = f"={me['socket_ifname']}"
+    elif me.socket_ifname:  # a label is one interface, and NCCL would take it for a prefix
+        environ["NCCL_SOCKET_IFNAME"] = f"={me.socket_ifname}"
     elif environ.get("NCCL_SOCKET_IFNAME") or "NCCL_SOCKET_IFNAME" in files:
         pass
-    elif any(group["crosses_blocks"] for group in plan["groups"]):
+    elif any(group.crosses_blocks for group in plan.groups):
         raise InputError(
             "network.socket_ifname",
-            f"the job spans blocks, but node {me['node']} names no interface that reaches them "
+            f"the job spans blocks, but node {me.node} names no interface that reaches them "
             "all, and NCCL would choose an InfiniBand one. Set this field, the node's "
             "skerry/socket-ifname label, or NCCL_SOCKET_IFNAME in its environment.",
         )
 
 
-def _set_socket_count(me: dict[str, Any], environ: Environment, files: Mapping[str, str]) -> None:
+def _set_socket_count(me: Rank, environ: Environment, files: Mapping[str, str]) -> None:
     """Outside two clouds NCCL gives a connection one socket and no thread of its own."""
     keys = "NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"
     threads, each = (environ.get(key) or files.get(key, "") for key in keys)
@@ -127,6 +126,6 @@ def _set_socket_count(me: dict[str, Any], environ: Environment, files: Mapping[s
     elif threads.isdigit() and each.isdigit() and int(threads) * int(each) > MOST_SOCKETS:
         raise InputError(
             "network",
-            f"NCCL_SOCKET_NTHREADS {threads} x NCCL_NSOCKS_PERTHREAD {each} on {me['node']} is "
+            f"NCCL_SOCKET_NTHREADS {threads} x NCCL_NSOCKS_PERTHREAD {each} on {me.node} is "
             f"more than NCCL's limit of {MOST_SOCKETS}. Lower one of them.",
         )

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from skerry.plan import Rank
 from skerry_worker.errors import InputError
 from skerry_worker.nccl_conf import matching, socket_ifname
 
@@ -15,19 +15,18 @@ SIOCGIFADDR = 0x8915
 INTERFACES = Path("/sys/class/net")
 
 
-def socket_interface(place: dict[str, Any], environ: Mapping[str, str]) -> str:
+def socket_interface(place: Rank, environ: Mapping[str, str]) -> str:
     """The one that reaches every node: as named for NCCL, or else by the node's address."""
     addresses = _addresses()
-    if pattern := place["socket_ifname"] or socket_ifname(environ):
+    if pattern := place.socket_ifname or socket_ifname(environ):
         names = matching(pattern, addresses)
     else:
-        pattern = "127.0.0.1" if place["node"].startswith("127.") else place["node"]
+        pattern = "127.0.0.1" if place.node.startswith("127.") else place.node
         names = [name for name, address in addresses.items() if address == pattern]
     if not names:
         raise InputError(
             "network.socket_ifname",
-            f"no interface on {place['node']} matches {pattern}. "
-            f"Name one of {', '.join(addresses)}.",
+            f"no interface on {place.node} matches {pattern}. Name one of {', '.join(addresses)}.",
         )
     return names[0]
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from fractions import Fraction
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from skerry.plan import Plan
+from skerry.spec.sections import NetworkSpec
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend
 from skerry_worker.runtime.bootstrap.communicators import Communicator, communicators
@@ -36,22 +38,22 @@ class ConnectError(PeerError):
 
 
 class Mesh:
-    def __init__(self, job: dict[str, Any], rank: int, store: dist.Store) -> None:
-        self.plan, self.rank, self.store = job["plan"], rank, store
-        self.place = self.plan["ranks"][rank]
+    def __init__(self, plan: Plan, network: NetworkSpec, rank: int, store: dist.Store) -> None:
+        self.plan, self.rank, self.store = plan, rank, store
+        self.place = self.plan.ranks[rank]
         self.backend = self._choose_backend()
         self.device = self.backend.device
         self.generation = 0
         self._connected = False
         self._aborting = threading.Lock()
-        self._planned = communicators(self.plan, job["spec"]["network"])
+        self._planned = communicators(self.plan, network)
         self.groups = {
             planned: self._group(planned.kind, planned.ranks)
             for planned in self._planned
             if rank in planned.ranks
         }
-        self.world = ControlGroup("world", list(range(len(self.plan["ranks"]))), rank)
-        pipelines = (g["ranks"] for g in self.plan["groups"] if g["kind"] == "pipeline")
+        self.world = ControlGroup("world", list(range(len(self.plan.ranks))), rank)
+        pipelines = (g.ranks for g in self.plan.groups if g.kind == "pipeline")
         pipeline = next((ranks for ranks in pipelines if rank in ranks), [rank])
         self.pipeline = ControlGroup("pipeline", pipeline, pipeline.index(rank))
         self.edges = self._edges()
@@ -112,7 +114,7 @@ class Mesh:
         return self.backend.meter.waiting_in() or self.world.waiting_in
 
     def _choose_backend(self) -> Backend:
-        if self.plan["device"] == "cuda":
+        if self.plan.device == "cuda":
             return CudaBackend(self.plan, self.rank)
         return CpuBackend(self.plan, self.rank, socket_interface(self.place, os.environ))
 
@@ -158,7 +160,7 @@ class Mesh:
         try:
             return done.result(seconds)
         except TimeoutError:
-            nodes = dict.fromkeys(self.plan["ranks"][rank]["node"] for rank in group.ranks)
+            nodes = dict.fromkeys(self.plan.ranks[rank].node for rank in group.ranks)
             raise ConnectError(
                 f"{group} did not connect within {seconds} s on network {network}, between "
                 f"{', '.join(nodes)}. Check the nodes' block labels, and run `skerry doctor`.",
@@ -166,7 +168,7 @@ class Mesh:
 
     def _group(self, kind: str, members: tuple[int, ...]) -> Group:
         ranks = sorted(members)  # as torch numbers a group's members
-        blocks = [self.plan["ranks"][rank]["block"] for rank in ranks]
+        blocks = [self.plan.ranks[rank].block for rank in ranks]
         index, meter = ranks.index(self.rank), self.backend.meter
         return self.backend.group_class(kind, ranks, index, blocks, meter)
 
@@ -177,7 +179,7 @@ class Mesh:
     def _edges(self) -> Edges:
         # Tensor and sequence groups tie pipelines together, so an edge is slow for all or for none.
         slow = frozenset(
-            self.plan["ranks"][planned.ranks[0]]["pipeline"]
+            self.plan.ranks[planned.ranks[0]].pipeline
             for planned in self._planned
             if planned.kind == "pipeline" and planned.crosses_blocks and not planned.backward
         )
@@ -189,7 +191,7 @@ class Mesh:
         return edges
 
     def _replicas(self) -> Replicas:
-        shards = [group["ranks"] for group in self.plan["groups"] if group["kind"] == "shard"]
+        shards = [group.ranks for group in self.plan.groups if group.kind == "shard"]
         places = {rank: (at, len(shard)) for shard in shards for at, rank in enumerate(shard)}
         twins, island = [], (0, 1)
         for planned, group in self.groups.items():

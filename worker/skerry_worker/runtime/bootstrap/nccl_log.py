@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import MutableMapping
 from pathlib import Path
-from typing import Any
 
+from skerry.plan import Rank
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.communicators import Communicator
 
@@ -32,7 +32,7 @@ class NcclLog:
             environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT")
         threading.Thread(target=self._follow, name="nccl-log", daemon=True).start()
 
-    def check(self, planned: Communicator, place: dict[str, Any]) -> str | None:
+    def check(self, planned: Communicator, place: Rank) -> str | None:
         """Call once after each communicator's warm-up. Returns any warning."""
         name = f"the {planned.kind} group of ranks {', '.join(map(str, planned.ranks))}"
         if not self._users_file:
@@ -45,14 +45,14 @@ class NcclLog:
         if wanted != "auto" and {network.lower() for network in taken} - {wanted.lower()}:
             raise InputError(
                 "network.cross_block" if planned.crosses_blocks else "network.in_block",
-                f"on {place['node']} NCCL took {said} for {name}, not {wanted}. Look for NCCL_NET "
+                f"on {place.node} NCCL took {said} for {name}, not {wanted}. Look for NCCL_NET "
                 "or NCCL_NET_PLUGIN there, and check that the network exists on that node.",
             )
         # Inside one node NCCL names a network too, but does not use it.
         on_fabric = planned.crosses_nodes and not planned.crosses_blocks
         if wanted == "auto" and on_fabric and "Socket" in taken:
             return (
-                f"NCCL found no InfiniBand or other fast network in block {place['block']}, so its "
+                f"NCCL found no InfiniBand or other fast network in block {place.block}, so its "
                 "nodes talk over TCP sockets, which is far slower. Check that they have "
                 "/dev/infiniband and libibverbs, and that NCCL_IB_DISABLE is unset. If the block "
                 "has no such network, write network.in_block: Socket."

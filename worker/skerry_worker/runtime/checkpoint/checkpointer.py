@@ -5,15 +5,25 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
 
 import torch.distributed as dist
 
+from skerry.events import CheckpointEvent, WarningEvent
+from skerry.messages.reports import RankReport
+from skerry.messages.tasks import Train
+from skerry.plan import Degrees
 from skerry.storage import StorageError
 from skerry_worker.errors import InputError, PeerError
 from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
 from skerry_worker.runtime.bootstrap.mesh import Mesh
-from skerry_worker.runtime.checkpoint.folder import DamageError, Folder, IncompleteError, Record
+from skerry_worker.runtime.checkpoint.folder import (
+    DamageError,
+    Folder,
+    IncompleteError,
+    Index,
+    Position,
+    Record,
+)
 from skerry_worker.runtime.checkpoint.state import Shards
 
 # With `every: auto`, the time between saves is at least so many times a save's cost, and so long.
@@ -21,19 +31,22 @@ COST_RATIO, SHORTEST_INTERVAL_S = 60, 10.0
 # Until a save has been timed, its cost is a guess, which may delay it only so long.
 FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S = 300e6, 600.0
 
-Emit = Callable[[dict[str, Any]], None]
-
 
 class Checkpointer:
     """Every rank makes the same calls, but for `rescue`. Rank 0 commits, announces and prunes."""
 
     def __init__(
-        self, job: dict[str, Any], mesh: Mesh, shards: Shards, emit: Emit, aborted: threading.Event
+        self,
+        task: Train,
+        mesh: Mesh,
+        shards: Shards,
+        emit: Callable[[RankReport], None],
+        aborted: threading.Event,
     ) -> None:
-        self.root, self.attempt = job["checkpoints"], job["attempt"]
-        self.every, self.keep = (job["spec"]["checkpoint"][key] for key in ("every", "keep"))
+        self.root, self.attempt = task.checkpoints, task.attempt
+        self.every, self.keep = task.spec.checkpoint.every, task.spec.checkpoint.keep
         self.mesh, self.shards, self.emit = mesh, shards, emit
-        self._announced: int = job["reported"].get("checkpoint", 0)
+        self._announced = task.reported.checkpoint
         self._unread: set[Folder] = set()
         self._saves = 0
         self._copies = mesh.backend.lane("checkpoint-copy")
@@ -41,10 +54,10 @@ class Checkpointer:
         self._saving: Future[str | None] | None = None
         self._aborted = aborted
         parameters = sum(piece.parameter.numel() for piece in shards.pieces)
-        self._plan_next(guessed_cost_s(parameters, job["plan"]["parallel"]))
+        self._plan_next(guessed_cost_s(parameters, task.plan.parallel))
 
-    def restore(self) -> dict[str, Any] | None:
-        """Load the last state that is whole, and return the progress that was saved with it.
+    def restore(self) -> Position | None:
+        """Load the last state that is whole, and return the position that was saved with it.
 
         None only for a job that has never saved one. Any other would silently begin again.
         """
@@ -74,17 +87,17 @@ class Checkpointer:
         """Ask on rank 0, whose save ends last, and tell the others."""
         if self.every == "auto":
             return (not self._saving or self._saving.done()) and time.monotonic() >= self._due
-        return bool(self.every) and step % self.every == 0
+        return self.every is not None and step % self.every == 0
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def save(self, position: Position) -> None:
         """The state is copied beside the next step's passes, and written in the background."""
         self.finish()
         started = time.monotonic()
         records, fill = self.shards.snapshot(rescue=False)
         self.shards.optimizer.reader = self._copies.submit(fill)
-        folder = Folder(self.attempt, progress["step"], False, self.root)
+        folder = Folder(self.attempt, position.step, False, self.root)
         self._saves += 1
-        self._saving = self._thread.submit(self._write, folder, records, progress, started)
+        self._saving = self._thread.submit(self._write, folder, records, position, started)
 
     def finish(self) -> str | None:
         """Wait for the save under way. On rank 0, returns why it failed, if it did."""
@@ -96,20 +109,20 @@ class Checkpointer:
         except dist.DistError as error:
             raise PeerError(f"a save lost contact with another rank: {error}") from error
 
-    def rescue(self, progress: dict[str, Any]) -> None:
+    def rescue(self, position: Position) -> None:
         """Write what this rank holds, alone. The next start finds out if the parts make a whole."""
-        folder = Folder(self.attempt, progress["step"], True, self.root)
+        folder = Folder(self.attempt, position.step, True, self.root)
         records, fill = self.shards.snapshot(rescue=True)
         fill()
-        folder.write_part(self.mesh.rank, records, progress)
+        folder.write_part(self.mesh.rank, records, position)
 
     def _candidates(self) -> list[tuple[Folder, bool]]:
         return [(folder, folder.is_committed()) for folder in Folder.all_in(self.root)]
 
-    def _load(self, folder: Folder, committed: bool) -> dict[str, Any] | DamageError:
+    def _load(self, folder: Folder, committed: bool) -> Index | DamageError:
         """The folder's index, or the worst that any rank found."""
 
-        def read_index() -> dict[str, Any] | DamageError:
+        def read_index() -> Index | DamageError:
             try:
                 return folder.read_index() if committed else folder.merged_index()
             except DamageError as error:
@@ -132,14 +145,14 @@ class Checkpointer:
             self._warn(f"{damage} The job goes on from step {used.step}.")
 
     def _write(
-        self, folder: Folder, records: list[Record], progress: dict[str, Any], began: float
+        self, folder: Folder, records: list[Record], position: Position, began: float
     ) -> str | None:
         self._copies.drain()
         copying_s, started, fault = time.monotonic() - began, time.thread_time(), ""
         try:
-            folder.write_part(self.mesh.rank, records, progress)
+            folder.write_part(self.mesh.rank, records, position)
         except Exception as error:  # each file system has errors of its own
-            fault = f"rank {self.mesh.rank} on {self.mesh.place['node']}: {error}"
+            fault = f"rank {self.mesh.rank} on {self.mesh.place.node}: {error}"
         records.clear()  # frees the copy before the wait for the other ranks
         store = self.mesh.own_store(f"save-{self.attempt}-{self._saves}")
         store.set(str(self.mesh.rank), fault)
@@ -171,18 +184,18 @@ class Checkpointer:
                 other.remove()
         except Exception as error:
             self._warn(f"Old checkpoints in {self.root} cannot be removed: {error}.")
-        self.emit({"type": "checkpoint", "step": folder.step})
+        self.emit(CheckpointEvent(step=folder.step))
 
     def _plan_next(self, cost_s: float) -> None:
         self._due = time.monotonic() + max(SHORTEST_INTERVAL_S, COST_RATIO * cost_s)
 
     def _warn(self, message: str) -> None:
-        self.emit({"type": "warning", "message": message})
+        self.emit(WarningEvent(message=message))
 
 
-def guessed_cost_s(parameters: int, degrees: dict[str, int]) -> float:
+def guessed_cost_s(parameters: int, degrees: Degrees) -> float:
     """Of a save, for a rank with so many parameters. Replicas share the writing."""
-    size = 12 * parameters / (degrees["data"] * degrees["sequence"])
+    size = 12 * parameters / (degrees.data * degrees.sequence)
     return min(size / FIRST_GUESS_BYTES_PER_S, LONGEST_GUESS_S / COST_RATIO)
 
 

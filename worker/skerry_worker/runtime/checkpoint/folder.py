@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from skerry import storage
+from skerry.events import StepEvent
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.checkpoint.boxes import Box
 
@@ -22,9 +23,39 @@ INDEX = "index.json"
 COMMITTED = "COMMITTED"
 NAME = re.compile(r"attempt-(\d+)-step-(\d+)(-rescue)?")
 
+
+class Entry(BaseModel):
+    """Where a record is stored."""
+
+    file: str
+    key: str
+    box: tuple[int, int, int, int]
+    """Top, bottom, left and right."""
+    crc32: int
+
+    @property
+    def place(self) -> Box:
+        return Box(slice(*self.box[:2]), slice(*self.box[2:]))
+
+
+class Position(BaseModel):
+    """How far the job had come."""
+
+    step: int
+    updates: int
+    """Steps that were not skipped."""
+    recent: list[StepEvent]
+
+
+class Index(Position):
+    """Of one rank's part, or of all."""
+
+    tensors: dict[str, list[Entry]]
+
+
 Record = tuple[str, Box, Tensor]
 """A tensor's name, a place in it, and [master, first moment, second moment] there."""
-Reader = Callable[[dict[str, Any]], Tensor]
+Reader = Callable[[Entry], Tensor]
 """An entry of the index to its record's values, checked."""
 
 
@@ -58,18 +89,18 @@ class Folder:
     def uri(self, *file: str) -> str:
         return storage.join(self.root, self.name, *file)
 
-    def write_part(self, rank: int, records: list[Record], progress: dict[str, Any]) -> None:
+    def write_part(self, rank: int, records: list[Record], position: Position) -> None:
         file = f"rank-{rank:05}.safetensors"
-        tensors: dict[str, list[dict[str, Any]]] = {}
+        tensors: dict[str, list[Entry]] = {}
         for key, (name, box, values) in enumerate(records):
-            place = [box.rows.start, box.rows.stop, box.columns.start, box.columns.stop]
-            entry = {"file": file, "key": str(key), "box": place, "crc32": _checksum(values)}
+            place = box.rows.start, box.rows.stop, box.columns.start, box.columns.stop
+            entry = Entry(file=file, key=str(key), box=place, crc32=_checksum(values))
             tensors.setdefault(name, []).append(entry)
         with storage.publish(self.uri(file)) as path:
             save_file({str(key): record[2] for key, record in enumerate(records)}, path)
-        self._write_json(f"rank-{rank:05}.json", {**progress, "tensors": tensors})
+        self._write_json(f"rank-{rank:05}.json", Index(**dict(position), tensors=tensors))
 
-    def merged_index(self) -> dict[str, Any]:
+    def merged_index(self) -> Index:
         """Of the parts that are there."""
         names = [
             name for name in storage.names(self.uri()) if re.fullmatch(r"rank-\d+\.json", name)
@@ -77,13 +108,13 @@ class Folder:
         if not names:
             raise IncompleteError("it holds no rank's part")
         parts = [self._read_json(name) for name in names]
-        tensors: dict[str, list[dict[str, Any]]] = {}
+        tensors: dict[str, list[Entry]] = {}
         for part in parts:
-            for name, entries in part["tensors"].items():
+            for name, entries in part.tensors.items():
                 tensors.setdefault(name, []).extend(entries)
-        return {**parts[0], "tensors": tensors}
+        return parts[0].model_copy(update={"tensors": tensors})
 
-    def read_index(self) -> dict[str, Any]:
+    def read_index(self) -> Index:
         return self._read_json(INDEX)
 
     @contextmanager
@@ -91,14 +122,14 @@ class Folder:
         with ExitStack() as borrowed:
             local = cache(lambda name: borrowed.enter_context(storage.borrow(self.uri(name))))
 
-            def read(entry: dict[str, Any]) -> Tensor:
+            def read(entry: Entry) -> Tensor:
                 try:
-                    with safe_open(local(entry["file"]), "pt") as file:
-                        values = file.get_tensor(entry["key"])
+                    with safe_open(local(entry.file), "pt") as file:
+                        values = file.get_tensor(entry.key)
                 except (FileNotFoundError, SafetensorError) as error:
-                    raise DamageError(f"{entry['file']} is missing or cut short") from error
-                if _checksum(values) != entry["crc32"]:
-                    raise DamageError(f"{entry['file']} fails its checksum")
+                    raise DamageError(f"{entry.file} is missing or cut short") from error
+                if _checksum(values) != entry.crc32:
+                    raise DamageError(f"{entry.file} fails its checksum")
                 return values
 
             yield read
@@ -115,11 +146,12 @@ class Folder:
         storage.remove(self.uri(COMMITTED))  # first, or a crash here would look like damage
         storage.remove(self.uri())
 
-    def _write_json(self, file: str, body: dict[str, Any]) -> None:
+    def _write_json(self, file: str, index: Index) -> None:
+        body = index.model_dump(exclude_unset=True)
         with storage.publish(self.uri(file)) as path:
             path.write_text(json.dumps({"version": VERSION, "crc32": _digest(body), "body": body}))
 
-    def _read_json(self, file: str) -> dict[str, Any]:
+    def _read_json(self, file: str) -> Index:
         try:
             with storage.borrow(self.uri(file)) as path:
                 stored = json.loads(path.read_bytes())
@@ -133,17 +165,12 @@ class Folder:
             raise InputError("checkpoint", message)
         if checksum != _digest(body):
             raise DamageError(f"{file} fails its checksum")
-        return body
-
-
-def box_of(entry: dict[str, Any]) -> Box:
-    top, bottom, left, right = entry["box"]
-    return Box(slice(top, bottom), slice(left, right))
+        return Index.model_validate(body)
 
 
 def _checksum(values: Tensor) -> int:
     return zlib.crc32(values.numpy().data)
 
 
-def _digest(body: dict[str, Any]) -> int:
+def _digest(body: object) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -3,13 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from skerry_worker.runtime.checkpoint.boxes import Box, boxes_of
-from skerry_worker.runtime.checkpoint.folder import Folder, IncompleteError, Reader, Record, box_of
+from skerry_worker.runtime.checkpoint.folder import (
+    Entry,
+    Folder,
+    IncompleteError,
+    Index,
+    Reader,
+    Record,
+)
 from skerry_worker.runtime.distopt.buckets import State
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.models.pieces import Piece
@@ -58,11 +64,11 @@ class Shards:
                 for piece in map(by_parameter.__getitem__, bucket.members):
                     yield from ((piece, state) for state in bucket.states_of(piece.parameter))
 
-    def load(self, folder: Folder, index: dict[str, Any]) -> None:
+    def load(self, folder: Folder, index: Index) -> None:
         """Fill this rank's shards. Raises `DamageError` if any element is wrong or absent."""
         with folder.reader() as read:
             for piece in self.pieces:
-                stored = [(box_of(entry), entry) for entry in index["tensors"].get(piece.name, [])]
+                stored = [(entry.place, entry) for entry in index.tensors.get(piece.name, [])]
                 for state in self.optimizer.states_of(piece.parameter):
                     for box, views in _views(piece, state):
                         if not _fill(views, box, stored, read):
@@ -111,9 +117,7 @@ def _views(piece: Piece, state: State) -> Iterator[tuple[Box, list[Tensor]]]:
         yield box, [flat[part].view(box.shape) for flat in flats]
 
 
-def _fill(
-    views: list[Tensor], box: Box, stored: list[tuple[Box, dict[str, Any]]], read: Reader
-) -> bool:
+def _fill(views: list[Tensor], box: Box, stored: list[tuple[Box, Entry]], read: Reader) -> bool:
     filled = torch.zeros(box.shape, dtype=torch.bool)
     for stored_box, entry in stored:
         if (common := box.meet(stored_box)) and not filled[common.within(box)].all():

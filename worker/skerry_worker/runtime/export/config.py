@@ -23,7 +23,7 @@ def exported_config(blueprint: Blueprint, architecture: str, dtype: torch.dtype)
     choices = [_with_older_rope_names(whole, {})]
     if source := source_config(blueprint):
         changed = _with_changes(written, source.to_dict(), wanted, config.attribute_map)
-        asked = whole.keys() & (blueprint.spec["config"] or {})
+        asked = whole.keys() & (blueprint.spec.config or {})
         changed = changed | {key: whole[key] for key in asked - changed.keys()}
         choices[:0] = _with_older_rope_names(changed, written), changed
     # A config's class may read a name in a way of its own, so each spelling is tried on it.

@@ -46,13 +46,13 @@ def write_files(blueprint: Blueprint, folder: Path) -> None:
     """All but the weights and `config.json`."""
     spec, source = blueprint.spec, blueprint.folder(weights=True)
     tokenizer = load_tokenizer(spec, blueprint.storage)
-    if source:
-        others = own_files(spec["name"], source, OTHER_FILES)
+    if spec.name and source:
+        others = own_files(spec.name, source, OTHER_FILES)
         replaced = (*OUTDATED, *OF_A_TOKENIZER) if tokenizer else OUTDATED
         _copy({n: f for n, f in others.items() if not _is_any(n, replaced)}, folder)
     if tokenizer:
         _write_tokenizer(tokenizer, blueprint, folder)
-    if spec.get("chat_template") and tokenizer:
+    if spec.chat_template and tokenizer:
         _replace_template(tokenizer.chat_template, folder)
     for file in folder.glob("*_config.json"):  # the code that it names is left behind
         _edit(file, lambda settings: {k: v for k, v in settings.items() if k != "auto_map"})
@@ -60,8 +60,8 @@ def write_files(blueprint: Blueprint, folder: Path) -> None:
 
 
 def _write_tokenizer(tokenizer: Any, blueprint: Blueprint, folder: Path) -> None:
-    name = blueprint.spec["tokenizer"] or blueprint.spec["name"] or BYTES
-    is_the_sources = name == blueprint.spec["name"]
+    name = blueprint.spec.tokenizer or blueprint.spec.name or BYTES
+    is_the_sources = name == blueprint.spec.name
     files = {}
     if name != BYTES:
         source = tokenizer_folder(blueprint.spec, blueprint.storage)
@@ -108,12 +108,12 @@ def _write_generation(
         known = GenerationConfig().to_dict()
         stored = {k: v for k, v in _read(source / GENERATION).items() if k in known}
     before = stored or from_config
-    asked = {k: v for k, v in (spec["config"] or {}).items() if k in SPECIAL_IDS}
+    asked = {k: v for k, v in (spec.config or {}).items() if k in SPECIAL_IDS}
     settings = before | asked
     if tokenizer:
         ends = settings.get("eos_token_id")
         ends = given = ends if isinstance(ends, list) else [] if ends is None else [ends]
-        if spec["name"] and spec["tokenizer"] not in (None, spec["name"]):
+        if spec.name and spec.tokenizer not in (None, spec.name):
             # To another tokenizer, the source's stop may be an ordinary word.
             meant = "eos_token_id" in asked
             ends = [end for end in ends if meant or end in tokenizer.added_tokens_decoder]

@@ -75,8 +75,8 @@ def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) ->
 
 def _clear(uri: str, blueprint: Blueprint) -> None:
     local = Path(uri.removeprefix("file://"))
-    for field in ("name", "tokenizer"):
-        if (name := blueprint.spec[field]) and Path(name).resolve() == local.resolve():
+    for field, name in ("name", blueprint.spec.name), ("tokenizer", blueprint.spec.tokenizer):
+        if name and Path(name).resolve() == local.resolve():
             raise InputError(
                 f"model.{field}", "the export would overwrite it. Give another output."
             )

@@ -62,7 +62,7 @@ def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> N
     ]
     in_fp32 = [name for unit in units if unit.is_fp32 for name in unit.names if name in pieces]
     exact = _masters(trainer.optimizer, [p.parameter for name in in_fp32 for p in pieces[name]])
-    if mesh.place["data"] or mesh.place["sequence"]:
+    if mesh.place.data or mesh.place.sequence:
         return
 
     def value(piece: Piece) -> Tensor:

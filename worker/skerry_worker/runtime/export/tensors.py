@@ -134,7 +134,7 @@ def _kept_in_fp32(stored: dict[str, Stored]) -> set[str]:
 
 def _cut_off(blueprint: Blueprint, unused: set[str]) -> set[str]:
     """Those that the model would use but for `model.config`, such as its former last layers."""
-    if unused and blueprint.spec["config"] and (config := source_config(blueprint)):
+    if unused and blueprint.spec.config and (config := source_config(blueprint)):
         with suppress(InputError):  # the overrides may be what makes it a model
             return set(StoredNames(replace(blueprint, config=config).skeleton(), unused).targets)
     return set()

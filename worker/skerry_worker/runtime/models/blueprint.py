@@ -17,6 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.files.model_folder import model_folder
 from skerry_worker.corpus.files.untrusted import refuse_loaders, without_loaders
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
@@ -37,17 +38,16 @@ CAUSAL_WITH: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Blueprint:
     config: PreTrainedConfig
-    spec: dict[str, Any]
-    """The job spec's `model` section."""
+    spec: ModelSpec
     storage: str
     warnings: list[str]
 
     @classmethod
-    def read(cls, spec: dict[str, Any], storage: str) -> "Blueprint":
-        overrides = spec["config"] or {}
+    def read(cls, spec: ModelSpec, storage: str) -> "Blueprint":
+        overrides: dict[str, Any] = spec.config or {}
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
-        found = _stored_settings(spec, storage) if spec["name"] else {}
+        found = _stored_settings(spec, storage) if spec.name else {}
         stored = without_loaders(found)
         refuse_unsupported(
             {k: v for k, v in stored.items() if overrides.get(k, v) is not None}, "model.name"
@@ -56,7 +56,7 @@ class Blueprint:
         config_class = _config_class({**stored, **overrides}.get("model_type"), field)
         warnings = [] if "auto_map" in overrides else _check_own_code(found, config_class)
         overrides = {key: value for key, value in overrides.items() if key != "auto_map"}
-        if not spec["name"]:
+        if not spec.name:
             stored = _settings_from_tokenizer(spec, storage, config_class)
         settings = overridden(stored, overrides, config_class, warnings.append)
         try:
@@ -69,14 +69,14 @@ class Blueprint:
     @property
     def field(self) -> str:
         """The field to blame for a fault in the model."""
-        return "model.config" if self.spec["config"] else "model.name"
+        return "model.config" if self.spec.config else "model.name"
 
     @property
     def family(self) -> Family | None:
         return FAMILIES.get(self.config.model_type)
 
     def folder(self, weights: bool) -> Path | None:
-        return self.spec["name"] and _folder(self.spec, self.storage, weights)
+        return _folder(self.spec, self.storage, weights) if self.spec.name else None
 
     def check_files(self, skeleton: PreTrainedModel, weights: bool) -> None:
         """Without `weights`, as far as they are on this node already."""
@@ -88,7 +88,7 @@ class Blueprint:
     @property
     def sets_layers(self) -> bool:
         """Whether the spec gives the number of layers, and so may ask for the first few alone."""
-        given = self.spec["config"] or {}
+        given: dict[str, Any] = self.spec.config or {}
         names = {"num_hidden_layers", self.config.attribute_map.get("num_hidden_layers")}
         return bool(names & {*given, *(given.get("text_config") or {})})
 
@@ -107,15 +107,15 @@ class Blueprint:
         )
 
 
-def _folder(spec: dict[str, Any], storage: str, weights: bool) -> Path:
-    revision = spec.get("revision")
+def _folder(spec: ModelSpec, storage: str, weights: bool) -> Path:
+    assert spec.name
     return model_folder(
-        spec["name"], storage, field="model.name", weights=weights, revision=revision
+        spec.name, storage, field="model.name", weights=weights, revision=spec.revision
     )
 
 
-def _stored_settings(spec: dict[str, Any], storage: str) -> dict[str, Any]:
-    name, folder = spec["name"], _folder(spec, storage, weights=False)
+def _stored_settings(spec: ModelSpec, storage: str) -> dict[str, Any]:
+    name, folder = spec.name, _folder(spec, storage, weights=False)
     refuse_adapter(folder)
     try:
         if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
@@ -180,14 +180,13 @@ def _refuse_other_attention(config: PreTrainedConfig, field: str) -> None:
             raise InputError(field, f"{message}{str(value).lower()}.")
 
 
-def _settings_from_tokenizer(
-    spec: dict[str, Any], storage: str, config_class: Any
-) -> dict[str, Any]:
+def _settings_from_tokenizer(spec: ModelSpec, storage: str, config_class: Any) -> dict[str, Any]:
     """A new model's vocabulary and special ids. The config's defaults suit another tokenizer."""
     tokenizer = load_tokenizer(spec, storage)
     assert tokenizer is not None
-    text = spec["config"].get("text_config")
-    given = spec["config"] | (text if isinstance(text, dict) else {})
+    given: dict[str, Any] = spec.config or {}
+    text = given.get("text_config")
+    given = given | (text if isinstance(text, dict) else {})
     size = given.get("vocab_size", len(tokenizer))
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
     usable = {name: id for name, id in ids.items() if isinstance(size, int) and (id or 0) < size}

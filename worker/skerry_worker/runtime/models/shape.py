@@ -1,9 +1,11 @@
 """A model's sizes for the planner, from its skeleton."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from skerry.messages.shape import ModelShape
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import Axis, Family
@@ -14,11 +16,9 @@ from skerry_worker.runtime.models.split import axis_sizes
 MOST_PARAMETERS = 10**13
 ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 UNFUSED_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")
-STOCK_LAYER = {"kept_hidden": 8, "kept_mlp": 4}
-"""A guess for a layer of which nothing is known: two norms in fp32, and a gated MLP."""
 
 
-def measure(blueprint: Blueprint) -> dict[str, Any]:
+def measure(blueprint: Blueprint) -> ModelShape:
     model, config = blueprint.skeleton(), blueprint.config.get_text_config()
     if config.is_heterogeneous:  # the planner takes all layers for alike
         config = config.per_layer_config[0]
@@ -33,39 +33,41 @@ def measure(blueprint: Blueprint) -> dict[str, Any]:
         raise InputError(blueprint.field, message)
     blueprint.check_files(model, weights=False)
     RouterLoss.of(model)  # so that its refusal comes at submission
-    shape = {
-        "model_type": blueprint.config.model_type,
-        "splittable": blueprint.family is not None,
-        "layers": layers,
-        "hidden": hidden,
-        "heads": heads,
-        "kv_heads": heads,
-        "head_dim": getattr(config, "head_dim", None) or hidden // heads,
-        "mlp": _active_mlp(config) or 4 * hidden,
-        "vocab": table.shape[0],
-        "tied": tied,
-        "max_positions": _longest_sample(model, config),
-        "parameters": total,
-        "layer_query_parameters": 0,
-        "layer_kv_parameters": 0,
-        "layer_mlp_parameters": max(0, total - table.numel() * (1 if tied else 2)) // layers,
-        "layer_replicated_parameters": 0,
-        "position_parameters": 0,
-        "caps_scores": bool(getattr(config, "attn_logit_softcapping", None)),
-        "caps_logits": bool(getattr(config, "final_logit_softcapping", None)),
-        "attention_dropout": any(getattr(config, name, None) for name in ATTENTION_DROPOUT),
-        "eager_attention": not (blueprint.family or model._supports_sdpa),
-        **STOCK_LAYER,
-    }
+    shape = ModelShape(
+        model_type=blueprint.config.model_type,
+        splittable=blueprint.family is not None,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=getattr(config, "head_dim", None) or hidden // heads,
+        mlp=_active_mlp(config) or 4 * hidden,
+        vocab=table.shape[0],
+        tied=tied,
+        max_positions=_longest_sample(model, config),
+        parameters=total,
+        layer_query_parameters=0,
+        layer_kv_parameters=0,
+        layer_mlp_parameters=max(0, total - table.numel() * (1 if tied else 2)) // layers,
+        layer_replicated_parameters=0,
+        position_parameters=0,
+        caps_scores=bool(getattr(config, "attn_logit_softcapping", None)),
+        caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
+        attention_dropout=any(getattr(config, name, None) for name in ATTENTION_DROPOUT),
+        eager_attention=not (blueprint.family or model._supports_sdpa),
+        # A guess for a layer of which nothing is known: two norms in fp32, and a gated MLP.
+        kept_hidden=8,
+        kept_mlp=4,
+    )
     if family := blueprint.family:
         if heads % (getattr(config, "num_key_value_heads", None) or heads):
             message = f"{heads} heads cannot share {config.num_key_value_heads} key-value heads."
             raise InputError(blueprint.field, message)
-        shape |= _of_family(model, family)
+        return _of_family(shape, model, family)
     return shape
 
 
-def _of_family(model: Any, family: Family) -> dict[str, float]:
+def _of_family(shape: ModelShape, model: Any, family: Family) -> ModelShape:
     sizes, layer = axis_sizes(model, family), getattr(model.base_model, family.layers)[0]
     attention = getattr(layer, family.attention)
     counts: dict[Axis, int] = {
@@ -80,17 +82,19 @@ def _of_family(model: Any, family: Family) -> dict[str, float]:
                     _count(getattr(block, name)) * sizes[axis] // sum(sizes[a] for a in axes)
                 )
     table = family.position_table
-    return {
-        "kv_heads": sizes["kv"],
-        "mlp": sizes["mlp"],
-        **{f"layer_{axis}_parameters": count for axis, count in counts.items()},
-        "layer_replicated_parameters": _count(layer) - sum(counts.values()),
-        "position_parameters": _count(getattr(model.base_model, table)) if table else 0,
-        **_kept(layer, family),
-    }
+    return replace(
+        _with_kept(shape, layer, family),
+        kv_heads=sizes["kv"],
+        mlp=sizes["mlp"],
+        layer_query_parameters=counts["query"],
+        layer_kv_parameters=counts["kv"],
+        layer_mlp_parameters=counts["mlp"],
+        layer_replicated_parameters=_count(layer) - sum(counts.values()),
+        position_parameters=_count(getattr(model.base_model, table)) if table else 0,
+    )
 
 
-def _kept(layer: Any, family: Family) -> dict[str, float]:
+def _with_kept(shape: ModelShape, layer: Any, family: Family) -> ModelShape:
     """How many tensors of each width the layer keeps for its backward pass."""
     attention = getattr(layer, family.attention)
     norms, head_norms = (
@@ -104,7 +108,7 @@ def _kept(layer: Any, family: Family) -> dict[str, float]:
         in_python = any(type(m).__name__ in UNFUSED_ACTIVATIONS for m in layer.mlp.modules())
         mlp = 2 * sum(map(len, family.mlp_in.values())) + 3 * in_python
     hidden = norms + min(2, norms) + dropouts / 2
-    return {"kept_hidden": hidden, "kept_query": 2 + twice, "kept_kv": 2 + twice, "kept_mlp": mlp}
+    return replace(shape, kept_hidden=hidden, kept_query=2 + twice, kept_kv=2 + twice, kept_mlp=mlp)
 
 
 def _active_mlp(config: Any) -> int | None:

@@ -2,29 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from skerry.spec.sections import MpSpec
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.devices import upload
 
 
 @dataclass(frozen=True)
-class Settings:
-    need_broadcast_data: bool
-    async_allreduce: bool
-    sync_grad: bool
-    sync_param: bool
-    sync_moment: bool
-    sync_mode: Literal["broadcast", "average"]
-
-
-@dataclass(frozen=True)
 class TensorSync:
     group: Group
-    settings: Settings
+    settings: MpSpec
 
     def batch(
         self, read: Callable[[], Tensor], shape: tuple[int, ...], device: torch.device

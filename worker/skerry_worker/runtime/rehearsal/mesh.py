@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skerry.plan import Plan
+from skerry.spec.sections import NetworkSpec
 from skerry_worker.runtime.bootstrap.backend import Backend
 from skerry_worker.runtime.bootstrap.communicators import Communicator
 from skerry_worker.runtime.bootstrap.mesh import Mesh
@@ -60,9 +62,9 @@ class MetaBackend:
 
 
 class LoneMesh(Mesh):
-    def __init__(self, job: dict[str, Any], rank: int, backend: Backend) -> None:
+    def __init__(self, plan: Plan, network: NetworkSpec, rank: int, backend: Backend) -> None:
         self.backend = backend
-        super().__init__(job, rank, dist.HashStore())
+        super().__init__(plan, network, rank, dist.HashStore())
         for planned, group in self.groups.items():
             group.backend = backend.open(planned)
         self._connected = True

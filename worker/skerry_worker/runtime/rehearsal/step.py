@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from skerry.messages.tasks import Rehearse
+from skerry.plan import Plan
+from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.backend import Backend
 from skerry_worker.runtime.models.blueprint import Blueprint
@@ -35,12 +37,19 @@ class BlankSamples:
 
 
 def lone_trainer(
-    job: dict[str, Any], blueprint: Blueprint, rank: int, backend: Backend, document_tokens: int = 0
+    spec: JobSpec,
+    plan: Plan,
+    blueprint: Blueprint,
+    rank: int,
+    backend: Backend,
+    document_tokens: int = 0,
 ) -> Trainer:
     """By default a sample is a long document and a token, which takes the most memory."""
-    seq_len = job["spec"]["data"]["seq_len"]
+    seq_len = spec.data.seq_len
     samples = partial(BlankSamples, seq_len, document_tokens or seq_len - 1)
-    return Trainer(job, blueprint, LoneMesh(job, rank, backend), samples, lambda: None)
+    return Trainer(
+        spec, blueprint, LoneMesh(plan, spec.network, rank, backend), samples, lambda: None
+    )
 
 
 def take_step(trainer: Trainer, step: int) -> None:
@@ -48,15 +57,13 @@ def take_step(trainer: Trainer, step: int) -> None:
     trainer.update(step, replace(totals, loss=0, grad_norm=0, targets=1, metrics={}), lr=0)
 
 
-def peaks(job: dict[str, Any]) -> dict[int, int]:
+def peaks(task: Rehearse) -> dict[int, int]:
     """For a rank of each kind, the most bytes that its tensors take at once."""
-    blueprint, spec = Blueprint.read(job["spec"]["model"], job["storage"]), job["spec"]
-    spec = spec | {
-        "train": spec["train"] | {"compile": False},  # the compiler needs a GPU
-        "mp": spec["mp"] | {"need_broadcast_data": False},  # there is nobody to send a batch
-    }
+    blueprint, spec = Blueprint.read(task.spec.model, task.storage), task.spec.model_copy(deep=True)
+    spec.train.compile = False  # the compiler needs a GPU
+    spec.mp.need_broadcast_data = False  # there is nobody to send a batch
     try:
-        return {rank: _peak(job | {"spec": spec}, blueprint, rank) for rank in _kinds(job["plan"])}
+        return {rank: _peak(spec, task.plan, blueprint, rank) for rank in _kinds(task.plan)}
     except (RuntimeError, ValueError) as error:
         if blueprint.family:
             raise
@@ -65,19 +72,19 @@ def peaks(job: dict[str, Any]) -> dict[int, int]:
         raise InputError("rehearse", message) from error
 
 
-def _kinds(plan: dict[str, Any]) -> list[int]:
+def _kinds(plan: Plan) -> list[int]:
     """Of ranks with the same layers and state, the one with the most microbatches in flight."""
-    kinds, ranks = {}, plan["parallel"]["pipeline"]
-    for place in sorted(plan["ranks"], key=lambda place: (-place["pipeline"], place["data"])):
-        index = place["pipeline"]
+    kinds, ranks = {}, plan.parallel.pipeline
+    for place in sorted(plan.ranks, key=lambda place: (-place.pipeline, place.data)):
+        index = place.pipeline
         ends = index == 0, index == ranks - 1
-        kinds[*ends, *plan["stages"][index::ranks], place["state_bytes"]] = place["rank"]
+        kinds[*ends, *plan.stages[index::ranks], place.state_bytes] = place.rank
     return list(kinds.values())
 
 
-def _peak(job: dict[str, Any], blueprint: Blueprint, rank: int) -> int:
-    trainer = lone_trainer(job, blueprint, rank, MetaBackend())
-    _shorten(trainer, job["plan"]["parallel"]["data"])
+def _peak(spec: JobSpec, plan: Plan, blueprint: Blueprint, rank: int) -> int:
+    trainer = lone_trainer(spec, plan, blueprint, rank, MetaBackend())
+    _shorten(trainer, plan.parallel.data)
     with gpu_kernels(), MetaGpu(_resident(trainer)) as gpu:
         take_step(trainer, 1)
     return gpu.peak_bytes

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from skerry.plan import Rank
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 
@@ -19,18 +20,18 @@ def check_replicas_agree(mesh: Mesh, values: list[Tensor], config: Any, field: s
     settings = config.to_dict() | {"transformers_version": None}
     checksum = zlib.crc32(json.dumps([sums, settings], default=str).encode())
     everyones = mesh.world.gather(checksum) or []
-    if fault := mesh.world.from_first(lambda: _disagreement(mesh.plan["ranks"], everyones)):
+    if fault := mesh.world.from_first(lambda: _disagreement(mesh.plan.ranks, everyones)):
         raise InputError(field, fault)
 
 
-def _disagreement(places: list[dict[str, Any]], checksums: list[int]) -> str | None:
-    firsts: dict[tuple[int, int], dict[str, Any]] = {}
+def _disagreement(places: list[Rank], checksums: list[int]) -> str | None:
+    firsts: dict[tuple[int, int], Rank] = {}
     for place in places:
-        first = firsts.setdefault((place["pipeline"], place["tensor"]), place)
-        if checksums[place["rank"]] != checksums[first["rank"]]:
+        first = firsts.setdefault((place.pipeline, place.tensor), place)
+        if checksums[place.rank] != checksums[first.rank]:
             return (
-                f"rank {first['rank']} on {first['node']} and rank {place['rank']} on "
-                f"{place['node']} would start from different weights or configs. Give both nodes "
+                f"rank {first.rank} on {first.node} and rank {place.rank} on "
+                f"{place.node} would start from different weights or configs. Give both nodes "
                 "the same files, and the same versions of torch and transformers."
             )
     return None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.distopt.buckets import Sharing
@@ -19,50 +20,50 @@ from skerry_worker.runtime.mp.sync import TensorSync
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def build_model(job: dict[str, Any], blueprint: Blueprint, mesh: Mesh) -> RankModel:
-    spec, train = job["spec"], job["spec"]["train"]
+def build_model(spec: JobSpec, blueprint: Blueprint, mesh: Mesh) -> RankModel:
+    plan, train = mesh.plan, spec.train
     model: RankModel
     if blueprint.family:
         layout = Layout(
             mesh.tensor,
             mesh.sequence,
             mesh.pipeline,
-            job["plan"]["stages"],
+            plan.stages,
             mesh.device,
-            spec["mp"]["async_allreduce"],
-            spec["data"]["seq_len"],
+            spec.mp.async_allreduce,
+            spec.data.seq_len,
         )
-        model = SplitModel(blueprint, blueprint.family, layout, train["seed"])
+        model = SplitModel(blueprint, blueprint.family, layout, train.seed)
     else:
-        dtype = DTYPES[job["plan"]["precision"]]
-        model = WholeModel(blueprint, mesh.device, dtype, train["seed"], mesh.tensor)
-    if train["activation_checkpointing"]:
+        dtype = DTYPES[plan.precision]
+        model = WholeModel(blueprint, mesh.device, dtype, train.seed, mesh.tensor)
+    if train.activation_checkpointing:
         if not model.module.supports_gradient_checkpointing:
             message = f"transformers cannot do this for {blueprint.config.model_type} models."
             raise InputError("train.activation_checkpointing", message)
         model.module.gradient_checkpointing_enable({"use_reentrant": False})
-    if train["compile"]:
+    if train.compile:
         for layer in model.layers or [model.module]:
             layer.forward = torch.compile(layer.forward)
     return model
 
 
 def build_optimizer(
-    job: dict[str, Any], model: RankModel, mesh: Mesh, sync: TensorSync
+    spec: JobSpec, model: RankModel, mesh: Mesh, sync: TensorSync
 ) -> DistributedAdamW:
-    adam, distopt, plan = job["spec"]["optimizer"], job["spec"]["distopt"], job["plan"]
+    adam, distopt, plan = spec.optimizer, spec.distopt, mesh.plan
     settings = Settings(
-        betas=tuple(adam["betas"]),
-        eps=adam["eps"],
-        weight_decay=adam["weight_decay"],
-        overlap_grad_sync=distopt["overlap_grad_sync"],
-        overlap_param_sync=distopt["overlap_param_sync"],
-        bucket_cap_mb=plan["bucket_cap_mb"],
-        shard=distopt["shard"],
-        dtype=DTYPES[plan["precision"]],
-        grad_sync_dtype=DTYPES[distopt["grad_sync_dtype"]],
-        param_sync_dtype=DTYPES[distopt["param_sync_dtype"] or plan["precision"]],
-        cross_block_dtype=DTYPES[distopt["cross_block_dtype"] or distopt["grad_sync_dtype"]],
+        betas=adam.betas,
+        eps=adam.eps,
+        weight_decay=adam.weight_decay,
+        overlap_grad_sync=distopt.overlap_grad_sync,
+        overlap_param_sync=distopt.overlap_param_sync,
+        bucket_cap_mb=plan.bucket_cap_mb,
+        shard=distopt.shard,
+        dtype=DTYPES[plan.precision],
+        grad_sync_dtype=DTYPES[distopt.grad_sync_dtype],
+        param_sync_dtype=DTYPES[distopt.param_sync_dtype or plan.precision],
+        cross_block_dtype=DTYPES[distopt.cross_block_dtype or distopt.grad_sync_dtype],
     )
     sharings = _sharings(mesh, sync)
     parameters = [

@@ -1,12 +1,13 @@
 """A rank's microbatches of each global batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
 
+from skerry.spec import JobSpec
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.weights import derive_seed
@@ -26,15 +27,15 @@ class Source(Protocol):
 
 @dataclass
 class Batches:
-    job: dict[str, Any]
+    spec: JobSpec
     mesh: Mesh
     sync: TensorSync
     open_samples: Callable[[], Source]
 
     def __post_init__(self) -> None:
-        self.global_size = self.job["spec"]["train"]["global_batch_size"]
-        size = round(self.job["plan"]["device_microbatch_size"] * self.mesh.sequence.size)
-        most = -(-self.global_size // self.job["plan"]["parallel"]["data"])
+        self.global_size = self.spec.train.global_batch_size
+        size = round(self.mesh.plan.device_microbatch_size * self.mesh.sequence.size)
+        most = -(-self.global_size // self.mesh.plan.parallel.data)
         self.size: int = min(size, most)
         """Samples in a microbatch."""
         # Now, since with remote storage opening them is a download, which no step should wait for.
@@ -48,24 +49,21 @@ class Batches:
             self._samples.prefetch(following.start, following.stop)
         return microbatches
 
-    def held_out(self) -> list[slice]:
-        """The held-out samples, in batches for `evaluation`."""
-        count, size = self.job["dataset"]["eval_samples"], self.global_size
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
-
-    def evaluation(self, run: slice) -> list[Microbatch]:
-        return self._take(run, "eval")
+    def held_out(self, count: int) -> Iterator[list[Microbatch]]:
+        """So many held-out samples, a global batch at a time."""
+        for start in range(0, count, self.global_size):
+            yield self._take(slice(start, min(start + self.global_size, count)), "eval")
 
     def _reads(self) -> bool:
         """A rank that receives its batches never touches the data."""
         return self.sync.group.index == 0 or not self.sync.settings.need_broadcast_data
 
     def _mine(self, run: slice) -> slice:
-        copies = self.job["plan"]["parallel"]["data"]
-        return shifted(share(width(run), self.mesh.place["data"], copies), run.start)
+        copies = self.mesh.plan.parallel.data
+        return shifted(share(width(run), self.mesh.place.data, copies), run.start)
 
     def _take(self, run: slice, split: Literal["train", "eval"]) -> list[Microbatch]:
-        mesh, spec, mine = self.mesh, self.job["spec"], self._mine(run)
+        mesh, spec, mine = self.mesh, self.spec, self._mine(run)
         if not width(mine):
             return []
 
@@ -74,13 +72,13 @@ class Batches:
             method = self._samples.train if split == "train" else self._samples.eval
             return torch.from_numpy(method(mine.start, mine.stop)).contiguous()
 
-        samples = self.sync.batch(read, (3, width(mine), spec["data"]["seq_len"]), mesh.device)
+        samples = self.sync.batch(read, (3, width(mine), spec.data.seq_len), mesh.device)
         part, parts = mesh.sequence.index, mesh.sequence.size
         return [
             Microbatch.of(
                 samples[:, at : at + self.size],
                 mesh.device,
-                derive_seed(spec["train"]["seed"], mine.start + at, part),
+                derive_seed(spec.train.seed, mine.start + at, part),
                 part,
                 parts,
             )

@@ -1,19 +1,27 @@
 """A job on one rank: resume, train, and then export, pause, or rescue what it holds."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from queue import SimpleQueue
 
 import torch
 
+from skerry.events import WarningEvent
+from skerry.messages.child import Command
+from skerry.messages.reports import Emit, Ready, Rendezvous, Waiting
+from skerry.messages.tasks import Train, Trained
 from skerry.storage import StorageError
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError, PeerError
-from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.bootstrap.environment import configure
+from skerry_worker.runtime.bootstrap.mesh import ConnectError, Mesh
+from skerry_worker.runtime.bootstrap.rendezvous import host_store, join_store
 from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
+from skerry_worker.runtime.checkpoint.folder import Position
 from skerry_worker.runtime.checkpoint.state import Shards
 from skerry_worker.runtime.export.folder import export
 from skerry_worker.runtime.models.blueprint import Blueprint
@@ -21,34 +29,59 @@ from skerry_worker.runtime.training.auto_microbatch import AutoMicrobatch
 from skerry_worker.runtime.training.heartbeat import Heartbeats
 from skerry_worker.runtime.training.profiles import Profiles
 from skerry_worker.runtime.training.rates import learning_rate
-from skerry_worker.runtime.training.report import Emit, Reporter
+from skerry_worker.runtime.training.report import Reporter
 from skerry_worker.runtime.training.trainer import Signals, Totals, Trainer
 
 MOST_SKIPS_IN_A_ROW = 5
 STORAGE_RETRY_S = 2.0
 
 
+def start(task: Train, emit: Emit, commands: SimpleQueue[Command] | None = None) -> "Loop":
+    """Meet the other ranks, connect, and load the model or the last checkpoint."""
+    heartbeats = Heartbeats(emit, commands)
+    for message in configure(task.spec, task.plan, task.rank, os.environ):
+        emit(WarningEvent(message=message))
+    if task.rendezvous:
+        store = join_store(task.rendezvous)
+    else:
+        store = host_store(task.plan.ranks[task.rank].node, lambda at: emit(Rendezvous(address=at)))
+    heartbeats.mesh = mesh = Mesh(task.plan, task.spec.network, task.rank, store)
+    try:
+        warnings = mesh.connect()
+    except ConnectError as error:
+        if task.attempt > 1:  # it has worked before, so it may again
+            raise
+        raise InputError("network", str(error)) from None
+    for message in warnings:
+        emit(WarningEvent(message=message))
+    if heartbeats.aborted.is_set():
+        raise PeerError("another rank failed while this one started")
+    return Loop(task, mesh, heartbeats, emit)
+
+
 class Loop:
-    def __init__(self, job: dict[str, Any], mesh: Mesh, heartbeats: Heartbeats, emit: Emit) -> None:
-        self.job, self.mesh, self.heartbeats, self.spec = job, mesh, heartbeats, job["spec"]
-        self.steps = job["dataset"]["steps"]
-        if self.spec["train"]["deterministic"]:
+    def __init__(self, task: Train, mesh: Mesh, heartbeats: Heartbeats, emit: Emit) -> None:
+        self.task, self.mesh, self.heartbeats, self.spec = task, mesh, heartbeats, task.spec
+        self.steps = task.dataset.steps
+        if self.spec.train.deterministic:
             torch.use_deterministic_algorithms(True)
-        self.blueprint = Blueprint.read(self.spec["model"], job["storage"])
-        samples = partial(Samples, job["dataset"], job["storage"])
-        self.trainer = trainer = Trainer(job, self.blueprint, mesh, samples, heartbeats.advance)
-        self.reporter = Reporter(job, mesh, emit)
+        self.blueprint = Blueprint.read(self.spec.model, task.storage)
+        samples = partial(Samples, task.dataset, task.storage)
+        self.trainer = trainer = Trainer(
+            task.spec, self.blueprint, mesh, samples, heartbeats.advance
+        )
+        self.reporter = Reporter(task, mesh, emit)
         shards = Shards(trainer.model.pieces, trainer.optimizer)
-        self.checkpointer = Checkpointer(job, mesh, shards, self.reporter.send, heartbeats.aborted)
-        self.profiles = Profiles(job, mesh, self.reporter.warn)
+        self.checkpointer = Checkpointer(task, mesh, shards, self.reporter.send, heartbeats.aborted)
+        self.profiles = Profiles(task, mesh, self.reporter.warn)
         self._skips = 0
         for message in self.blueprint.warnings:
             self.reporter.warn(message)
         self._resume()
-        may_halve = self.spec["train"]["device_microbatch_size"] == "auto"
+        may_halve = self.spec.train.device_microbatch_size == "auto"
         self.auto_microbatch = AutoMicrobatch(trainer, self.reporter, heartbeats, may_halve)
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Trained:
         try:
             paused = self._train()
             self._conclude(paused)
@@ -61,18 +94,18 @@ class Loop:
         finally:
             with suppress(TimeoutError):
                 self.reporter.flush(timeout=2)
-        return {"step": self.heartbeats.step, "paused": paused}
+        return Trained(self.heartbeats.step, paused)
 
     def step(self, step: int) -> Totals:
         self.heartbeats.phase = "training"
-        lr = learning_rate(self.spec["optimizer"], step, self.steps)
+        lr = learning_rate(self.spec.optimizer, step, self.steps)
         totals = self.auto_microbatch.run(
             partial(self.trainer.compute_gradients, step, self._signals)
         )
         self.reporter.remember(step, totals, lr)
         self.trainer.update(step, totals, lr)
         self.heartbeats.step = step
-        self.reporter.step()
+        self.reporter.step(step, totals, lr)
         self._note_skip(step, totals)
         return totals
 
@@ -88,27 +121,27 @@ class Loop:
 
     def _resume(self) -> None:
         saved = self.checkpointer.restore()
-        self.trainer.begin((saved["step"], saved["updates"]) if saved else None)
+        self.trainer.begin((saved.step, saved.updates) if saved else None)
         self.heartbeats.step = self.trainer.steps_done or 0
         print(self._greeting(), file=sys.stderr, flush=True)
         self.mesh.world.barrier()
-        self.reporter.send({"type": "ready", "from_step": self.heartbeats.step})
-        self.reporter.recent.extend(saved["recent"] if saved else [])
+        self.reporter.send(Ready(from_step=self.heartbeats.step))
+        self.reporter.recent.extend(saved.recent if saved else [])
         for event in self.reporter.recent:
-            if event["step"] > self.job["reported"]["step"]:
+            if event.step > self.task.reported.step:
                 self.reporter.send(event)
 
     def _greeting(self) -> str:
         mesh, held = self.mesh, sum(piece.parameter.numel() for piece in self.trainer.model.pieces)
         return (
             f"Rank {mesh.rank} of {mesh.world.size} holds {held:,} parameters on {mesh.device} of "
-            f"{mesh.place['node']}, block {mesh.place['block']}. "
+            f"{mesh.place.node}, block {mesh.place.block}. "
             f"Next: step {self.heartbeats.step + 1}."
         )
 
     def _train(self) -> bool:
         """Returns whether it stopped for a pause."""
-        if self.heartbeats.step > self.job["reported"]["eval"]:
+        if self.heartbeats.step > self.task.reported.eval:
             self._evaluate_if_due(self.heartbeats.step)
         self.reporter.restart_clock()
         for step in range(self.heartbeats.step + 1, self.steps + 1):
@@ -118,7 +151,7 @@ class Loop:
                 return True
             if signals.save:
                 self.heartbeats.phase = "saving"
-                self.checkpointer.save(self._progress())
+                self.checkpointer.save(self._position())
             self._evaluate_if_due(step)
         return False
 
@@ -137,12 +170,12 @@ class Loop:
         self.mesh.world.barrier()  # rank 0 takes the store with it
 
     def _save(self) -> str | None:
-        self.checkpointer.save(self._progress())
+        self.checkpointer.save(self._position())
         return self.checkpointer.finish()
 
     def _export(self) -> str | None:
         try:
-            export(self.trainer, self.blueprint, self.job["output"])
+            export(self.trainer, self.blueprint, self.task.output)
         except StorageError as error:
             return str(error)
         return None
@@ -156,11 +189,11 @@ class Loop:
                 break
             if not waited:
                 waited = True
-                self.reporter.send({"type": "waiting", "reason": _waits(what, fault)})
+                self.reporter.send(Waiting(reason=_waits(what, fault)))
             if self.heartbeats.aborted.wait(max(STORAGE_RETRY_S, time.monotonic() - began)):
                 raise PeerError("another rank failed while this one waited for the storage")
         if waited:
-            self.reporter.send({"type": "waiting", "reason": None})
+            self.reporter.send(Waiting(reason=None))
 
     def _rescue(self) -> None:
         self.heartbeats.abort()  # so that ranks which wait for this one learn of it
@@ -170,15 +203,16 @@ class Loop:
                 self.heartbeats.phase = (
                     "rescuing"  # only now: a rank that hangs above gets no patience
                 )
-                self.checkpointer.rescue(self._progress())
+                self.checkpointer.rescue(self._position())
             except Exception as error:  # the first error is still the one to report
                 print(f"This rank's state could not be rescued: {error!r}", flush=True)
 
     def _evaluate_if_due(self, step: int) -> None:
-        every = self.spec["train"]["eval_every"] or self.steps
-        if self.job["dataset"]["eval_samples"] and (step % every == 0 or step >= self.steps):
+        every = self.spec.train.eval_every or self.steps
+        if self.task.dataset.eval_samples and (step % every == 0 or step >= self.steps):
             self.heartbeats.phase = "evaluating"
-            self.reporter.evaluation(step, self.auto_microbatch.run(self.trainer.evaluate))
+            evaluate = partial(self.trainer.evaluate, self.task.dataset.eval_samples)
+            self.reporter.evaluation(step, self.auto_microbatch.run(evaluate))
             self.reporter.restart_clock()
 
     def _signals(self, step: int) -> Signals:
@@ -186,10 +220,10 @@ class Loop:
             self.mesh.rank == 0 and self.checkpointer.is_due(step), self.heartbeats.pause_asked
         )
 
-    def _progress(self) -> dict[str, Any]:
-        step = self.trainer.steps_done
-        recent = [event for event in self.reporter.recent if event["step"] <= step]
-        return {"step": step, "updates": self.trainer.optimizer.updates, "recent": recent}
+    def _position(self) -> Position:
+        step = self.trainer.steps_done or 0
+        recent = [event for event in self.reporter.recent if event.step <= step]
+        return Position(step=step, updates=self.trainer.optimizer.updates, recent=recent)
 
     def _note_skip(self, step: int, totals: Totals) -> None:
         self._skips = 0 if totals.is_finite else self._skips + 1

@@ -14,9 +14,11 @@ from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile
 
 from skerry import storage
+from skerry.messages.tasks import Train
+from skerry.plan import Rank
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 MOST_RANKS = 8
 """More would make a trace too large for a browser."""
@@ -25,13 +27,13 @@ MOST_RANKS = 8
 class Profiles:
     """Every rank makes the same calls."""
 
-    def __init__(self, job: dict[str, Any], mesh: Mesh, warn: Callable[[str], None]) -> None:
-        self.mesh, self.output, self.warn = mesh, job["output"], warn
-        chosen = job["spec"]["train"].get("profile") or []
+    def __init__(self, task: Train, mesh: Mesh, warn: Callable[[str], None]) -> None:
+        self.mesh, self.output, self.warn = mesh, task.output, warn
+        chosen = task.spec.train.profile or []
         self.steps = set(chosen if isinstance(chosen, list) else [chosen])
         self._recording: profile | None = None
         self._began_ns = 0
-        if late := sorted(step for step in self.steps if step > job["dataset"]["steps"]):
+        if late := sorted(step for step in self.steps if step > task.dataset.steps):
             warn(f"train.profile: the job ends before step {late[0]}, so that gets no trace.")
 
     @contextmanager
@@ -58,7 +60,7 @@ class Profiles:
             self._write(step, [event for events in everyones for event in events])
         self.mesh.world.barrier()
 
-    def _write(self, step: int, events: list[Event]) -> None:
+    def _write(self, step: int, events: list[TraceEvent]) -> None:
         uri = storage.join(self.output, "profile", f"step-{step}.json.gz")
         try:
             with storage.publish(uri) as path:
@@ -72,12 +74,12 @@ def traced_ranks(ranks: int) -> set[int]:
     return {number * (ranks - 1) // (MOST_RANKS - 1) for number in range(MOST_RANKS)}
 
 
-def _events(recording: profile, place: dict[str, Any], origin_ns: int) -> list[Event]:
+def _events(recording: profile, place: Rank, origin_ns: int) -> list[TraceEvent]:
     """With ids that no other rank uses, and times from one origin on the wall clock."""
     with tempfile.TemporaryDirectory() as folder:
         recording.export_chrome_trace(str(file := Path(folder, "trace.json")))
         trace = json.loads(file.read_bytes())
-    rank, origin_us = place["rank"], (trace["baseTimeNanoseconds"] - origin_ns) / 1000
+    rank, origin_us = place.rank, (trace["baseTimeNanoseconds"] - origin_ns) / 1000
     events, tracks = [], {}
     for event in trace["traceEvents"]:
         if isinstance(event.get("pid"), int) and not event["name"].startswith("process_"):
@@ -87,7 +89,7 @@ def _events(recording: profile, place: dict[str, Any], origin_ns: int) -> list[E
             if "id" in event:
                 event["id"] = f"{rank}:{event['id']}"
             if event["ph"] == "X":
-                tracks[event["pid"]] = f"rank {rank}{' GPU' * on_gpu}, block {place['block']}"
+                tracks[event["pid"]] = f"rank {rank}{' GPU' * on_gpu}, block {place.block}"
             events.append(event)
     names = [
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}

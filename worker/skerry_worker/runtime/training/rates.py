@@ -1,14 +1,15 @@
 """The learning rate of each step."""
 
 import math
-from typing import Any
+
+from skerry.spec.sections import OptimizerSpec
 
 
-def learning_rate(optimizer: dict[str, Any], step: int, steps: int) -> float:
-    """`optimizer` is the spec's section, and steps count from 1."""
-    peak, warmup, floor = optimizer["lr"], optimizer["warmup_steps"], optimizer["min_lr_ratio"]
+def learning_rate(optimizer: OptimizerSpec, step: int, steps: int) -> float:
+    """Steps count from 1."""
+    peak, warmup, floor = optimizer.lr, optimizer.warmup_steps, optimizer.min_lr_ratio
     if step <= warmup:
         return peak * step / warmup
     way = (step - 1 - warmup) / (steps - warmup)
     left = {"constant": 1, "linear": 1 - way, "cosine": (1 + math.cos(math.pi * way)) / 2}
-    return peak * (floor + (1 - floor) * left[optimizer["schedule"]])
+    return peak * (floor + (1 - floor) * left[optimizer.schedule])

@@ -1,18 +1,20 @@
 """Finds a job that spends its time waiting for the link between blocks."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from skerry.plan import Plan
+from skerry.spec import JobSpec
 
 SHARE, AT_LEAST_S, STEPS_IN_A_ROW = 1 / 3, 0.1, 20
 
 
 class SlowLink:
-    def __init__(self, spec: dict[str, Any], plan: dict[str, Any]) -> None:
-        self._distopt, degrees = spec["distopt"], plan["parallel"]
-        self._crossing = {group["kind"] for group in plan["groups"] if group["crosses_blocks"]}
-        at_once = plan["device_microbatch_size"] * degrees["sequence"] * degrees["data"]
-        microbatches = max(1, spec["train"]["global_batch_size"] / at_once)
-        self._bubble = 1 - microbatches / (microbatches + degrees["pipeline"] - 1)
+    def __init__(self, spec: JobSpec, plan: Plan) -> None:
+        self._distopt, degrees = spec.distopt, plan.parallel
+        self._crossing = {group.kind for group in plan.groups if group.crosses_blocks}
+        at_once = plan.device_microbatch_size * degrees.sequence * degrees.data
+        microbatches = max(1, spec.train.global_batch_size / at_once)
+        self._bubble = 1 - microbatches / (microbatches + degrees.pipeline - 1)
         self._streak, self._told = 0, False
 
     def observe(
@@ -35,7 +37,7 @@ class SlowLink:
     def _remedies(self) -> Iterator[str]:
         if "twin" in self._crossing:
             yield "a larger train.global_batch_size"
-            if (self._distopt["cross_block_dtype"] or self._distopt["grad_sync_dtype"]) == "fp32":
+            if (self._distopt.cross_block_dtype or self._distopt.grad_sync_dtype) == "fp32":
                 yield "distopt.cross_block_dtype: bf16"
         yield "another layout, as by parallel: auto"
         yield "as few workers as one block holds"

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from skerry.spec import JobSpec
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.mp.sync import Settings, TensorSync
+from skerry_worker.runtime.mp.sync import TensorSync
 from skerry_worker.runtime.pipeline.executor import Pipeline
 from skerry_worker.runtime.training.agreement import check_replicas_agree
 from skerry_worker.runtime.training.assembly import build_model, build_optimizer
@@ -48,7 +49,7 @@ class Totals:
 class Trainer:
     def __init__(
         self,
-        job: dict[str, Any],
+        spec: JobSpec,
         blueprint: Blueprint,
         mesh: Mesh,
         open_samples: Callable[[], Source],
@@ -57,13 +58,13 @@ class Trainer:
         self.blueprint, self.mesh, self.meter = blueprint, mesh, mesh.backend.meter
         self.steps_done: int | None = None
         """The step after which the optimizer's state stands. None while it stands after none."""
-        self.clip = job["spec"]["optimizer"]["clip_grad_norm"]
-        sync = TensorSync(mesh.tensor, Settings(**job["spec"]["mp"]))
+        self.clip = spec.optimizer.clip_grad_norm
+        sync = TensorSync(mesh.tensor, spec.mp)
         syncs = sync.settings.sync_param or sync.settings.sync_moment
         self._update_communicates = syncs and mesh.tensor.size > 1
-        self.batches = Batches(job, mesh, sync, open_samples)
-        self.model = build_model(job, blueprint, mesh)
-        self.optimizer = build_optimizer(job, self.model, mesh, sync)
+        self.batches = Batches(spec, mesh, sync, open_samples)
+        self.model = build_model(spec, blueprint, mesh)
+        self.optimizer = build_optimizer(spec, self.model, mesh, sync)
         self.pipeline = Pipeline(
             self.model.stages,
             mesh.pipeline,
@@ -107,13 +108,12 @@ class Trainer:
             self.steps_done = step
             self.optimizer.end_step()
 
-    def evaluate(self) -> Totals:
+    def evaluate(self, samples: int) -> Totals:
         self.optimizer.finish_parameters()
         self.model.module.eval()
         counts = self._count([], [])
         try:
-            for run in self.batches.held_out():
-                microbatches = self.batches.evaluation(run)
+            for microbatches in self.batches.held_out(samples):
                 counts += self._count(microbatches, self.pipeline.run(microbatches, training=False))
         finally:
             self.model.module.train()
