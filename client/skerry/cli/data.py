@@ -12,6 +12,7 @@ from skerry.cli.local import as_spec_errors, read_local_spec
 from skerry.cli.options import Json, NoUpload, Overrides, SpecFile
 from skerry.cli.terminal import counted, plain, print_json, terminal, waiting, warning_text
 from skerry.events import DataEvent
+from skerry.messages.tasks import Preview
 from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview, Sample, SourceCounts, SourcePreview
 from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
@@ -63,10 +64,8 @@ def describe(counts: SourceCounts | DataEvent) -> str:
 def _preview_here(spec: JobSpec, samples: int) -> DataPreview:
     from skerry_worker import tasks
 
-    with tempfile.TemporaryDirectory(prefix="skerry-data-") as scratch:
-        request = {"spec": spec.model_dump(mode="json"), "storage": scratch, "samples": samples}
-        with as_spec_errors():
-            return DataPreview.model_validate(tasks.preview(request, print))
+    with tempfile.TemporaryDirectory(prefix="skerry-data-") as scratch, as_spec_errors():
+        return tasks.run(Preview(spec=spec, storage=scratch, samples=samples))
 
 
 def _source_lines(source: SourcePreview) -> Iterator[Text]:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from skerry_worker.corpus.files.find import entries_of
+from skerry.preview import DataPreview, Sample, SourcePreview, Span
+from skerry.spec import JobSpec
+from skerry_worker.corpus.files.find import listed
 from skerry_worker.corpus.files.streams import find_streams, is_mixed
 from skerry_worker.corpus.rows.source import Notes, Reading
 from skerry_worker.corpus.samples.packing import Packer
@@ -21,31 +23,35 @@ MAX_SOURCES = 16
 """A longer list without weights is shown as one source."""
 
 
-def first_samples(
-    spec: dict[str, Any], storage: str, vocab_size: int, samples: int
-) -> dict[str, Any]:
-    data, tokenizer = spec["data"], load_tokenizer(spec["model"], storage)
+def first_samples(spec: JobSpec, storage: str, vocab_size: int, samples: int) -> DataPreview:
+    data, tokenizer = spec.data, load_tokenizer(spec.model, storage)
     encoder, sources, warnings = Encoder(tokenizer, vocab_size), [], []
     # So that each shape in a list shows, though the job packs the list as one.
-    apart = 1 < len(entries_of(data, "train")) <= MAX_SOURCES and not is_mixed(data)
+    apart = 1 < len(listed(data.train)) <= MAX_SOURCES and not is_mixed(data)
     for stream in find_streams(data, storage, apart=apart):
         notes = Notes()
         rest = encoder.encode(Reading(source, notes) for source in stream.sources)
-        packer = Packer(data["seq_len"], not data["shuffle"], stream.sources, notes)
+        packer = Packer(data.seq_len, not data.shuffle, stream.sources, notes)
         with tempfile.TemporaryFile() as file:
             counts = packer.pack(_first(rest), file)
             file.seek(0)
-            words = np.frombuffer(file.read(samples * data["seq_len"] * WORD.itemsize), WORD)
+            words = np.frombuffer(file.read(samples * data.seq_len * WORD.itemsize), WORD)
         complete = next(rest, None) is None
         # One source may be empty where it is packed with others that are not.
         if complete and not (apart and stream.field == "data.train"):
             warnings += stream.warnings(counts, notes)
         else:
             warnings += stream.cautions + notes.warnings(stream.sources)
-        first = [_sample(row, tokenizer) for row in words.reshape(-1, data["seq_len"])]
-        names = {"field": stream.field, "name": stream.name, "weight": stream.weight}
-        sources.append(names | counts._asdict() | {"complete": complete, "first": first})
-    return {"sources": sources, "warnings": warnings}
+        shown = SourcePreview(
+            field=stream.field,
+            name=stream.name,
+            weight=stream.weight,
+            complete=complete,
+            first=[_sample(row, tokenizer) for row in words.reshape(-1, data.seq_len)],
+            **counts._asdict(),
+        )
+        sources.append(shown)
+    return DataPreview(sources=sources, warnings=warnings)
 
 
 def _first(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -55,17 +61,17 @@ def _first(blocks: Iterator[Block]) -> Iterator[Block]:
         yield block
 
 
-def _sample(words: np.ndarray, tokenizer: Any) -> dict[str, Any]:
+def _sample(words: np.ndarray, tokenizer: Any) -> Sample:
     words = words.copy()
     words[0] |= STARTS | NO_TARGET  # nothing stands before it to predict it from
     edges = [*np.flatnonzero(words & STARTS).tolist(), len(words)]
     documents = [words[start:stop] for start, stop in pairwise(edges)]
     is_padding = len(documents) > 1 and not (documents[-1] & ~np.uint32(STARTS) != NO_TARGET).any()
     padding = len(documents.pop()) if is_padding else 0
-    return {"documents": [list(_spans(each, tokenizer)) for each in documents], "padding": padding}
+    return Sample(documents=[list(_spans(each, tokenizer)) for each in documents], padding=padding)
 
 
-def _spans(words: np.ndarray, tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _spans(words: np.ndarray, tokenizer: Any) -> Iterator[Span]:
     ids, shown, stop = (words & ID_MASK).tolist(), 0, 0
     for target, group in groupby((words & NO_TARGET == 0).tolist()):
         start, stop = stop, stop + len(list(group))
@@ -73,7 +79,7 @@ def _spans(words: np.ndarray, tokenizer: Any) -> Iterator[dict[str, Any]]:
         text = _decode(ids[:stop], tokenizer)
         if stop < len(ids):
             text = text.rstrip("\ufffd")  # a character that the next span finishes
-        yield {"text": text[shown:], "ids": ids[start:stop], "target": target}
+        yield Span(text=text[shown:], ids=ids[start:stop], target=target)
         shown = len(text)
 
 

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from skerry.spec.sections import DataSpec
+from skerry.spec.sources import Sources, SourceSpec
 from skerry.storage import join, size_of
 from skerry_worker.corpus.files import remote
+from skerry_worker.corpus.files.remote import Found, Listing
 from skerry_worker.corpus.files.roots import open_within
 from skerry_worker.corpus.files.uploads import SCHEME, folder_map, not_uploaded, parse_upload
 from skerry_worker.corpus.files.walk import visible_files
@@ -32,58 +35,47 @@ ABOUT_THE_DATA = re.compile(
 
 NO_COLUMNS = "text files have no columns. Remove the setting, or give the source a format."
 
-Entry = dict[str, Any]
-"""A source of the spec, with every key."""
-Found = dict[str, dict[str, Any]]
-"""Files by name, each with those fields of `Source` that say where it is and what it holds."""
+
+def listed(sources: Sources) -> list[SourceSpec]:
+    given = sources if isinstance(sources, list) else [sources]
+    return [SourceSpec(path=each) if isinstance(each, str) else each for each in given]
 
 
-def entries_of(data: dict[str, Any], split: str) -> list[Entry]:
-    given = data[split] if isinstance(data[split], list) else [data[split]]
-    entries = [{"path": entry} if isinstance(entry, str) else entry for entry in given]
-    return [
-        {key: entry.get(key) for key in ("path", "weight", "format", "encoding", "columns")}
-        | {"usual_columns": data["columns"] or {}, "normalize": data["normalize"]}
-        for entry in entries
-    ]
-
-
-def name_of(entries: list[Entry], files: list[str]) -> str:
+def name_of(entries: list[SourceSpec], files: list[str]) -> str:
     """What a report calls them. An upload's hash tells its reader nothing, so its files do."""
-    names = files if entries[0]["path"].startswith(SCHEME) else [each["path"] for each in entries]
+    names = files if entries[0].path.startswith(SCHEME) else [each.path for each in entries]
     return f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else names[0]
 
 
-def find_sources(entries: list[Entry], storage: str, field: str) -> list[Source]:
-    """In the list's order, and by path within a folder or a glob."""
+def find_sources(entry: SourceSpec, data: DataSpec, storage: str, field: str) -> list[Source]:
+    """By path within a folder or a glob."""
+    if entry.path.startswith(SCHEME):
+        found, is_file = _uploaded(entry.path, storage, field)
+    elif "://" in entry.path:
+        found, is_file = remote.find(entry.path, field)
+    else:
+        found, is_file = _on_disk(Path(entry.path), field)
+    if not (names := list(found) if is_file else _data_among(found)):
+        raise InputError(field, f"found no file at {entry.path}.")
+    kinds = [entry.format or _format_of(name) for name in names]
+    if entry.columns and set(kinds) == {"text"}:
+        raise InputError(field, f"{name_of([entry], names)}: {NO_COLUMNS}")
+    if entry.encoding and set(kinds) == {"parquet"}:
+        problem = "Parquet is always UTF-8. Remove the source's encoding."
+        raise InputError(field, f"{name_of([entry], names)}: {problem}")
+    settings = entry.encoding, entry.columns or data.columns or {}, data.normalize
     sources: list[Source] = []
-    for entry in entries:
-        path = entry["path"]
-        if path.startswith(SCHEME):
-            found, is_file = _uploaded(path, storage, field)
-        elif "://" in path:
-            found, is_file = remote.find(path, field)
-        else:
-            found, is_file = _on_disk(Path(path), field)
-        if not (names := list(found) if is_file else _data_among(found)):
-            raise InputError(field, f"found no file at {path}.")
-        kinds = [entry["format"] or _format_of(name) for name in names]
-        if entry["columns"] and set(kinds) == {"text"}:
-            raise InputError(field, f"{name_of([entry], names)}: {NO_COLUMNS}")
-        if entry["encoding"] and set(kinds) == {"parquet"}:
-            problem = "Parquet is always UTF-8. Remove the source's encoding."
-            raise InputError(field, f"{name_of([entry], names)}: {problem}")
-        settings = {key: entry[key] for key in ("encoding", "normalize")}
-        settings["columns"] = entry["columns"] or entry["usual_columns"]
-        for name, kind in zip(names, kinds, strict=True):
-            place: dict[str, Any] = {"name": name} | found[name]
-            sources.append(Source(field, len(sources), format=kind or "", **settings, **place))
-            if kind is None:
-                raise sources[-1].error(_unknown_format(name))
+    for name, kind in zip(names, kinds, strict=True):
+        shown, uri, size, content, stamp = found[name]
+        if kind is None:
+            raise InputError(field, f"{shown}: {_unknown_format(name)}")
+        sources.append(
+            Source(field, len(sources), shown, uri, size, kind, *settings, content, stamp)
+        )
     return sources
 
 
-def _data_among(found: Found) -> list[str]:
+def _data_among(found: Iterable[str]) -> list[str]:
     """A README is data among other texts. Beside rows, it is about them."""
     names = sorted(name for name in found if not LITTER.search(name))
     rest = [name for name in names if not ABOUT_THE_DATA.search(name)]
@@ -113,26 +105,26 @@ def _unknown_format(name: str) -> str:
     )
 
 
-def _uploaded(uri: str, storage: str, field: str) -> tuple[Found, bool]:
+def _uploaded(uri: str, storage: str, field: str) -> Listing:
     sha256, file_name = parse_upload(uri, field)
     found = {}
     files = {file_name: sha256} if file_name else folder_map(sha256, storage, field)
     for name, content in files.items():
         stored = join(storage, "files", content)
         try:
-            found[name] = {"uri": stored, "size": size_of(stored), "content": content}
+            found[name] = Found(name, stored, size_of(stored), content)
         except FileNotFoundError:
             raise not_uploaded(name, field) from None
     return found, bool(file_name)
 
 
-def _on_disk(path: Path, field: str) -> tuple[Found, bool]:
-    def describe(file: Path) -> dict[str, Any]:
+def _on_disk(path: Path, field: str) -> Listing:
+    def describe(file: Path) -> Found:
         uri = str(file)
         name = uri.encode(errors="replace").decode()  # a path need not be UTF-8, and a message must
         with open_within(file, str(path), field) as opened:  # even a name may be a secret
             status = os.fstat(opened.fileno())
-        return {"name": name, "uri": uri, "size": status.st_size, "stamp": disk_stamp(status)}
+        return Found(name, uri, status.st_size, stamp=disk_stamp(status))
 
     try:
         if path.is_file():

@@ -8,12 +8,12 @@ from fnmatch import fnmatchcase
 from functools import partial
 from glob import escape
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry.retries import is_passing, retried
+from skerry.spec.sections import ModelSpec
 from skerry.storage import node_cache
 from skerry_worker.corpus.files.roots import pinned_folder
 from skerry_worker.corpus.files.untrusted import check_tokenizer_settings
@@ -145,19 +145,24 @@ def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) ->
     return folder
 
 
-def hub_commits(model: dict[str, Any]) -> dict[str, str]:
-    """The revisions of a spec's `model` as commits, so that every node reads the same files."""
-    commits: dict[str, str] = {}
-    for key, pin in ("name", "revision"), ("tokenizer", "tokenizer_revision"):
-        name = model[key]
-        if name in (None, "bytes") or name.startswith(("/", SCHEME)):
-            continue
-        if key == "tokenizer" and name == model["name"] and not model[pin]:
-            commits[pin] = commits["revision"]
-        else:
-            with _explaining(name, model[pin], f"model.{key}"):
-                commits[pin] = retried(_commit, name, model[pin])
-    return commits
+def pinned(model: ModelSpec) -> ModelSpec:
+    """With commits for its revisions, so that every node reads the same files."""
+    model = model.model_copy()
+    is_own = model.tokenizer == model.name and not model.tokenizer_revision
+    model.revision = _pin(model.name, model.revision, "model.name")
+    model.tokenizer_revision = (
+        model.revision
+        if is_own
+        else _pin(model.tokenizer, model.tokenizer_revision, "model.tokenizer")
+    )
+    return model
+
+
+def _pin(name: str | None, revision: str | None, field: str) -> str | None:
+    if name is None or name == "bytes" or name.startswith(("/", SCHEME)):
+        return revision
+    with _explaining(name, revision, field):
+        return retried(_commit, name, revision)
 
 
 def _commit(name: str, revision: str | None) -> str:

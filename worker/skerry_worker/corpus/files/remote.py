@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 from skerry.retries import is_passing, retried
 from skerry.storage import READ_AHEAD_BYTES, remote
@@ -18,7 +18,30 @@ ADVICE = {
     "hf": "A data set is hf://datasets/OWNER/NAME/PATH. A private one needs the workers' HF_TOKEN.",
 }
 
-Listing = tuple[dict[str, dict[str, Any]], bool]
+
+class Found(NamedTuple):
+    """The fields of a `Source` that say where it is and what it holds."""
+
+    name: str
+    uri: str
+    size: int
+    content: str | None = None
+    stamp: str | None = None
+
+
+Listing = tuple[dict[str, Found], bool]
+"""The files of a file, a folder or a glob by relative name, and whether it is a file."""
+
+
+class _Info(TypedDict, total=False):
+    """What fsspec tells of a file or a folder."""
+
+    name: str
+    type: str
+    size: int
+    ETag: str
+    blob_id: str
+    xet_hash: str
 
 
 def is_remote(uri: str) -> bool:
@@ -26,7 +49,6 @@ def is_remote(uri: str) -> bool:
 
 
 def find(uri: str, field: str) -> Listing:
-    """The files of a file, a folder or a glob by relative name, and whether it is a file."""
     scheme = uri.partition("://")[0]
     if scheme not in ADVICE or "::" in uri:
         raise InputError(field, f"{uri} is not a path, an upload, or an s3:// or hf:// URI.")
@@ -103,8 +125,7 @@ def _find(uri: str) -> Listing:
     found = {}
     for name, info in files.items():
         own, stamp = f"{uri.partition('://')[0]}://{info['name']}", _stamp(info)
-        found[name] = {"name": own, "uri": own, "size": info["size"]}
-        found[name] |= {"stamp": stamp, "content": stamp}
+        found[name] = Found(own, own, info["size"], stamp, stamp)
     return found, is_file
 
 
@@ -114,12 +135,12 @@ def _find_on_hub(uri: str) -> Listing:
     as_given = uri.removesuffix(path).rstrip("/")
     found = {}
     for name, info in files.items():
-        found[name] = {"name": as_given + info["name"].removeprefix(root), "size": info["size"]}
-        found[name] |= {"uri": f"hf://{info['name']}", "content": _stamp(info)}
+        shown = as_given + info["name"].removeprefix(root)
+        found[name] = Found(shown, f"hf://{info['name']}", info["size"], _stamp(info))
     return found, is_file
 
 
-def _list(filesystem: Any, path: str) -> Listing:
+def _list(filesystem: Any, path: str) -> tuple[dict[str, _Info], bool]:
     if wildcard := WILDCARD.search(path):
         matches = _glob(filesystem, path)
     else:
@@ -136,13 +157,13 @@ def _list(filesystem: Any, path: str) -> Listing:
     }, is_file
 
 
-def _glob(filesystem: Any, path: str) -> list[dict[str, Any]]:
+def _glob(filesystem: Any, path: str) -> list[_Info]:
     if "s3" not in filesystem.protocol or "**" in path:
         return list(filesystem.glob(path, detail=True).values())
     # To a limited depth, s3fs's glob takes a folder that it failed to list for an empty one.
     bucket, *names = path.split("/")
     first = next((at for at, name in enumerate(names) if WILDCARD.search(name)), 0)
-    matches = [{"name": "/".join([bucket, *names[:first]]), "type": "directory"}]
+    matches: list[_Info] = [{"name": "/".join([bucket, *names[:first]]), "type": "directory"}]
     for pattern in names[first:]:
         folders = [match["name"] for match in matches if match["type"] == "directory"]
         listed = (info for folder in folders for info in filesystem.ls(folder, detail=True))
@@ -150,7 +171,7 @@ def _glob(filesystem: Any, path: str) -> list[dict[str, Any]]:
     return matches
 
 
-def _stamp(info: dict[str, Any]) -> str:
+def _stamp(info: _Info) -> str:
     """The store's own hash of the content, which saves reading it."""
     digest = info.get("ETag") or info.get("blob_id") or info["xet_hash"]
     digest = digest.strip('"')  # an ETag comes in quotes

@@ -15,18 +15,19 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+from skerry.messages.tasks import Bounds
 from skerry_worker.errors import InputError
 
 PINNED = "skerry-pinned-"
 ABANDONED_S = 60
 
-_bounds: dict[str, list[str]] | None = None
+_bounds: Bounds | None = None
 
 
-def confine(bounds: dict[str, list[str]] | None) -> None:
+def confine(bounds: Bounds | None) -> None:
     """From now on this process reads users' paths only under `roots`, and none under `private`."""
     global _bounds
-    _bounds = None if bounds == {"roots": ["/"], "private": []} else bounds
+    _bounds = None if bounds == Bounds(roots=["/"], private=[]) else bounds
 
 
 def open_within(path: Path, name: str, field: str) -> BinaryIO:
@@ -65,10 +66,10 @@ def _checked(path: Path, name: str, field: str) -> int:
     assert _bounds is not None
     descriptor = os.open(path, os.O_PATH)  # which reads nothing, and waits for no pipe or device
     real = Path(str(_through(descriptor).readlink()).removesuffix(" (deleted)"))
-    private = [*_bounds["private"], *map(os.path.realpath, _bounds["private"])]
+    private = [*_bounds.private, *map(os.path.realpath, _bounds.private)]
     if any(map(real.is_relative_to, private)):
         problem = "reaches the server's own files. Name another path."
-    elif not any(map(real.is_relative_to, _bounds["roots"])):
+    elif not any(map(real.is_relative_to, _bounds.roots)):
         problem = (
             "leads outside the server's --data-root folders on the worker's node. Upload it, or "
             "ask the operator to give the root the same real path there."

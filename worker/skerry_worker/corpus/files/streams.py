@@ -2,11 +2,13 @@
 
 import os
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, compress, takewhile
-from typing import Any, Self
+from typing import Self
 
-from skerry_worker.corpus.files.find import NO_COLUMNS, Entry, entries_of, find_sources, name_of
+from skerry.spec.sections import DataSpec
+from skerry.spec.sources import SourceSpec
+from skerry_worker.corpus.files.find import NO_COLUMNS, find_sources, listed, name_of
 from skerry_worker.corpus.rows.source import Notes, Source, first_of
 from skerry_worker.corpus.samples.packing import Counts
 from skerry_worker.errors import InputError
@@ -26,19 +28,12 @@ class Stream:
     cautions: list[str]
 
     @classmethod
-    def of(cls, entries: list[Entry], files: list[list[Source]], field: str) -> Self:
+    def of(cls, entries: list[SourceSpec], files: list[list[Source]], field: str) -> Self:
         """`files` has those of each entry."""
         sources = [replace(source, number=at) for at, source in enumerate(chain(*files))]
         cautions = [caution for own in files for caution in _mixed_splits(own)]
         name = name_of(entries, [source.name for source in sources])
-        return cls(field, name, entries[0]["weight"] or 1.0, sources, cautions)
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Self:
-        return replace(cls(**plain), sources=[Source(**source) for source in plain["sources"]])
-
-    def plain(self) -> dict[str, Any]:
-        return asdict(self)
+        return cls(field, name, entries[0].weight or 1.0, sources, cautions)
 
     def warnings(self, counts: Counts, notes: Notes) -> list[str]:
         """Raises `InputError` if there is nothing to learn from."""
@@ -51,12 +46,12 @@ class Stream:
         return self.cautions + noted
 
 
-def find_streams(data: dict[str, Any], storage: str, *, apart: bool = False) -> list[Stream]:
+def find_streams(data: DataSpec, storage: str, *, apart: bool = False) -> list[Stream]:
     """With `apart`, or if any has a weight, each source to train on is a stream of its own."""
-    train = entries_of(data, "train")
-    held = [] if isinstance(data["eval"], float | None) else entries_of(data, "eval")
-    files = [find_sources([entry], storage, "data.train") for entry in train]
-    held_files = [find_sources([entry], storage, "data.eval") for entry in held]
+    train = listed(data.train)
+    held = [] if isinstance(data.eval, float | None) else listed(data.eval)
+    files = [find_sources(entry, data, storage, "data.train") for entry in train]
+    held_files = [find_sources(entry, data, storage, "data.eval") for entry in held]
     files, left_out = _without(files, held_files)
     if not (all(files) if is_mixed(data) else any(files)):
         problem = f"{left_out[0].name} is in data.train too, which leaves a source no file"
@@ -72,13 +67,13 @@ def find_streams(data: dict[str, Any], storage: str, *, apart: bool = False) -> 
         caution = f"data.train: {left_out[0].name} is in data.eval, so it is not trained on."
         streams[-1].cautions.append(caution + first_of(len(left_out)))
     formats = {source.format for stream in streams for source in stream.sources}
-    if data["columns"] and formats == {"text"}:
+    if data.columns and formats == {"text"}:
         raise InputError("data.columns", NO_COLUMNS)
     return streams
 
 
-def is_mixed(data: dict[str, Any]) -> bool:
-    return any(entry["weight"] for entry in entries_of(data, "train"))
+def is_mixed(data: DataSpec) -> bool:
+    return any(entry.weight for entry in listed(data.train))
 
 
 def _without(

@@ -23,50 +23,54 @@ jobs tokenize again while old ones keep their samples."""
 NUMBER = np.dtype("<i8")
 
 
-def key_of(recipe: Any) -> str:
+def key_of(recipe: object) -> str:
     """`recipe` is plain data that holds all that a file of the cache depends on."""
     return hashlib.sha256(json.dumps([VERSION, RULES, recipe]).encode()).hexdigest()
 
 
-class Part:
+class CachedPart(NamedTuple):
     """`tokens/parts/<key>`: for each block a line of JSON with its numbers of runs and words, and
     then those. A last line has the notes. Files are counted from the part's own first."""
 
-    def __init__(self, storage: str, key: str, first_file: int) -> None:
-        self._uri, self._first = join(storage, "tokens", "parts", key), first_file
+    key: str
+    first_file: int
 
-    def exists(self) -> bool:
-        return exists(self._uri)
+    def uri(self, storage: str) -> str:
+        return join(storage, "tokens", "parts", self.key)
 
-    def write(self, blocks: Iterable[Block], notes: Notes) -> None:
+    def exists(self, storage: str) -> bool:
+        return exists(self.uri(storage))
+
+    def write(self, storage: str, blocks: Iterable[Block], notes: Notes) -> None:
         """`notes` need be whole only once `blocks` has ended."""
-        with publish(self._uri) as draft, draft.open("wb") as file:
+        with publish(self.uri(storage)) as draft, draft.open("wb") as file:
             for runs, words in blocks:
                 table = np.array(runs, NUMBER)
-                table[:, Run._fields.index("file")] -= self._first
+                table[:, Run._fields.index("file")] -= self.first_file
                 file.write(_line({"runs": len(runs), "words": len(words)}))
                 file.write(table.data)
                 file.write(words.data)
             own = {
-                kind: note._replace(file=note.file - self._first) for kind, note in notes.items()
+                kind: note._replace(file=note.file - self.first_file)
+                for kind, note in notes.items()
             }
             file.write(_line({"version": VERSION, "notes": own}))
 
-    def read(self, notes: Notes) -> Iterator[Block]:
-        with open_file(self._uri) as file:
+    def read(self, storage: str, notes: Notes) -> Iterator[Block]:
+        with open_file(self.uri(storage)) as file:
             try:
                 while "notes" not in (header := json.loads(file.readline())):
                     shape = header["runs"], len(Run._fields)
                     data = file.read(shape[0] * shape[1] * NUMBER.itemsize)
                     table = np.frombuffer(data, NUMBER).reshape(shape).copy()
-                    table[:, Run._fields.index("file")] += self._first
+                    table[:, Run._fields.index("file")] += self.first_file
                     data = file.read(header["words"] * WORD.itemsize)
                     words = np.frombuffer(data, WORD, header["words"])
                     yield Block(list(map(Run._make, table.tolist())), words)
             except ValueError:
-                raise _damaged(self._uri) from None
+                raise _damaged(self.uri(storage)) from None
         for kind, (number, *rest) in header["notes"].items():
-            notes.add(kind, Note(number + self._first, *rest))
+            notes.add(kind, Note(number + self.first_file, *rest))
 
 
 class Report(NamedTuple):
@@ -76,7 +80,7 @@ class Report(NamedTuple):
     notes: Notes
 
 
-class Entry:
+class CachedSamples:
     """`tokens/<key>/samples.bin`, committed by `index.json` beside it.
 
     Held-out samples come last. In version 1 they were spread among the others.

@@ -2,11 +2,12 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from skerry_worker.corpus.samples.cache import Entry
+from skerry.messages.dataset import Dataset
+from skerry_worker.corpus.samples.cache import CachedSamples
 from skerry_worker.corpus.samples.order import held_out_row, kept_row, mixed, shuffled
 from skerry_worker.corpus.tokens.words import WORD, unpack
 
@@ -40,15 +41,15 @@ class Samples:
     Positions restart with each document and each sample. A label is -100 where there is none.
     """
 
-    def __init__(self, dataset: dict[str, Any], storage: str) -> None:
-        self._seed, self._eval_size = dataset["shuffle_seed"], dataset["eval_samples"]
-        self._weights = [Fraction(str(source["weight"])) for source in dataset["sources"]]
+    def __init__(self, dataset: Dataset, storage: str) -> None:
+        self._seed, self._eval_size = dataset.shuffle_seed, dataset.eval_samples
+        self._weights = [Fraction(str(source.weight)) for source in dataset.sources]
         self._train = self._eval = [
-            _Source(*Entry(storage, source["key"]).open(), source["samples"])
-            for source in dataset["sources"]
+            _Source(*CachedSamples(storage, source.key).open(), source.samples)
+            for source in dataset.sources
         ]
-        if dataset["eval_key"]:
-            self._eval = [_Source(*Entry(storage, dataset["eval_key"]).open(), kept=0)]
+        if dataset.eval_key:
+            self._eval = [_Source(*CachedSamples(storage, dataset.eval_key).open(), kept=0)]
         self._reader = ThreadPoolExecutor(1, "samples")
         self._ahead: dict[tuple[int, int], Future[np.ndarray]] = {}
 

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 import transformers
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.documents.columns import RowError
 from skerry_worker.corpus.documents.turns import Chat, ChatFormat
 from skerry_worker.corpus.files.model_folder import TOKENIZER_FILES, VOCABULARIES, model_folder
@@ -27,12 +28,10 @@ CHATML = (
 )
 
 
-def load_tokenizer(
-    model: dict[str, Any], storage: str
-) -> "transformers.PreTrainedTokenizerBase | None":
+def load_tokenizer(model: ModelSpec, storage: str) -> "transformers.PreTrainedTokenizerBase | None":
     """None for a model that comes without one, which can still train on whole samples of ids."""
     tokenizer = _load(model, storage)
-    if template := model.get("chat_template"):
+    if template := model.chat_template:
         if tokenizer is None:
             raise InputError("model.chat_template", "it needs a tokenizer. Set model.tokenizer.")
         tokenizer.chat_template = CHATML if template == "chatml" else template
@@ -70,9 +69,9 @@ def chat_format_of(tokenizer: Any) -> ChatFormat:
     )
 
 
-def _model_stops(model: dict[str, Any], folder: Path) -> list[int]:
+def _model_stops(model: ModelSpec, folder: Path) -> list[int]:
     """Those of the model that `folder` holds. Another's tokenizer gives its ids no meaning."""
-    if model["tokenizer"] not in (None, model["name"]):
+    if model.tokenizer not in (None, model.name):
         return []
     file = folder / "generation_config.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
@@ -82,14 +81,14 @@ def _model_stops(model: dict[str, Any], folder: Path) -> list[int]:
     return []
 
 
-def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokenizerBase | None":
+def _load(model: ModelSpec, storage: str) -> "transformers.PreTrainedTokenizerBase | None":
     field, name = _choice(model)
     if name == BYTES:
         return _byte_tokenizer()
     folder = tokenizer_folder(model, storage)
     # Given no vocabulary, transformers would make up an empty tokenizer.
     if not any((folder / file).is_file() for file in VOCABULARIES):
-        if model["tokenizer"] is None:
+        if model.tokenizer is None:
             return None
         raise InputError(field, f"{name} holds no tokenizer, such as a tokenizer.json.")
     try:
@@ -100,9 +99,9 @@ def _load(model: dict[str, Any], storage: str) -> "transformers.PreTrainedTokeni
     return tokenizer
 
 
-def tokenizer_fingerprint(model: dict[str, Any], storage: str) -> list[str]:
+def tokenizer_fingerprint(model: ModelSpec, storage: str) -> list[str]:
     """Changes whenever the tokenizer's output might, and is far quicker than loading it."""
-    (_, name), template = _choice(model), model.get("chat_template") or ""
+    (_, name), template = _choice(model), model.chat_template or ""
     if name == BYTES:
         return [BYTES, template]
     folder = tokenizer_folder(model, storage)
@@ -115,17 +114,17 @@ def _describe(path: Path) -> str:
     return f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}"
 
 
-def _choice(model: dict[str, Any]) -> tuple[str, str]:
-    if model["tokenizer"] is not None:
-        return "model.tokenizer", model["tokenizer"]
-    return "model.name", model["name"] or BYTES
+def _choice(model: ModelSpec) -> tuple[str, str]:
+    if model.tokenizer is not None:
+        return "model.tokenizer", model.tokenizer
+    return "model.name", model.name or BYTES
 
 
-def tokenizer_folder(model: dict[str, Any], storage: str) -> Path:
+def tokenizer_folder(model: ModelSpec, storage: str) -> Path:
     field, name = _choice(model)
-    revision = model.get("tokenizer_revision")
-    if name == model["name"]:
-        revision = revision or model.get("revision")
+    revision = model.tokenizer_revision
+    if name == model.name:
+        revision = revision or model.revision
     return model_folder(name, storage, field=field, weights=False, revision=revision)
 
 
