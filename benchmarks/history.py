@@ -11,7 +11,7 @@ from skerry_service.planning import plan
 from skerry_service.store import Job, Store, open_database
 from skerry_service.store.tables import JobEvent
 from tests.planning.cases import LLAMA_8B, cluster, job
-from tests.service.records import CHIEF
+from tests.service.records import CHIEF, reports
 
 GPUS = (8, 8, 16, 32, 64)
 ENDS = (JobState.SUCCEEDED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
@@ -48,7 +48,7 @@ def _run(store, gpus, end, steps):
     store.set_dataset(job_id, DATASET)
     store.start(job_id, plan(spec, LLAMA_8B, nodes))
     said = [{"type": "state", "state": "running"}, *map(step_event, range(1, steps + 1))]
-    store.relay(job_id, 1, enumerate(said, 1))
+    store.relay(job_id, 1, reports(enumerate(said, 1)))
     store.head_for(job_id, end)
     store.settle(job_id)
     return store.get(job_id).number

@@ -5,12 +5,15 @@ All between a rank and a client is the real thing. The cores are left to the ser
 
 import random
 import time
-from dataclasses import asdict
 
+from skerry.events import StepEvent
+from skerry.messages.reports import Ready
+from skerry.messages.tasks import Prepare, Probe, Trained
+from tests.cluster import samples
 from tests.planning.cases import SMALL
 
 STEPS_PER_S = 20
-DATASET = {"documents": 10**5, "tokens": 2**30, "samples": 2**18, "eval_samples": 0}
+DATASET = samples.DATASET.model_copy(update={"documents": 10**5, "tokens": 2**30, "samples": 2**18})
 
 
 def step_event(step):
@@ -40,22 +43,18 @@ def preload():
     """There is nothing to import."""
 
 
-def probe(request, emit):
-    return asdict(SMALL)
-
-
-def prepare(request, emit):
-    return DATASET | {"steps": request["spec"]["train"]["steps"]}
-
-
-def train(request, emit, orders):
-    emit({"type": "ready", "from_step": 0})
-    for step in range(1, request["spec"]["train"]["steps"] + 1):
+def run(task, emit, commands):
+    if isinstance(task, Probe):
+        return SMALL
+    if isinstance(task, Prepare):
+        return DATASET
+    emit(Ready(from_step=0))
+    for step in range(1, task.dataset.steps + 1):
         time.sleep(1 / STEPS_PER_S)
-        if not orders.empty():
-            return {"paused": True}
-        emit(step_event(step))
-    return {}
+        if not commands.empty():
+            return Trained(step - 1, paused=True)
+        emit(StepEvent(**step_event(step)))
+    return Trained(task.dataset.steps, paused=False)
 
 
 if __name__ == "__main__":

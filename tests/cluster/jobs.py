@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from skerry.messages.tasks import Reported
 from skerry.plan import Degrees, Group, Plan, Rank
+from skerry.rules.restarts import Restarts
 from skerry.spec import JobSpec
 from skerry_service.cluster.logs import read_logs
-from skerry.messages.tasks import Reported
-from skerry.rules.restarts import Restarts
 from tests.cluster.samples import carried, carrying
 from tests.service.process import eventually
 

@@ -8,7 +8,10 @@ from skerry.messages.dataset import Dataset
 DATASET = Dataset(
     **dict.fromkeys(["version", "documents", "tokens", "samples", "eval_samples", "steps"], 1),
     **dict.fromkeys(["targets", "cut", "empty"], 0),
-    **{"sources": [], "eval_key": None, "shuffle_seed": None, "warnings": []},
+    sources=[],
+    eval_key=None,
+    shuffle_seed=None,
+    warnings=[],
 )
 
 

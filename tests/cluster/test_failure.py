@@ -1,9 +1,9 @@
 import pytest
 
-from skerry_worker.errors import InputError, PeerError
-from skerry_worker.node.actors.failure import blame, remedy
 from skerry.messages.child import Failure
 from skerry.rules.restarts import Restarts
+from skerry_worker.errors import InputError, PeerError
+from skerry_worker.node.actors.failure import blame, remedy
 from skerry_worker.node.process.task import failure_of
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from skerry.messages.child import Heartbeat
-from tests.cluster.samples import step
 from skerry_worker.node.actors.hangs import PATIENT_S, Watchdog
+from tests.cluster.samples import step
 
 TWIN = "all_reduce in the twin group of ranks 0, 1"
 
@@ -100,7 +100,7 @@ def test_a_given_timeout_holds_from_the_first_step_and_for_a_busy_rank():
 
 def test_late_reports_are_no_hang():
     watchdog = Watchdog(5)
-    beat = {"type": "heartbeat", "phase": "training", "progress": 1, "collective": TWIN}
+    beat = Heartbeat("training", step=0, progress=1, collective=TWIN)
     watchdog.hear(0, 0, beat)
     watchdog.hear(0, 1, beat)
     watchdog.hear(100, 0, beat)
@@ -109,7 +109,7 @@ def test_late_reports_are_no_hang():
 
 def test_reports_may_be_rare_only_while_no_verdict_is_near():
     watchdog = Watchdog("auto")
-    watchdog.hear(100, 0, {"type": "step", "step_s": 1})
+    watchdog.note(100, step(1, step_s=1))
     assert watchdog.is_calm(111, 8) and not watchdog.is_calm(112, 8)
     watchdog.see(101, 1, "stopped")
     assert not watchdog.is_calm(101, 8)
@@ -119,7 +119,7 @@ def test_reports_may_be_rare_only_while_no_verdict_is_near():
 
 def test_a_heartbeat_that_is_reported_late_counts_from_when_it_came():
     watchdog = Watchdog("auto")
-    watchdog.hear(1, 0, {"type": "heartbeat", "phase": "saving", "progress": 1, "collective": None})
+    watchdog.hear(1, 0, Heartbeat("saving", step=0, progress=1, collective=None))
     for now in (4, 11):
         assert watchdog.verdict() is None
         watchdog.see(now, 0, "stopped")

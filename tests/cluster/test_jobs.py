@@ -24,7 +24,6 @@ from tests.cluster.jobs import (
     launch,
     pids_of,
     prepared,
-    plan_on,
     seen_by,
     spec_of,
 )

@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from skerry.messages.child import Assignment, Failure, Finished, Line, Sealed, Started
 from skerry import redaction
+from skerry.messages.child import Assignment, Failure, Finished, Line, Sealed
 from skerry_worker.node.process.activity import ActivityMeter
 from skerry_worker.node.process.child import Child
 from skerry_worker.node.process.forks import ForkServer

@@ -10,7 +10,7 @@ from skerry.job import JobState
 from skerry_service.store import Store, open_database
 from skerry_service.token_cache import TokenCache
 from tests.data.test_version_1 import WRITTEN, stored
-from tests.service.records import PLAN, SPEC, SUCCEEDED
+from tests.service.records import PLAN, SPEC, SUCCEEDED, reports
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def holds(storage):
 
 def end(store, job_id, state):
     if state == JobState.SUCCEEDED:
-        store.relay(job_id, store.start(job_id, PLAN).supervisor, [(1, SUCCEEDED)])
+        store.relay(job_id, store.start(job_id, PLAN).supervisor, reports([(1, SUCCEEDED)]))
     else:
         store.head_for(job_id, state)
     store.settle(job_id)

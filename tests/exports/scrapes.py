@@ -7,6 +7,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.service.process import missing
+from tests.service.records import reports
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -44,4 +45,4 @@ def promtool(*arguments, text=""):
 def tell(store, job_id, *events):
     """As the job's supervisor would."""
     job = store.get(job_id)
-    store.relay(job_id, job.supervisor, enumerate(events, job.relayed + 1))
+    store.relay(job_id, job.supervisor, reports(enumerate(events, job.relayed + 1)))

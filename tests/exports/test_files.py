@@ -16,8 +16,7 @@ from skerry_service.exports.tensorboard import TAGS, event_chunks
 from skerry_service.exports.tfrecords import framed
 from skerry_service.store import steps
 from tests.exports.scrapes import tell
-from tests.service.records import started
-from tests.cluster.samples import step
+from tests.service.records import started, step
 
 one_database = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 

@@ -14,8 +14,7 @@ from skerry_service.exports import cluster_metrics
 from skerry_service.exports.monitor import Monitor
 from skerry_service.store import Job, census
 from tests.exports.scrapes import Scrape, promtool, tell
-from tests.service.records import PLAN, RUNNING, SPEC, started
-from tests.cluster.samples import step
+from tests.service.records import PLAN, RUNNING, SPEC, started, step
 
 CLUSTER = ClusterInfo(
     blocks=[

@@ -8,20 +8,24 @@ import os
 import time
 from pathlib import Path
 
+from skerry.messages.tasks import Train
 from skerry_worker import tasks
 from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
 from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
-from skerry_worker.tasks import preload, prepare, probe
+from skerry_worker.runtime.training.loop import start
+from skerry_worker.tasks import preload
 
-__all__ = ["preload", "prepare", "probe", "train"]
+__all__ = ["preload", "run"]
 
 
-def train(request, emit, orders):
-    folder = Path(request["storage"], "faults", request["spec"]["name"])
+def run(task, emit, commands):
+    if not isinstance(task, Train):
+        return tasks.run(task, emit, commands)
+    folder = Path(task.storage, "faults", task.spec.name)
 
     def halt(moment, step):
-        place = folder / f"{request['rank']}-{moment}-{step}"
+        place = folder / f"{task.rank}-{moment}-{step}"
         if place.exists() and not place.read_text():
             place.write_text(str(os.getpid()))
             while place.exists():
@@ -41,7 +45,7 @@ def train(request, emit, orders):
 
     def in_forward(_module, _inputs, output):
         if output.requires_grad:
-            while (folder / f"{request['rank']}-save-{loop.heartbeats.step}").exists():
+            while (folder / f"{task.rank}-save-{loop.heartbeats.step}").exists():
                 time.sleep(0.01)  # a save runs beside the steps, so its fault could land anywhere
             halt("forward", loop.heartbeats.step + 1)
             output.register_hook(lambda _: halt("backward", loop.heartbeats.step + 1))
@@ -49,8 +53,8 @@ def train(request, emit, orders):
     # Before a save is committed, and between one bucket's update and the next.
     after(Folder, "write_part", lambda saved: saved.is_rescue or halt("save", saved.step))
     after(DistributedAdamW, "_update", lambda _: halt("update", loop.heartbeats.step + 1))
-    after(Checkpointer, "restore", lambda _: halt("start", request["attempt"]))
-    loop = tasks.start(request, emit, orders)
+    after(Checkpointer, "restore", lambda _: halt("start", task.attempt))
+    loop = start(task, emit, commands)
     for name, module in loop.trainer.model.module.named_modules():
         if name.endswith("norm"):  # every stage has one
             module.register_forward_hook(in_forward)

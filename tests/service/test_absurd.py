@@ -10,9 +10,9 @@ from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry.spec import JobSpec
 from skerry_service.planning import plan
+from tests.cluster.samples import DATASET
 from tests.planning.cases import LLAMA_8B, SMALL, cluster, job
 from tests.service.jobs import MODEL, faults
-from tests.cluster.samples import DATASET
 
 BILLION = 10**9
 ABSURD = [
@@ -96,7 +96,7 @@ def test_epochs_are_measured_once_the_data_is_read(store):
     spec = job(train={"steps": None, "epochs": 10**6})
     job_id = store.create(spec, "Waiting.").id
     with pytest.raises(SpecError, match=r"train\.epochs: .* 625,000,000 steps, over the limit"):
-        store.set_dataset(job_id, DATASET | {"samples": 10_000})
+        store.set_dataset(job_id, DATASET.model_copy(update={"samples": 10_000}))
     assert (store.get(job_id).state, store.get(job_id).dataset) == (JobState.QUEUED, None)
 
 

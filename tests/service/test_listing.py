@@ -15,9 +15,9 @@ from skerry_service.cluster.links import Links
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import Job, Store, open_database
 from skerry_service.store.listing import Listing
+from tests.cluster.samples import DATASET
 from tests.planning.cases import job
-from tests.service.records import CHIEF, PLAN, RUNNING, SPEC, started
-from tests.cluster.samples import DATASET, step
+from tests.service.records import CHIEF, PLAN, RUNNING, SPEC, reports, started, step
 
 
 def service_of(store):
@@ -48,7 +48,7 @@ def test_the_list_follows_every_kind_of_change_and_a_restart(database_url):
 
         def relay(job_id, event, workers=()):
             job = store.get(job_id)
-            store.relay(job_id, job.supervisor or 0, [(job.relayed + 1, event)], workers)
+            store.relay(job_id, job.supervisor or 0, reports([(job.relayed + 1, event)]), workers)
 
         def stop(job_id):
             store.head_for(job_id, chance.choice([JobState.PAUSED, JobState.CANCELLED]))
@@ -105,7 +105,7 @@ def test_a_slow_read_does_not_hide_a_change_made_meanwhile(tmp_path):
         store = Store(database.engine)
         entries = store.listing.newest(CHIEF, None, None, 1)
         # The reader hands its connection back between its query and keeping the result.
-        change = iter([lambda: store.relay(job_id, 1, [(2, step(7))])])
+        change = iter([lambda: store.relay(job_id, 1, reports([(2, step(7))]))])
         event.listen(database.engine, "checkin", lambda *_: next(change, lambda: None)())
         assert b'"step":0' in store.listing.load(entries)[entries[0]].progress
         assert listed(store)[0]["step"] == 7

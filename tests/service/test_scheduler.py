@@ -9,19 +9,21 @@ import pytest
 
 from skerry.cluster import ClusterInfo
 from skerry.job import JobState
+from skerry.messages.child import Progress
+from skerry.messages.reports import Reports
 from skerry_service.admission import Admission
-from skerry_service.cluster import ClusterError, DevicesTaken, Report, SupervisorLost
+from skerry_service.cluster import ClusterError, DevicesTaken, SupervisorLost
 from skerry_service.scheduling import preparation
 from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.scheduling.scheduler import Scheduler
 from skerry_service.sources import Sources
 from skerry_service.storage import Storage
+from tests.cluster.samples import DATASET
 from tests.planning.cases import SMALL, cluster, job
 from tests.service.jobs import states
 from tests.service.process import eventually
-from tests.service.records import PLAN, RUNNING, SUCCEEDED, started
-from tests.cluster.samples import DATASET
+from tests.service.records import PLAN, RUNNING, SUCCEEDED, reports, started
 
 
 class PretendCluster:
@@ -47,23 +49,23 @@ class PretendCluster:
     def prepare(self, spec, job_id, progress):
         self._maybe_fail("prepare")
         if job_id in self.slow_data:
-            progress(5 * 10**6, 20 * 10**6)
+            progress(Progress(5 * 10**6, 20 * 10**6))
             self.slow_data[job_id] = killed = threading.Event()
             killed.wait(60)
             raise ClusterError("Killed.")
         return DATASET
 
-    def launch(self, job_id, name, attempt, spec, plan, dataset, **recovery):
+    def launch(self, job_id, name, attempt, spec, plan, dataset, restarts, reported, cause):
         self._maybe_fail("launch")
         self.held[job_id], self.events[job_id] = len(plan.ranks), [RUNNING]
-        self.launches.append({"attempt": attempt, **recovery})
+        self.launches.append({"attempt": attempt, "restarts": restarts.used, "cause": cause})
 
     def poll(self, job_id, after, timeout):
         time.sleep(0.01)
         self._maybe_fail("poll")
         if job_id not in self.held:
             raise SupervisorLost
-        return Report(list(enumerate(self.events.setdefault(job_id, [RUNNING]), 1))[after:], [])
+        return Reports(reports(enumerate(self.events.setdefault(job_id, [RUNNING]), 1))[after:], [])
 
     def pause(self, job_id):
         events, paused = (
@@ -76,7 +78,7 @@ class PretendCluster:
     def lose_slots(self, job_id, count):
         self.slots -= count
         self.unreachable = [node.model_copy(update={"block": "b"}) for node in cluster([count])]
-        self.events[job_id].append({"type": "displaced", "cause": "Gone", "rank": 1, "restarts": 0})
+        self.events[job_id].append({"type": "displaced", "cause": {"cause": "Gone", "rank": 1}})
 
     def release(self, job_id, outcome=None):
         self.held.pop(job_id, None)

@@ -7,9 +7,9 @@ import pytest
 from skerry.job import JobState
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.store import Store, open_database
+from tests.cluster.samples import DATASET
 from tests.planning.cases import job
-from tests.service.records import PLAN, SPEC, SUCCEEDED, started
-from tests.cluster.samples import DATASET, step
+from tests.service.records import PLAN, SPEC, SUCCEEDED, reports, started, step
 
 
 def stored(store, job_id):
@@ -18,8 +18,8 @@ def stored(store, job_id):
 
 def test_events_sent_twice_are_stored_once_and_numbered_without_a_gap(store):
     job_id = started(store)
-    store.relay(job_id, 1, [(2, step(1)), (3, step(2))])
-    store.relay(job_id, 1, [(2, step(1)), (3, step(2)), (4, step(3))])
+    store.relay(job_id, 1, reports([(2, step(1)), (3, step(2))]))
+    store.relay(job_id, 1, reports([(2, step(1)), (3, step(2)), (4, step(3))]))
     events = stored(store, job_id)
     assert [event["seq"] for event in events] == list(range(1, 8))
     assert [event["step"] for event in events if event["type"] == "step"] == [1, 2, 3]
@@ -28,13 +28,13 @@ def test_events_sent_twice_are_stored_once_and_numbered_without_a_gap(store):
 
 def test_another_attempts_supervisor_is_not_heard(store):
     job_id = started(store)
-    assert store.relay(job_id, 2, [(2, step(1))]).step == 0
+    assert store.relay(job_id, 2, reports([(2, step(1))])).step == 0
 
 
 def test_metrics_give_each_step_once_in_order_from_its_latest_attempt(store):
     job_id = started(store)
     steps = [step(1), step(2), step(3), step(2, attempt=2), step(3, attempt=2), step(4, attempt=2)]
-    store.relay(job_id, 1, enumerate([*steps, {"type": "eval", "step": 4, "loss": 1}], 2))
+    store.relay(job_id, 1, reports(enumerate([*steps, {"type": "eval", "step": 4, "loss": 1}], 2)))
     pages = [*store.metrics(job_id, 0, 2), *store.metrics(job_id, 2, 10)]
     found = [(event.step, json.loads(event.json)["attempt"]) for event in pages]
     assert found == [(1, 1), (2, 2), (3, 2), (4, 2)]
@@ -42,7 +42,7 @@ def test_metrics_give_each_step_once_in_order_from_its_latest_attempt(store):
 
 def test_a_number_that_is_not_finite_is_stored_as_null(store):
     job_id = started(store)
-    store.relay(job_id, 1, [(2, step(1, loss=float("nan")))])
+    store.relay(job_id, 1, reports([(2, step(1, loss=float("nan")))]))
     assert stored(store, job_id)[-1]["loss"] is None
 
 
@@ -50,12 +50,15 @@ def test_warnings_of_plan_and_workers_reach_the_job_once(store):
     job_id = store.create(SPEC, "Waiting.").id
     store.start(job_id, PLAN.model_copy(update={"warnings": ["slow link"]}))
     warnings = [{"type": "warning", "message": text} for text in ("nan", "slow link", "nan")]
-    assert store.relay(job_id, 1, enumerate(warnings, 1)).info().warnings == ["slow link", "nan"]
+    assert store.relay(job_id, 1, reports(enumerate(warnings, 1))).info().warnings == [
+        "slow link",
+        "nan",
+    ]
 
 
 def test_a_job_ends_only_when_settled_and_by_its_first_cause(store):
     job_id = started(store)
-    store.relay(job_id, 1, [(2, SUCCEEDED)])
+    store.relay(job_id, 1, reports([(2, SUCCEEDED)]))
     assert store.head_for(job_id, JobState.CANCELLED).state == "running"
     store.settle(job_id)
     info = store.get(job_id).info()
@@ -69,7 +72,7 @@ def test_a_finished_job_takes_no_event_and_no_other_state(store):
     store.head_for(job_id, JobState.FAILED, "bad \0 byte \udc80")
     store.settle(job_id)
     before = stored(store, job_id)
-    store.relay(job_id, 1, [(2, step(1))])
+    store.relay(job_id, 1, reports([(2, step(1))]))
     with pytest.raises(Conflict, match="is failed, and cannot become starting"):
         store.start(job_id, PLAN)
     assert stored(store, job_id) == before
@@ -108,19 +111,23 @@ def test_a_fall_back_takes_the_step_and_the_metrics_back(store):
     job_id = started(store)
     recovering = {"type": "state", "state": "recovering", "reason": "It died.", "attempt": 2}
     recovery = {"type": "recovery", "cause": "It died.", "rank": 0, "from_step": 1}
-    job = store.relay(job_id, 1, enumerate([step(1), step(2), step(3), recovering, recovery], 2))
+    job = store.relay(
+        job_id, 1, reports(enumerate([step(1), step(2), step(3), recovering, recovery], 2))
+    )
     assert (job.state, job.step, job.attempt) == ("recovering", 1, 2)
     assert [event.step for event in store.metrics(job_id, 0, 10)] == [1]
 
 
 def test_only_a_new_step_gives_a_job_its_restarts_back(store):
     job_id = started(store)
-    job = store.relay(job_id, 1, [(2, step(1)), (3, step(2))])
+    job = store.relay(job_id, 1, reports([(2, step(1)), (3, step(2))]))
     for redone, expected in (2, 1), (3, 0), (3, 1), (3, 2), (3, 3):
         store.lose(job_id, job.supervisor, "Lost.")
         store.settle(job_id)
         job = store.start(job_id, PLAN)
-        assert store.relay(job_id, job.supervisor, [(1, step(redone))]).restarts == expected
+        assert (
+            store.relay(job_id, job.supervisor, reports([(1, step(redone))])).restarts == expected
+        )
     job = store.lose(job_id, job.supervisor, "Lost.")
     assert job.next_state == "failed" and "recovery.max_restarts is 3" in job.next_reason
 
@@ -142,20 +149,20 @@ def test_an_end_goes_before_a_pause_and_that_before_a_preemption(store, asked, l
     for state in asked:
         job = store.head_for(job_id, JobState(state), save=state != "cancelled")
     assert job.ending == ("cancelled" in asked)
-    assert store.relay(job_id, 1, [(2, {"type": "state", "state": last_word})]).ending
+    assert store.relay(job_id, 1, reports([(2, {"type": "state", "state": last_word})])).ending
     store.settle(job_id)
     assert store.get(job_id).state == expected
 
 
 def test_a_resumed_job_keeps_its_data_and_its_idempotency_key(store):
     job_id = store.create(SPEC, "Waiting.", "key").id
-    store.set_dataset(job_id, DATASET | {"samples": 100})
+    store.set_dataset(job_id, DATASET.model_copy(update={"samples": 100}))
     store.head_for(job_id, JobState.CANCELLED)
     store.settle(job_id)
     longer = job(batch=10, train={"steps": None, "epochs": 1.1})
     resumed = store.resume(job_id, longer, "Waiting.")
     assert (resumed.state, resumed.steps, resumed.finished_at) == ("queued", 11, None)
-    assert resumed.dataset == DATASET | {"samples": 100, "steps": 11}
+    assert resumed.dataset == DATASET.model_copy(update={"samples": 100, "steps": 11})
     assert store.create(SPEC, "Waiting.", "key").id == job_id
 
 
@@ -185,7 +192,7 @@ def test_no_reason_or_warning_keeps_a_credential(store):
         {"type": "recovery", "cause": said, "from_step": 0},
         {"type": "state", "state": "failed", "reason": said},
     ]
-    store.relay(job_id, 1, enumerate(events, 2))
+    store.relay(job_id, 1, reports(enumerate(events, 2)))
     store.settle(job_id)
     kept = str(store.events(job_id, 0, 100)) + store.get(job_id).info().model_dump_json()
     assert "opensesame" not in kept and kept.count("sftp://[redacted]@shelf/a") == 5

@@ -5,8 +5,7 @@ from skerry.job import JobState
 from skerry_service.api.stream import event_frames
 from skerry_service.feed import Feed
 from skerry_service.store import Store, open_database
-from tests.service.records import started
-from tests.cluster.samples import step
+from tests.service.records import reports, started, step
 
 
 def read(tmp_path, meanwhile, after=0):
@@ -27,7 +26,7 @@ def read(tmp_path, meanwhile, after=0):
 
 def test_a_reader_that_falls_far_behind_misses_nothing(tmp_path):
     def flood(store, feed, job_id):
-        store.relay(job_id, 1, [(number + 1, step(number)) for number in range(1, 2501)])
+        store.relay(job_id, 1, reports([(number + 1, step(number)) for number in range(1, 2501)]))
         store.head_for(job_id, JobState.CANCELLED)
         store.settle(job_id)
 

@@ -24,8 +24,7 @@ from skerry_service.store import Store, open_database
 from skerry_service.store.tokens import new_secret
 from tests.planning.cases import SMALL, cluster, job
 from tests.service.process import eventually
-from tests.service.records import RUNNING
-from tests.cluster.samples import step
+from tests.service.records import RUNNING, reports, step
 
 PREFIX = "/lab/skerry"
 NODES = cluster([8, (3, 8)], [(0, 8)], gpu_gib=80, host_gib=1024)
@@ -82,7 +81,7 @@ class Script:
 
     def tell(self, job_id, *events):
         found = self.store.get(job_id)
-        self.store.relay(job_id, found.supervisor, enumerate(events, found.relayed + 1))
+        self.store.relay(job_id, found.supervisor, reports(enumerate(events, found.relayed + 1)))
 
     def stop(self, job_id, state=JobState.CANCELLED, reason=None):
         self.store.head_for(job_id, state, reason)

@@ -16,7 +16,7 @@ from skerry.spec import JobSpec
 from skerry_service.cluster.logs import logs_folder
 from skerry_worker.node.process.logs import LogWriter
 from tests.service.jobs import ENDLESS
-from tests.cluster.samples import step
+from tests.service.records import step
 from tests.web.browser import Tab, card, chart
 from tests.web.stage import noisy_steps
 

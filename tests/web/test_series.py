@@ -10,8 +10,7 @@ from skerry.job import JobState
 from skerry_service.store import series
 from skerry_service.store.columns import Columns
 from tests.service.jobs import faults, problem
-from tests.service.records import CHIEF
-from tests.cluster.samples import step
+from tests.service.records import CHIEF, step
 from tests.web.stage import Script
 
 ALL = 0, 2**40, 1000

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
+    from skerry.messages.reports import RankReport
     from skerry.messages.tasks import Task
 
 T_co = TypeVar("T_co", covariant=True)

@@ -61,7 +61,7 @@ def run(descriptor: int) -> NoReturn:
     assignment: Assignment = pickle.load(inbox)
     os.environ.update(assignment.environment)
     faulthandler.enable()
-    outbox: "SimpleQueue[News | None]" = SimpleQueue()
+    outbox: SimpleQueue[News | None] = SimpleQueue()
     commands: SimpleQueue[Command] = SimpleQueue()
 
     def send() -> None:
