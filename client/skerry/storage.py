@@ -67,8 +67,9 @@ def open_file(uri: str) -> BinaryIO:
     if path := _local(uri):
         return path.open("rb")
     file = _ask(uri, lambda filesystem, key: filesystem.open(key, block_size=READ_AHEAD_BYTES))
-    fetch_range = file.cache.fetcher
-    file.cache.fetcher = lambda start, stop: _ask(uri, lambda *_: fetch_range(start, stop))
+    if cache := getattr(file, "cache", None):  # it reads by further requests
+        fetch_range = cache.fetcher
+        cache.fetcher = lambda start, stop: patiently(lambda: fetch_range(start, stop))
     return file
 
 
