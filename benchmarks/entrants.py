@@ -7,6 +7,7 @@ import os
 import resource
 import time
 import uuid
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import wait
 
@@ -15,9 +16,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from skerry_worker import tasks
 from skerry_worker.runtime.bootstrap.cpu import keep_freed_memory
-from tests.runtime.lab import PROCESSES
+from skerry_worker.runtime.training.loop import start
+from tests.runtime.lab import PROCESSES, training
 
 PROCESSES.set_forkserver_preload(["benchmarks.peers", "benchmarks.entrants", "tests.runtime.warm"])
 TIMEOUT_S = 600
@@ -34,14 +35,11 @@ def served(client, workload, **sections):
 
 
 def bare(spec, plan, workload):
-    """The runtime in plain processes on this machine. Both arguments are JSON-like."""
-    scratch = workload.folder / uuid.uuid4().hex
-    job = {"spec": spec, "plan": plan, "storage": str(workload.folder / "storage")}
-    job |= {"output": str(scratch / "model"), "checkpoints": str(scratch / "checkpoints")}
-    job |= {"dataset": tasks.prepare(job, print), "reported": {"step": 0, "eval": -1}}
+    """The runtime in plain processes on this machine."""
+    job = training(spec, plan, workload.folder / "storage", workload.folder / uuid.uuid4().hex)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    job |= {"attempt": 1, "rendezvous": f"127.0.0.1:{store.port}"}
-    yield from _ranks([partial(_runtime, job | {"rank": r["rank"]}) for r in plan["ranks"]])
+    job = replace(job, rendezvous=f"127.0.0.1:{store.port}")
+    yield from _ranks([partial(_runtime, replace(job, rank=place.rank)) for place in plan.ranks])
 
 
 def peer(build, workload, places, device="cpu", tune_malloc=True):
@@ -52,7 +50,7 @@ def peer(build, workload, places, device="cpu", tune_malloc=True):
 
 
 def _runtime(job, emit):
-    loop = tasks.start(job, lambda event: event["type"] == "step" and emit(event))
+    loop = start(job, lambda event: event.type == "step" and emit(event.model_dump()))
     loop.run()
     states = [state for bucket in loop.trainer.optimizer.buckets for state in bucket.states]
     emit({"optimizer_bytes": sum(s.exp_avg.nbytes + s.exp_avg_sq.nbytes for s in states)})

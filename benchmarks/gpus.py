@@ -18,7 +18,7 @@ from benchmarks.race import compare, race
 from benchmarks.workload import LLAMA_1B, LLAMA_4M, Workload
 from skerry import JobSpec
 from skerry.cluster import Node
-from skerry.messages.shape import ModelShape
+from skerry.messages.tasks import Probe
 from skerry_service import planning
 from skerry_service.planning.gpus import peak_flops
 from skerry_worker import tasks
@@ -52,13 +52,12 @@ def main():
 def contest(workload, device, ranks, rounds):
     train = {"device_microbatch_size": MICROBATCH}
     spec = JobSpec.parse(workload.spec(train=train, parallel={"data": ranks}))
-    plain = spec.model_dump(mode="json")
-    shape = ModelShape(**tasks.probe({"spec": plain, "storage": str(workload.folder)}, print))
+    shape = tasks.run(Probe(spec=spec, storage=str(workload.folder)))
     kind = "gpus" if device == "cuda" else "cpus"
     node = Node(id="here", address="127.0.0.1", block="a", **{kind: ranks, f"free_{kind}": ranks})
-    plan = planning.plan(spec, shape, [node]).model_dump(mode="json")
+    plan = planning.plan(spec, shape, [node])
     entrants = {
-        "Skerry": partial(bare, plain, plan, workload),
+        "Skerry": partial(bare, spec, plan, workload),
         "DDP": partial(peer, peers.ddp, workload, [None] * ranks, device),
         "FSDP2": partial(peer, peers.fsdp2, workload, [None] * ranks, device),
     }

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.workload import Workload
-from skerry_worker import tasks
 from skerry_worker.runtime.export.folder import export
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import Lab
 
 LLAMA_426M = {
@@ -45,12 +45,12 @@ def measure(request, emit):
         return since_last_call
 
     empty = resident("VmRSS")
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     peaks = [peak()]
     loop.step(1)
     loop.step(2)
     peaks.append(peak())
-    export(loop.trainer, loop.blueprint, request["output"])
+    export(loop.trainer, loop.blueprint, request.output)
     loop.mesh.world.barrier()
     return [*peaks, peak()]
 
@@ -72,7 +72,7 @@ def main():
             if not pretrained:
                 spec["model"] = {"config": {"model_type": "llama", **LLAMA_426M}}
             run = lab.train(measure, **spec)
-            implied = [rank["state_bytes"] for rank in run.job["plan"]["ranks"]]
+            implied = [rank.state_bytes for rank in run.job.plan.ranks]
             ratios = [
                 [peak / implied[rank] for peak in peaks] for rank, peaks in run.results.items()
             ]

@@ -62,8 +62,8 @@ def service_cost(client, workload, rounds):
 
 def _served_and_bare(client, workload, **sections):
     spec = JobSpec.parse(workload.spec(checkpoint={"every": None}, **sections))
-    plan = client.plan(spec, upload=False).model_dump(mode="json")
+    plan = client.plan(spec, upload=False)
     return {
         SERVED: partial(served, client, workload, **sections),
-        BARE: partial(bare, spec.model_dump(mode="json"), plan, workload),
+        BARE: partial(bare, spec, plan, workload),
     }

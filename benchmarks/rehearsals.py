@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from skerry import JobSpec
+from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
 from skerry_service.planning.gpus import SUSTAINED, peak_flops
 from skerry_service.planning.hardware import DEFAULTS
@@ -27,20 +28,19 @@ JOBS = [
 
 def planned(storage, name, cluster, overrides, link="10Gbit"):
     spec = JobSpec.from_file(LARGE / f"{name}.yaml", overrides)
-    job = {"spec": spec.model_dump(mode="json"), "storage": storage}
-    shape, nodes = planning.ModelShape(**tasks.probe(job, print)), planning.imagined_nodes(cluster)
+    shape, nodes = tasks.run(Probe(spec=spec, storage=storage)), planning.imagined_nodes(cluster)
     plan = planning.imagined_plan(spec, shape, nodes, planning.link_speed(link))
-    return job | {"plan": plan.model_dump(mode="json")}
+    return Rehearse(spec=spec, storage=storage, plan=plan)
 
 
 def memory(storage):
     for name, cluster, overrides in JOBS:
         started = time.perf_counter()
         job = planned(storage, name, cluster, overrides)
-        rehearsed = tasks.rehearse(job, print) + DEFAULTS["cuda"].runtime_bytes
-        estimate = job["plan"]["memory_per_rank_bytes"]
+        rehearsed = tasks.run(job) + DEFAULTS["cuda"].runtime_bytes
+        estimate = job.plan.memory_per_rank_bytes
         print(
-            f"{name} on {cluster}, {job['plan']['parallel']}: {estimate / 1e9:.1f} GB planned, "
+            f"{name} on {cluster}, {dict(job.plan.parallel)}: {estimate / 1e9:.1f} GB planned, "
             f"{rehearsed / 1e9:.1f} GB rehearsed ({estimate / rehearsed - 1:+.1%}), "
             f"in {time.perf_counter() - started:.0f} s",
             flush=True,
@@ -54,10 +54,10 @@ def transfers(storage):
     with gpu_kernels(), MetaGpu():
         schedules = record_all(job, device="meta")
     flops = peak_flops("H100") * SUSTAINED * DEFAULTS["cuda"].efficiency
-    ideal = replay(job["plan"], schedules, flops)
+    ideal = replay(job.plan, schedules, flops)
     for link in ("100Gbit", "25Gbit", "10Gbit", "5Gbit"):
-        seconds = replay(job["plan"], schedules, flops, planning.link_speed(link))
-        alone = job["plan"]["cross_block_bytes"] / 2 / planning.link_speed(link)
+        seconds = replay(job.plan, schedules, flops, planning.link_speed(link))
+        alone = job.plan.cross_block_bytes / 2 / planning.link_speed(link)
         print(
             f"{link}: {seconds / ideal:.3f} of the ideal {ideal:.2f} s, {alone:.2f} s on the link"
         )

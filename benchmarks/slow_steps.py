@@ -5,27 +5,25 @@ import time
 from functools import partial
 
 
-def __getattr__(name):
-    """The other tasks are the real ones. Only a worker may import them, and torch."""
-    if name not in ("preload", "prepare", "probe"):
-        raise AttributeError(name)
+def preload():
+    """Only a worker may import the real tasks, and torch."""
     from skerry_worker import tasks
+    from skerry_worker.runtime.training.trainer import Trainer
 
-    return getattr(tasks, name)
-
-
-def train(request, emit, orders):
-    from skerry_worker import tasks
-
-    loop = tasks.start(request, emit, orders)
-    compute = loop.trainer.compute_gradients
+    compute = Trainer.compute_gradients
 
     def slowly(*arguments):
         time.sleep(float(os.environ["STEP_S"]))
         return compute(*arguments)
 
-    loop.trainer.compute_gradients = slowly
-    return loop.run()
+    Trainer.compute_gradients = slowly
+    tasks.preload()
+
+
+def run(*arguments):
+    from skerry_worker import tasks
+
+    return tasks.run(*arguments)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Bench:
         """The first one's name and bytes. This process stays off it, to leave it all its memory."""
         return self.apart(_first_gpu) if self.gpus else (None, None)
 
-    def train(self, body=tasks.train, blocks=None, after=None, **sections):
+    def train(self, body=tasks.run, blocks=None, after=None, **sections):
         """A small job, in fp32 unless told otherwise. With `after`, that run's next attempt."""
         sections["train"] = {"precision": "fp32", **sections.get("train", {})}
         start = partial(self.lab.resume, after) if after else self.lab.train
@@ -44,7 +44,7 @@ class Bench:
 
     def apart(self, function, *arguments):
         """In a process of its own."""
-        return run_ranks({"plan": {"ranks": [0]}}, partial(_call, function, arguments)).results[0]
+        return run_ranks(self.lab.job(), partial(_call, function, arguments)).results[0]
 
 
 def each(cases, check):
@@ -72,12 +72,12 @@ def _call(function, arguments, *_):
 
 def on_gpus(body, gpus, request, emit):
     """Ranks that outnumber the GPUs share them, and blocks meet on sockets, as other hosts do."""
-    places, rank = request["plan"]["ranks"], request["rank"]
+    places, rank = request.plan.ranks, request.rank
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     for place in places:
-        place["node_id"] = f"host-{place['rank' if len(places) > gpus else 'block']}"
-    host = places[rank]["node_id"]
-    own = [visible[place["rank"] % gpus] for place in places if place["node_id"] == host]
+        place.node_id = f"host-{place.rank if len(places) > gpus else place.block}"
+    host = places[rank].node_id
+    own = [visible[place.rank % gpus] for place in places if place.node_id == host]
     os.environ.update(CUDA_VISIBLE_DEVICES=",".join(own), NCCL_HOSTID=host)
     os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
     return body(request, emit)

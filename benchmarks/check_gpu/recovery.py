@@ -8,9 +8,9 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from benchmarks.check_gpu.results import judged, short_of_memory
-from skerry_worker import tasks
 from skerry_worker.errors import PeerError
 from skerry_worker.node.actors.hangs import SHORTEST_S
+from skerry_worker.runtime.training.loop import start
 
 STEP = 4
 
@@ -54,7 +54,7 @@ def _pausing(request, emit):
     def ask():
         loop.heartbeats.pause_asked = loop.heartbeats.step + 1 == STEP
 
-    _before_each_layer(loop := tasks.start(request, emit), ask)
+    _before_each_layer(loop := start(request, emit), ask)
     loop.run()
 
 
@@ -63,7 +63,7 @@ def _failing(request, emit):
         if loop.heartbeats.step + 1 == STEP:
             raise InterruptedError
 
-    _before_each_layer(loop := tasks.start(request, emit), fail)
+    _before_each_layer(loop := start(request, emit), fail)
     try:
         loop.run()
     except InterruptedError:
@@ -72,7 +72,7 @@ def _failing(request, emit):
 
 def _one_hanging(request, emit):
     orders, ordered = queue.SimpleQueue(), []
-    loop = tasks.start(request, emit, orders)
+    loop = start(request, emit, orders)
     store = loop.mesh.own_store("check")
 
     def supervise():

@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.check_gpu.bench import Skipped, each
-from skerry_worker import tasks
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.models import tiny
 
 EXACT, ROUNDED = 1e-4, 3e-2
@@ -75,7 +75,7 @@ def short_of_memory(request, emit):
         if len(inputs[0]) > 2:
             torch.empty(2**50, dtype=torch.uint8, device=inputs[0].device)
 
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     assert loop.trainer.batches.size > 2
     if loop.mesh.rank == loop.mesh.world.size - 1:
         loop.trainer.model.layers[0].register_forward_pre_hook(allocate)
@@ -92,7 +92,7 @@ def _all(bench, jobs):
 
 
 def _gap(bench, run):
-    bench.lab.assert_reference(run, EXACT if run.job["plan"]["precision"] == "fp32" else ROUNDED)
+    bench.lab.assert_reference(run, EXACT if run.job.plan.precision == "fp32" else ROUNDED)
     expected = bench.lab.reference(run.job).losses
     return max(abs(ours / theirs - 1) for ours, theirs in zip(run.curve(), expected, strict=True))
 

@@ -14,24 +14,25 @@ from benchmarks.race import race
 from benchmarks.workload import LLAMA_1B, LLAMA_500K, Workload
 from skerry import JobSpec
 from skerry.cluster import Node
+from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
 from skerry_service.planning.hardware import DEFAULTS
 from skerry_worker import tasks
-from tests.runtime.lab import run_ranks
+from skerry_worker.runtime.training.loop import start
+from tests.runtime.lab import run_ranks, training
 
 TARGET = 1.3
 MEMORY_GAP = 0.1
 
 
 def memory(bench):
+    rehearsal = _job(bench, as_gpu=True)
+    rehearsed = bench.apart(tasks.run, rehearsal)
+    planned = rehearsal.plan.memory_per_rank_bytes - DEFAULTS["cuda"].runtime_bytes
     job = _job(bench)
-    request = job | {"plan": _job(bench, as_gpu=True)["plan"]}
-    rehearsed = bench.apart(tasks.rehearse, request, print)
-    planned = request["plan"]["memory_per_rank_bytes"] - DEFAULTS["cuda"].runtime_bytes
-    job["spec"]["model"]["tokenizer"] = "bytes"  # for the token that ends a document
-    job["spec"]["data"]["train"] = str(_short_documents(workload := _workload(bench)))
-    job |= {"dataset": tasks.prepare(job, print), "attempt": 1, "reported": {"step": 0, "eval": -1}}
-    job |= {"checkpoints": str(bench.folder / "none"), "output": str(bench.folder / "none")}
+    job.spec.model.tokenizer = "bytes"  # for the token that ends a document
+    job.spec.data.train = str(_short_documents(workload := _workload(bench)))
+    job = training(job.spec, job.plan, job.storage, bench.folder / "none")
     real, besides, step_s = run_ranks(job, _measured).results[0]
     found = f"Packed documents: {_speed(workload, job, step_s)}. "
     found += f"Tensors: {rehearsed / 1e9:.3g} GB rehearsed, {planned / 1e9:.3g} GB planned"
@@ -56,7 +57,7 @@ def _contest(bench, compiles, rounds):
     workload, job = _workload(bench), _job(bench, compile=compiles and bool(bench.gpus))
     stock = peers.compiled if compiles else peers.Step
     entrants = {
-        "Skerry": partial(bare, job["spec"], job["plan"], workload),
+        "Skerry": partial(bare, job.spec, job.plan, workload),
         "transformers": partial(peer, stock, workload, [None], bench.device),
     }
     # On GPUs the two round differently, and drift apart. Their first losses must agree.
@@ -67,7 +68,7 @@ def _contest(bench, compiles, rounds):
 
 
 def _speed(workload, job, step_s):
-    speed, ideal_s = workload.batch * workload.seq_len / step_s, job["plan"]["ideal_step_s"]
+    speed, ideal_s = workload.batch * workload.seq_len / step_s, job.plan.ideal_step_s
     return f"{speed:,.0f} tokens/s" + (f" (MFU {ideal_s / step_s:.1%})" if ideal_s else "")
 
 
@@ -93,17 +94,17 @@ def _job(bench, as_gpu=False, **train):
     workload, (name, room) = _workload(bench), bench.gpu
     train = {"device_microbatch_size": workload.batch, **train}
     spec = JobSpec.parse(workload.spec(train=train, checkpoint={"every": None}))
-    job = {"spec": spec.model_dump(mode="json"), "storage": str(workload.folder / "storage")}
+    storage = str(workload.folder / "storage")
     kind = "gpus" if bench.gpus or as_gpu else "cpus"
     devices = {kind: 1, f"free_{kind}": 1, "gpu_name": name, "gpu_memory_bytes": room}
-    shape = planning.ModelShape(**tasks.probe(job, print))
+    shape = tasks.run(Probe(spec=spec, storage=storage))
     plan = planning.plan(spec, shape, [Node(id="here", address="127.0.0.1", **devices)])
-    return job | {"plan": plan.model_dump(mode="json")}
+    return Rehearse(spec=spec, storage=storage, plan=plan)
 
 
 def _measured(request, emit):
     """The peak of tensors, all else that the GPU holds, and a step's seconds."""
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     ends = []
     for step in range(1, loop.steps + 1):
         loop.step(step)

@@ -19,7 +19,7 @@ from skerry_worker.runtime import devices
 
 def train_as_on_gpus(request, emit):
     with as_on_gpus():
-        return tasks.train(request, emit)
+        return tasks.run(request, emit)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 import random
 import threading
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from skerry import JobSpec
 from skerry.cluster import Node
-from skerry.messages.shape import ModelShape
+from skerry.messages.child import Heartbeat
+from skerry.messages.tasks import Probe, Reported, Train
 from skerry_service import planning
 from skerry_worker import tasks
 from skerry_worker.errors import PeerError
@@ -32,7 +33,7 @@ PROCESSES.set_forkserver_preload(["tests.runtime.warm"])
 
 @dataclass
 class Run:
-    job: dict
+    job: Train
     events: list = field(default_factory=list)
     results: dict = field(default_factory=dict)
     """What each rank's body returned."""
@@ -49,15 +50,31 @@ class Run:
         return self.of("ready")[-1]["from_step"]
 
     @property
+    def parameters(self):
+        return tasks.run(Probe(spec=self.job.spec, storage=self.job.storage)).parameters
+
+    @property
     def warnings(self):
         return [event["message"] for event in self.of("warning")]
 
     def model(self):
         model, report = AutoModelForCausalLM.from_pretrained(
-            self.job["output"], dtype=torch.float32, output_loading_info=True
+            self.job.output, dtype=torch.float32, output_loading_info=True
         )
         assert not any(report.values())
         return model
+
+
+def training(spec, plan, storage, stem):
+    """The first attempt of a job, whose folders' names begin with `stem`."""
+    return Train(
+        spec=spec,
+        plan=plan,
+        storage=str(storage),
+        dataset=tasks.dataset_of(spec, str(storage)),
+        checkpoints=f"{stem}-checkpoints",
+        output=f"{stem}-model",
+    )
 
 
 class RankError(Exception):
@@ -97,51 +114,45 @@ class Lab:
     def job(self, blocks=None, **sections):
         """`blocks` gives each block's slots. By default there is one, large enough."""
         spec = self.spec(**sections)
-        job = {"spec": spec.model_dump(mode="json"), "storage": self.storage, "attempt": 1}
         kind = "gpus" if self.device == "cuda" else "cpus"
         nodes = [
             Node(id=name, address="127.0.0.1", block=name, **{kind: slots, f"free_{kind}": slots})
             for name, slots in zip("abcdefgh", blocks or [8], strict=False)
         ]
-        plan = planning.plan(spec, ModelShape(**tasks.probe(job, print)), nodes)
+        plan = planning.plan(spec, tasks.run(Probe(spec=spec, storage=self.storage)), nodes)
         self._jobs += 1
-        return job | {
-            "plan": plan.model_dump(mode="json"),
-            "dataset": tasks.prepare(job, print),
-            "output": str(self.folder / f"model-{self._jobs}"),
-            "checkpoints": str(self.folder / f"checkpoints-{self._jobs}"),
-            "reported": {"step": 0, "eval": -1},
-        }
+        return training(spec, plan, self.storage, self.folder / f"job-{self._jobs}")
 
-    def train(self, body=tasks.train, blocks=None, **sections):
+    def train(self, body=tasks.run, blocks=None, **sections):
         return run_ranks(self.job(blocks, **sections), body)
 
-    def resume(self, run, body=tasks.train, blocks=None, **sections):
+    def resume(self, run, body=tasks.run, blocks=None, **sections):
         """The next attempt of `run`'s job, in the layout given. Its events follow `run`'s."""
-        job = self.job(blocks, **sections) | {
-            "attempt": run.job["attempt"] + 1,
-            "checkpoints": run.job["checkpoints"],
-            "reported": {
-                "step": max(run.curve("step"), default=0),
-                "eval": max((event["step"] for event in run.of("eval")), default=-1),
-                "checkpoint": max((event["step"] for event in run.of("checkpoint")), default=0),
-            },
-        }
+        job = replace(
+            self.job(blocks, **sections),
+            attempt=run.job.attempt + 1,
+            checkpoints=run.job.checkpoints,
+            reported=Reported(
+                step=max(run.curve("step"), default=0),
+                eval=max((event.step for event in run.of("eval")), default=-1),
+                checkpoint=max((event.step for event in run.of("checkpoint")), default=0),
+            ),
+        )
         resumed = run_ranks(job, body)
         resumed.events[:0] = run.events
         return resumed
 
     def reference(self, job):
-        spec = job["spec"]
-        train = {key: spec["train"][key] for key in ("steps", "global_batch_size", "seed")}
-        key = json.dumps([spec["model"], spec["data"], spec["optimizer"], train])
+        spec = job.spec
+        train = spec.train.steps, spec.train.global_batch_size, spec.train.seed
+        key = repr([spec.model, spec.data, spec.optimizer, train])
         if key not in self._references:
-            self._references[key] = reference.train(spec, job["dataset"], self.storage)
+            self._references[key] = reference.train(spec, job.dataset, self.storage)
         return self._references[key]
 
     def assert_reference(self, run, tolerance=TOLERANCE):
         expected = self.reference(run.job)
-        clip = run.job["spec"]["optimizer"]["clip_grad_norm"]
+        clip = run.job.spec.optimizer.clip_grad_norm
         assert clip is None or max(filter(None, expected.grad_norms)) > clip, (
             "clipping must be at work"
         )
@@ -160,12 +171,9 @@ class Lab:
 
 def served(lab, spec, job):
     """The run of a job that was submitted to a service."""
-    events = [event.model_dump(mode="json") for event in job.events()]
+    events = list(job.events())
     output = job.wait().download(lab.folder / job.id)
-    local = {"spec": spec.model_dump(mode="json"), "storage": lab.storage, "output": output}
-    return Run(
-        local | {"dataset": tasks.prepare(local, print), "plan": job.plan.model_dump()}, events
-    )
+    return Run(replace(training(spec, job.plan, lab.storage, output), output=str(output)), events)
 
 
 def run_ranks(job, body, timeout=240, patient=False):
@@ -175,7 +183,7 @@ def run_ranks(job, body, timeout=240, patient=False):
 
     def start(rank, rendezvous):
         ours, theirs = PROCESSES.Pipe(duplex=False)
-        request = job | {"rank": rank, "rendezvous": rendezvous}
+        request = replace(job, rank=rank, rendezvous=rendezvous)
         processes.append(PROCESSES.Process(target=_rank, args=(body, request, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
@@ -192,7 +200,7 @@ def run_ranks(job, body, timeout=240, patient=False):
                 except EOFError:
                     message = {"type": "error", "is_cause": False, "text": "died"}
                 if message["type"] == "rendezvous":
-                    for rank in range(1, len(job["plan"]["ranks"])):
+                    for rank in range(1, len(job.plan.ranks)):
                         start(rank, message["address"])
                 elif message["type"] == "result":
                     run.results[ranks.pop(pipe)] = message["value"]
@@ -215,6 +223,8 @@ def _rank(body, request, pipe):
     lock = threading.Lock()
 
     def emit(message):
+        if isinstance(message, Heartbeat):
+            message = {"type": "heartbeat", "rank": request.rank, **vars(message)}
         with lock:
             pipe.send(message)
 

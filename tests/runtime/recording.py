@@ -131,7 +131,7 @@ def record(job, blueprint, rank, steps=1, device="cpu"):
 
     def commit(_):
         """The hosts' sum, with which a step ends."""
-        everyone = tuple(range(len(job["plan"]["ranks"])))
+        everyone = tuple(range(len(job.plan.ranks)))
         schedule.host = [Stream().launch(communicator=everyone, name="commit")]
 
     current = [Stream()]
@@ -142,7 +142,7 @@ def record(job, blueprint, rank, steps=1, device="cpu"):
         patches.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         counting = {name: counted(getattr(Matrix, name)) for name in products}
         patches.enter_context(mock.patch.multiple(Matrix, **counting))
-        trainer = lone_trainer(job, blueprint, rank, Backend())
+        trainer = lone_trainer(job.spec, job.plan, blueprint, rank, Backend())
         trainer.mesh.world.all_reduce = commit
         for step in range(1, steps + 1):
             take_step(trainer, step)

@@ -19,8 +19,8 @@ class Deadlock(AssertionError):
 
 
 def record_all(job, **options):
-    blueprint = Blueprint.read(job["spec"]["model"], job["storage"])
-    return [record(job, blueprint, rank, **options) for rank in range(len(job["plan"]["ranks"]))]
+    blueprint = Blueprint.read(job.spec.model, job.storage)
+    return [record(job, blueprint, rank, **options) for rank in range(len(job.plan.ranks))]
 
 
 def replay(plan, schedules, flops=1.0, link=math.inf, one_queue=False, stuck=None):
@@ -96,7 +96,7 @@ def _leaving(plan, op):
     """Bytes by the block that they leave. A ring takes two laps for an all-reduce."""
     if not getattr(op.communicator, "crosses_blocks", False):
         return {}
-    blocks = [plan["ranks"][rank]["block"] for rank in op.communicator.ranks]
+    blocks = [plan.ranks[rank].block for rank in op.communicator.ranks]
     if op.name in ("send", "recv"):
         return {blocks[0]: op.nbytes}
     laps = 2 if op.name == "allreduce" else 1

@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from skerry.events import CheckpointEvent
+from skerry.messages.child import Heartbeat
+from skerry.messages.dataset import Dataset
+from skerry.messages.tasks import Trained
+from skerry.plan import Degrees
 from skerry_worker import tasks
 from skerry_worker.runtime.checkpoint import checkpointer as checkpointer
 from skerry_worker.runtime.checkpoint import state
@@ -25,6 +31,7 @@ from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.training import loop as training_loop
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import tiny
 
@@ -34,7 +41,7 @@ OVERLAP = {"overlap_param_sync": True}
 
 def pausing(request, emit, after):
     """Only the last rank is told."""
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     step = loop.step
 
     def stepping(number):
@@ -50,7 +57,7 @@ def pause(lab, after=4, **sections):
 
 
 def dying(request, emit, rank, step, where):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
 
     def die(*_):
         if (loop.mesh.rank, loop.heartbeats.step + 1) == (rank, step):
@@ -84,7 +91,7 @@ def crash(lab, rank, step, where, **sections):
 
 
 def folders(run):
-    return sorted(Path(run.job["checkpoints"]).glob("attempt-*"))
+    return sorted(Path(run.job.checkpoints).glob("attempt-*"))
 
 
 def assert_same_bits(run, expected):
@@ -121,9 +128,9 @@ def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, preci
         "distopt": OVERLAP,
     }
     paused = pause(lab, **job)
-    assert list(paused.results.values()) == [{"step": 4, "paused": True}] * 4
-    assert paused.of("checkpoint") == [{"type": "checkpoint", "step": 4}]
-    assert not Path(paused.job["output"]).exists()
+    assert list(paused.results.values()) == [Trained(4, paused=True)] * 4
+    assert paused.of("checkpoint") == [CheckpointEvent(step=4)]
+    assert not Path(paused.job.output).exists()
     resumed = lab.resume(paused, **job)
     assert [event["step"] for event in resumed.of("step")] == list(range(1, 11))
     assert [event["step"] for event in resumed.of("eval")] == [0, 10]
@@ -168,9 +175,7 @@ def test_a_model_of_no_known_family_resumes_too(lab):
 def test_resuming_twice_inside_a_shuffled_second_epoch_skips_and_repeats_no_sample(lab):
     job = {"train": {"global_batch_size": 40, "device_microbatch_size": 20}}
     first = pause(lab, after=5, **job, **DATA_2)
-    assert (
-        1 < 5 * 40 / first.job["dataset"]["samples"] < 7 * 40 / first.job["dataset"]["samples"] < 2
-    )
+    assert 1 < 5 * 40 / first.job.dataset.samples < 7 * 40 / first.job.dataset.samples < 2
     second = lab.resume(first, partial(pausing, after=7), parallel={"data": 3}, **job)
     lab.assert_reference(lab.resume(second, **job))
 
@@ -182,7 +187,7 @@ def test_each_value_is_stored_once_and_only_the_newest_checkpoints_are_kept(lab)
     assert [event["step"] for event in run.of("checkpoint")] == [3, 6, 9]
     assert [folder.name[-2:] for folder in folders(run)] == ["06", "09"]
     stored = sum(path.stat().st_size for path in folders(run)[0].glob("*.safetensors"))
-    assert stored == pytest.approx(12 * tasks.probe(run.job, print)["parameters"], rel=0.05)
+    assert stored == pytest.approx(12 * run.parameters, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -214,9 +219,9 @@ def test_unsharded_state_survives_the_loss_of_a_whole_block(lab):
 
 def test_a_failed_export_loses_no_step(lab):
     job = lab.job(**DATA_2)
-    Path(job["output"]).write_text("a file where the folder should be")
+    Path(job.output).write_text("a file where the folder should be")
     with pytest.raises(RankError, match="NotADirectoryError") as failure:
-        run_ranks(job, tasks.train, patient=True)
+        run_ranks(job, tasks.run, patient=True)
     resumed = lab.resume(failure.value.run, **DATA_2)
     assert resumed.from_step == 10
     lab.assert_reference(resumed)
@@ -226,7 +231,7 @@ def test_with_keep_1_a_crash_in_a_save_leaves_the_older_checkpoint_and_mixes_not
     job = {**DATA_2, "checkpoint": {"every": 3, "keep": 1}}
     crashed = crash(lab, 1, 6, "save", **job)
     assert not (folders(crashed)[1] / "COMMITTED").exists()
-    resumed = lab.resume(crashed, parallel={"data": 3}, checkpoint=job["checkpoint"])
+    resumed = lab.resume(crashed, parallel={"data": 3}, checkpoint=job.checkpoint)
     assert resumed.from_step == 3
     assert [folder.name for folder in folders(resumed)] == ["attempt-0002-step-00000009"]
     lab.assert_reference(resumed)
@@ -250,8 +255,8 @@ def saved_at_3_and_6(lab):
 
 
 def copy_of(run, folder):
-    shutil.copytree(run.job["checkpoints"], folder / "checkpoints")
-    return type(run)(run.job | {"checkpoints": str(folder / "checkpoints")}, list(run.events))
+    shutil.copytree(run.job.checkpoints, folder / "checkpoints")
+    return type(run)(replace(run.job, checkpoints=str(folder / "checkpoints")), list(run.events))
 
 
 @pytest.mark.parametrize(
@@ -353,7 +358,7 @@ def test_a_checkpoint_from_a_newer_skerry_is_refused_and_left_alone(
 
 def test_the_first_automatic_save_of_a_large_model_comes_within_ten_minutes():
     def first_save_s(parameters, replicas):
-        return COST_RATIO * guessed_cost_s(parameters, {"data": replicas, "sequence": 1})
+        return COST_RATIO * guessed_cost_s(parameters, Degrees(data=replicas))
 
     assert first_save_s(8e9, 8) == 600
     assert first_save_s(135e6, 8) == pytest.approx(first_save_s(135e6, 1) / 8)
@@ -364,9 +369,14 @@ def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
     fixture = Path(__file__).parent / "checkpoint-format-1"
     shutil.copytree(fixture, tmp_path / "checkpoints")
     expected = json.loads((fixture / "job.json").read_text())
-    job = lab.job(**expected["sections"]) | {"checkpoints": str(tmp_path / "checkpoints")}
-    job["dataset"] = json.loads((fixture / "dataset.json").read_text())  # as its job keeps it
-    run = run_ranks(job | {"attempt": 2, "storage": str(fixture / "storage")}, tasks.train)
+    job = replace(
+        lab.job(**expected["sections"]),
+        checkpoints=str(tmp_path / "checkpoints"),
+        dataset=Dataset.model_validate_json((fixture / "dataset.json").read_text()),
+        attempt=2,
+        storage=str(fixture / "storage"),
+    )
+    run = run_ranks(job, tasks.run)
     assert run.from_step == 4
     assert run.curve() == pytest.approx(expected["losses"], rel=1e-4)
 
@@ -374,7 +384,7 @@ def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
 def without_room(request, emit):
     """From step 4 on, the kernel refuses rank 1's writes, until the pause has failed twice."""
     training_loop.STORAGE_RETRY_S = 0.01
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     step, save, saves = loop.step, loop.checkpointer.save, []
 
     def stepping(number):
@@ -386,11 +396,9 @@ def without_room(request, emit):
         return step(number)
 
     def saving(progress):
-        saves.append(progress["step"])
+        saves.append(progress.step)
         if saves.count(8) == 3:
-            assert [f.step for f in Folder.all_in(request["checkpoints"]) if f.is_committed()] == [
-                3
-            ]
+            assert [f.step for f in Folder.all_in(request.checkpoints) if f.is_committed()] == [3]
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         save(progress)
 
@@ -400,7 +408,7 @@ def without_room(request, emit):
 
 def test_without_room_training_goes_on_and_a_pause_waits(lab):
     run = lab.train(without_room, checkpoint={"every": 3, "keep": 1}, **DATA_2)
-    assert run.results[0] == {"step": 8, "paused": True}
+    assert run.results[0] == Trained(8, paused=True)
     assert "step 6 was not saved" in run.warnings[0]
     waits, goes_on = (event["reason"] for event in run.of("waiting"))
     assert "save step 8" in waits and "rank 1 on 127.0.0.1: File too large" in waits
@@ -412,7 +420,7 @@ def test_without_room_training_goes_on_and_a_pause_waits(lab):
 
 def saving_slowly(request, emit):
     """Step 2's save goes on only once step 4 is done."""
-    loop, write = tasks.start(request, emit), Folder.write_part
+    loop, write = start(request, emit), Folder.write_part
 
     def write_late(*args):
         deadline = time.monotonic() + 60
@@ -423,7 +431,7 @@ def saving_slowly(request, emit):
 
     written_at, Folder.write_part = [], write_late
     loop.step(1), loop.step(2)
-    loop.checkpointer.save(loop._progress())
+    loop.checkpointer.save(loop._position())
     loop.run()
     return written_at
 
@@ -440,7 +448,7 @@ def on_a_clock(request, emit):
     """Each step takes 10 s of a clock that this test keeps, and each copy of the state 1 s."""
     clock = type("Clock", (), {"now": 0, "thread_time": staticmethod(lambda: 0)})()
     clock.monotonic, checkpointer.time = lambda: clock.now, clock
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     step, snapshot = loop.step, type(loop.checkpointer.shards).snapshot
 
     def after(seconds, action, *args, **kwargs):
@@ -463,7 +471,7 @@ def _with_a_late_copy_into_small_slabs(request, emit):
         return records, lambda: time.sleep(0.3) or fill()
 
     state.Shards.snapshot = late
-    tasks.train(request, emit)
+    tasks.run(request, emit)
 
 
 def test_the_next_update_waits_until_the_state_is_copied(lab):
@@ -483,13 +491,13 @@ def with_a_stuck_rank(request, emit):
     orders = queue.SimpleQueue()
 
     def watching(event):
-        emit(event | {"rank": request["rank"]})
-        if event["type"] == "heartbeat" and event["step"] == 2 and event["collective"]:
+        emit(event)
+        if isinstance(event, Heartbeat) and event.step == 2 and event.collective:
             orders.put("abort")
 
-    loop = tasks.start(request, watching, orders)
+    loop = start(request, watching, orders)
     if loop.mesh.rank == 1:
-        rescued = Path(request["checkpoints"], "attempt-0001-step-00000002-rescue/rank-00000.json")
+        rescued = Path(request.checkpoints, "attempt-0001-step-00000002-rescue/rank-00000.json")
 
         def stick(*_):
             while loop.heartbeats.step == 2:

@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from skerry_worker import tasks
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime.comm import control
 from skerry_worker.runtime.comm.control import ControlGroup
+from skerry_worker.runtime.training.loop import start
 
 
 def on_threads(size, body, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_job_on_a_deep_tree_gives_the_reference_result_and_no_rank_knows_every
 
 def _on_a_binary_tree(request, emit):
     control.FAN_OUT = 2
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     connections = [c for c in psutil.Process().net_connections("tcp") if c.raddr]
     loop.run()
     return len(connections)

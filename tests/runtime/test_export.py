@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from skerry import storage
 from skerry.sdk.local import folder_files
+from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.corpus.tokens.tokenizer import CHATML, load_tokenizer
 from skerry_worker.runtime.export import shards
@@ -21,6 +23,7 @@ from skerry_worker.runtime.export.config import exported_config
 from skerry_worker.runtime.export.files import write_files
 from skerry_worker.runtime.export.folder import export
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_models import saved
@@ -44,8 +47,7 @@ def read(folder, name="config.json"):
 
 
 def blueprint_of(name=None, **spec):
-    empty = {"config": None, "tokenizer": None, "chat_template": None}
-    return Blueprint.read({**empty, "name": name and str(name), **spec}, "")
+    return Blueprint.read(ModelSpec(name=name and str(name), **spec), "")
 
 
 def assert_same(found, expected):
@@ -66,8 +68,8 @@ def test_a_split_model_keeps_its_names_its_other_tensors_and_its_fp32_ones(lab, 
     model = saved(tmp_path, tiny("gpt2"), torch.bfloat16)
     source = rewrite(tmp_path, older)
     run = lab.train(model=model, parallel={"tensor": 2, "pipeline": 2, "data": 2}, **STILL)
-    assert_same(tensors(run.job["output"]), source)
-    assert read(run.job["output"]) == read(tmp_path)
+    assert_same(tensors(run.job.output), source)
+    assert read(run.job.output) == read(tmp_path)
 
 
 def test_a_multimodal_model_keeps_its_tower_and_its_experts_layout(lab, tmp_path):
@@ -79,13 +81,13 @@ def test_a_multimodal_model_keeps_its_tower_and_its_experts_layout(lab, tmp_path
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     source = rewrite(tmp_path, lambda stored: stored | {"mtp.norm.weight": torch.randn(5).half()})
     run = lab.train(model={"name": str(tmp_path), "tokenizer": "bytes"}, train={"steps": 3})
-    exported = tensors(run.job["output"])
+    exported = tensors(run.job.output)
     assert {k: v.shape for k, v in exported.items()} == {k: v.shape for k, v in source.items()}
     same = {key for key in source if torch.equal(source[key], exported[key])}
     assert {key for key in source if "visual" in key or "mtp" in key} <= same
     assert not any("self_attn" in key for key in same)
-    assert read(run.job["output"]) == read(tmp_path)
-    trained = AutoModelForImageTextToText.from_pretrained(run.job["output"])
+    assert read(run.job.output) == read(tmp_path)
+    trained = AutoModelForImageTextToText.from_pretrained(run.job.output)
     expected = lab.reference(run.job).model.model.state_dict()
     found = trained.model.language_model.state_dict()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -98,20 +100,20 @@ def test_a_router_stays_fp32_and_exact_in_a_bf16_job(lab, tmp_path):
         model=model, parallel={"data": 3}, blocks=[2, 1], distopt={"shard": "all"}, **STILL
     )
     expected = {k: v if ".mlp.gate." in k else v.bfloat16() for k, v in source.items()}
-    assert_same(tensors(run.job["output"]), expected)
-    assert read(run.job["output"]) == read(tmp_path) | {"dtype": "bfloat16"}
+    assert_same(tensors(run.job.output), expected)
+    assert read(run.job.output) == read(tmp_path) | {"dtype": "bfloat16"}
 
 
 def _in_small_files(request, emit):
     shards.LARGEST_FILE, shards.CHUNK_BYTES = 20_000, 7
-    return tasks.train(request, emit)
+    return tasks.run(request, emit)
 
 
 def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_path):
     model = saved(tmp_path, tiny("llama"), torch.bfloat16) | {"config": {"num_hidden_layers": 2}}
     source = rewrite(tmp_path, lambda stored: stored | {"mtp.weight": torch.randn(9).bfloat16()})
     job = lab.job(model=model, **STILL)
-    output = Path(job["output"])
+    output = Path(job.output)
     stale = ["chat_template.jinja", "model.safetensors", "vocab.json", ".draft-x/new"]
     for name in [*stale, "profile/step-1.json.gz"]:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
@@ -125,26 +127,26 @@ def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_pat
     assert (output / "profile/step-1.json.gz").exists()
 
     with pytest.raises(RankError, match="the export would overwrite it"):
-        run_ranks(job | {"output": str(tmp_path)}, tasks.train)
+        run_ranks(replace(job, output=str(tmp_path)), tasks.run)
     assert_same(tensors(tmp_path), source)
 
 
 def _with_a_full_disk_at_first(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     loop.step(1)
     full = mock.patch.object(storage, "publish", lambda _: nullcontext(Path("/dev/full")))
     is_a_writer = loop.mesh.pipeline.index == 1
     with full if is_a_writer else nullcontext(), pytest.raises(OSError, match="No space left"):
-        export(loop.trainer, loop.blueprint, request["output"])
-    assert not Path(request["output"], "config.json").exists()
-    export(loop.trainer, loop.blueprint, request["output"])
+        export(loop.trainer, loop.blueprint, request.output)
+    assert not Path(request.output, "config.json").exists()
+    export(loop.trainer, loop.blueprint, request.output)
 
 
 def test_a_full_disk_fails_every_rank_alike_and_they_can_export_again(lab, tmp_path):
     model = saved(tmp_path, tiny("qwen2", intermediate_size=500), torch.bfloat16)
     layout = {"tensor": 2, "pipeline": 2}
     run = lab.train(_with_a_full_disk_at_first, model=model, parallel=layout, **STILL)
-    assert_same(tensors(run.job["output"]), tensors(tmp_path))
+    assert_same(tensors(run.job.output), tensors(tmp_path))
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -190,7 +192,7 @@ def test_a_new_config_also_has_the_names_that_transformers_4_reads(family, rope)
 def source(tmp_path):
     """A model's folder without real weights, with a tokenizer that has a few special tokens."""
     folder = tmp_path / "source"
-    tokenizer = load_tokenizer({"name": None, "tokenizer": "bytes"}, "")
+    tokenizer = load_tokenizer(ModelSpec(tokenizer="bytes"), "")
     tokenizer.add_tokens(["<|im_end|>", "<|user|>", "<|tool|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(tiny("llama", vocab_size=260, eos_token_id=256)))
@@ -238,7 +240,7 @@ def test_an_upload_gives_the_same_files_as_its_folder(source, tmp_path, monkeypa
     for name in ("LICENCE", "COPYING", "NOTICE", "USE_POLICY.md", "a.tiktoken", "a.model.v3"):
         (source / name).write_text(name)
     sent = {f.name: store(f.read_bytes()) for f in folder_files("model.name", source, weights=True)}
-    spec = blueprint_of(source).spec | {"name": f"upload://{store(json.dumps(sent).encode())}/"}
+    spec = ModelSpec(name=f"upload://{store(json.dumps(sent).encode())}/")
     (output := tmp_path / "from-upload").mkdir()
     write_files(Blueprint.read(spec, str(tmp_path)), output)
     assert contents(output) == contents(files_of(source, source))

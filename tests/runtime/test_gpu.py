@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.check_gpu.bench import on_gpus
-from skerry_worker import tasks
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import Lab
 from tests.runtime.models import FAMILIES, tiny
 
@@ -21,7 +21,7 @@ def lab(tmp_path_factory):
 
 
 def with_a_share_of_memory(share, request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     torch.cuda.set_per_process_memory_fraction(share)
     loop.run()
 
@@ -63,7 +63,7 @@ def test_layouts_give_the_reference_result(lab, blocks, parallel, overlap):
 
 def test_bf16_is_the_default_and_repeats_bit_for_bit_when_asked(lab):
     first, again = (train(lab, parallel={"data": 2}, train={"deterministic": True}) for _ in "12")
-    assert first.job["plan"]["precision"] == "bf16"
+    assert first.job.plan.precision == "bf16"
     assert first.curve() == again.curve()
     lab.assert_reference(first, tolerance=3e-2)
 

@@ -82,10 +82,10 @@ def rehearse(lab, config, document_tokens, samples=2, **sections):
     """The second step's operator calls, and the host's reads."""
     train = {"precision": "bf16", "global_batch_size": samples, "device_microbatch_size": 2}
     job = lab.job(model={"config": config}, train=train, data={"eval": None}, **sections)
-    job["spec"]["data"]["seq_len"] = 400
-    blueprint = Blueprint.read(job["spec"]["model"], lab.storage)
+    job.spec.data.seq_len = 400
+    blueprint = Blueprint.read(job.spec.model, lab.storage)
     trainer = lone_trainer(
-        job, blueprint, len(job["plan"]["ranks"]) - 1, MetaBackend(), document_tokens
+        job.spec, job.plan, blueprint, len(job.plan.ranks) - 1, MetaBackend(), document_tokens
     )
     for step in (1, 2):
         with gpu_kernels(), MetaGpu() as gpu:

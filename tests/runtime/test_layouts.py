@@ -57,7 +57,7 @@ def test_a_tensor_group_that_spans_blocks_still_lines_up_its_shards(lab):
 
 def test_pipelines_keep_one_order_when_only_some_of_them_cross_blocks(lab):
     run = lab.train(blocks=[3, 1], parallel={"tensor": 2, "pipeline": 2})
-    groups = run.job["plan"]["groups"]
+    groups = run.job.plan.groups
     assert [g["crosses_blocks"] for g in groups if g["kind"] == "pipeline"] == [False, True]
     lab.assert_reference(run)
 
@@ -114,7 +114,7 @@ def test_a_compiled_model_gives_the_reference_result(lab):
 
 
 def _counting_graphs(request, emit):
-    tasks.train(request, emit)
+    tasks.run(request, emit)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
@@ -135,4 +135,4 @@ def test_the_collectives_written_for_nccl_give_the_reference_result_on_gloo(lab,
 
 def _with_library_collectives(request, emit):
     cpu.GlooGroup = Group
-    tasks.train(request, emit)
+    tasks.run(request, emit)

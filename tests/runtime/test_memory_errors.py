@@ -6,15 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from skerry_worker import tasks
 from skerry_worker.errors import is_out_of_memory
 from skerry_worker.node.process.task import is_environmental
 from skerry_worker.runtime.comm.group import Members
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 
 
 def _short_of_memory(request, emit, rank, from_step, fits, backward=False):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
 
     def allocate(tensor):
         if loop.trainer.optimizer.updates + 1 >= from_step and len(tensor) > fits:
@@ -46,7 +46,7 @@ def test_all_ranks_halve_the_microbatch_and_redo_the_step(lab, parallel, fault):
         train={"device_microbatch_size": "auto"},
         distopt={"overlap_param_sync": True},
     )
-    job["plan"]["device_microbatch_size"] = 4  # as if the estimate had been too hopeful
+    job.plan.device_microbatch_size = 4  # as if the estimate had been too hopeful
     run = run_ranks(job, partial(_short_of_memory, fits=1, **fault))
     assert run.warnings == [
         f"Out of memory: the microbatch is halved to {size} sample(s)." for size in (2, 1)

@@ -8,9 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.lab import PROCESSES, RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
@@ -31,8 +33,11 @@ def altered(folder, config, tensors=None, **settings):
 
 
 def probe(model):
-    model = {"name": None, "tokenizer": "bytes", "chat_template": None} | model
-    return tasks.probe({"spec": {"model": model}, "storage": "/nowhere"}, print)
+    return measure(blueprint_of(model))
+
+
+def blueprint_of(model):
+    return Blueprint.read(ModelSpec(**{"tokenizer": "bytes"} | model), "/nowhere")
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
@@ -71,7 +76,7 @@ def test_files_that_would_be_misread_are_refused_at_submission(
 def test_a_tensor_that_the_model_would_leave_out_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=f"files have {name}, which a llama model"):
         probe(altered(tmp_path, tiny("llama"), {name: torch.ones(1)}))
-    whole = Blueprint.read(altered(tmp_path, UNLISTED, {name: torch.ones(1)}), "/nowhere")
+    whole = blueprint_of(altered(tmp_path, UNLISTED, {name: torch.ones(1)}))
     with pytest.raises(InputError, match=f"files have {name}, which a cohere model"):
         load_whole(whole, seed=0)
 
@@ -80,7 +85,7 @@ def test_weights_that_come_after_submission_are_checked_at_the_start(lab, tmp_pa
     job = lab.job(model=altered(tmp_path, tiny("llama")))
     altered(tmp_path, tiny("llama"), {f"{UP}.weight": torch.ones(50, 48, dtype=torch.uint8)})
     with pytest.raises(RankError, match="quantized"):
-        run_ranks(job, tasks.train)
+        run_ranks(job, tasks.run)
 
 
 @pytest.mark.parametrize("config", [tiny("llama"), UNLISTED], ids=["split", "whole"])
@@ -89,13 +94,13 @@ def test_other_parts_old_buffers_and_layers_cut_on_purpose_pass(tmp_path, config
     names += ["model.layers.0.self_attn.rotary_emb.inv_freq"]
     model = altered(tmp_path, config, {name: torch.ones(1) for name in names})
     model["config"] = {"num_hidden_layers": 1}
-    assert probe(model)["layers"] == 1
-    assert len(load_whole(Blueprint.read(model, "/nowhere"), seed=0).model.layers) == 1
+    assert probe(model).layers == 1
+    assert len(load_whole(blueprint_of(model), seed=0).model.layers) == 1
 
 
 def test_a_leftover_mark_of_quantization_can_be_taken_back(tmp_path):
     model = altered(tmp_path, tiny("llama"), quantization_config={"quant_method": "fp8"})
-    assert probe(model | {"config": {"quantization_config": None}})["layers"] == 3
+    assert probe(model | {"config": {"quantization_config": None}}).layers == 3
 
 
 def test_shards_beside_a_single_file_are_refused(tmp_path):
@@ -110,7 +115,7 @@ def test_a_class_of_the_models_own_is_refused_unless_the_spec_gives_it_up(tmp_pa
     model = altered(tmp_path, tiny("llama"), auto_map={"AutoModelForCausalLM": "own.LoopedLlama"})
     with pytest.raises(InputError, match=r"own.LoopedLlama.* model.config.auto_map: null"):
         probe(model)
-    assert not Blueprint.read(model | {"config": {"auto_map": None}}, "/nowhere").warnings
+    assert not blueprint_of(model | {"config": {"auto_map": None}}).warnings
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -120,12 +125,11 @@ def test_sizes_reach_the_language_model_of_a_nested_config(tmp_path, nested):
 
     config = {"model_type": "gemma3", "vision_config": TOWER, **placed(**SIZES, head_dim=8)}
     shape = probe({"config": config})
-    assert (shape["layers"], shape["hidden"], shape["vocab"]) == (3, 48, 257)
+    assert (shape.layers, shape.hidden, shape.vocab) == (3, 48, 257)
 
-    spec = {"name": None, "tokenizer": "bytes", "chat_template": None, "config": config}
-    Blueprint.read(spec, "/nowhere").config.save_pretrained(tmp_path)
+    blueprint_of({"config": config}).config.save_pretrained(tmp_path)
     shape = probe({"name": str(tmp_path), "config": placed(num_hidden_layers=2)})
-    assert (shape["layers"], shape["hidden"]) == (2, 48)
+    assert (shape.layers, shape.hidden) == (2, 48)
 
 
 def test_a_nested_key_is_checked_like_any_other():
@@ -191,7 +195,7 @@ def test_replicas_that_would_start_apart_are_refused(lab, tmp_path, difference):
 
 
 def _last_rank_finds_other_files(request, emit):
-    if request["rank"] == 3:
-        model = request["spec"]["model"]
-        model["name"] = str(Path(model["name"]).with_name("b"))
-    return tasks.train(request, emit)
+    if request.rank == 3:
+        model = request.spec.model
+        model.name = str(Path(model.name).with_name("b"))
+    return tasks.run(request, emit)

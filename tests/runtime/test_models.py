@@ -10,11 +10,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from skerry import SpecError
+from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.trial import try_out
 from skerry_worker.runtime.models.whole_model import load_whole
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import settle
@@ -53,13 +55,11 @@ def test_ranks_read_their_own_slices_of_sharded_16_bit_files(lab, tmp_path, fami
 
 def test_a_rank_holds_only_its_share_of_the_parameters(lab):
     run = lab.train(_held, model={"config": tiny("qwen2")}, parallel={"tensor": 2, "pipeline": 2})
-    assert sum(run.results.values()) == pytest.approx(
-        tasks.probe(run.job, print)["parameters"], rel=0.01
-    )
+    assert sum(run.results.values()) == pytest.approx(run.parameters, rel=0.01)
 
 
 def _held(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     settle(loop)
     return sum(piece.parameter.numel() for piece in loop.trainer.model.pieces)
 
@@ -79,7 +79,7 @@ def test_a_new_models_weights_depend_on_the_seed_and_not_on_the_layout(lab):
 
 def test_the_export_is_sharded_and_generates_text(lab):
     run = lab.train(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1})
-    folder = Path(run.job["output"])
+    folder = Path(run.job.output)
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     assert set(index["weight_map"].values()) == {path.name for path in folder.glob("*.safetensors")}
     prompt = AutoTokenizer.from_pretrained(folder)("the tide", return_tensors="pt")
@@ -88,9 +88,9 @@ def test_the_export_is_sharded_and_generates_text(lab):
 
 def test_an_export_leaves_no_weights_of_an_earlier_one(lab):
     job = lab.job(parallel={"pipeline": 2}, train={"steps": 1})
-    (folder := Path(job["output"])).mkdir()
+    (folder := Path(job.output)).mkdir()
     (folder / "model.safetensors").write_text("transformers would load this one first")
-    run_ranks(job, tasks.train).model()
+    run_ranks(job, tasks.run).model()
     assert not (folder / "model.safetensors").exists()
 
 
@@ -138,7 +138,7 @@ def _loads_and_logits(request, emit):
     """The type of each load, and the most tokens of a row that the stock output layer sees."""
     spy = mock.Mock(wraps=AutoModelForCausalLM.from_pretrained)
     AutoModelForCausalLM.from_pretrained = spy
-    loop, tokens = tasks.start(request, emit), []
+    loop, tokens = start(request, emit), []
     head = loop.trainer.model.module.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: tokens.append(logits.shape[1]))
     loop.run()
@@ -147,7 +147,7 @@ def _loads_and_logits(request, emit):
 
 def test_fp32_files_reach_the_master_weights_whole_whatever_their_config_says(lab, tmp_path):
     model = saved(tmp_path, {"model_type": "starcoder2", **LAYERS})
-    blueprint = Blueprint.read(model | {"config": {"dtype": "bfloat16"}}, lab.storage)
+    blueprint = Blueprint.read(ModelSpec(**model, config={"dtype": "bfloat16"}), lab.storage)
     assert load_whole(blueprint, 0, torch.bfloat16).dtype == torch.float32
 
 
@@ -221,7 +221,7 @@ def test_an_override_takes_effect_and_changes_nothing_else(
     lab, tmp_path, family, overrides, path, expected
 ):
     AutoConfig.for_model(**tiny(family, rope_theta=500.0)).save_pretrained(tmp_path)
-    blueprint = Blueprint.read({"name": str(tmp_path), "config": overrides}, lab.storage)
+    blueprint = Blueprint.read(ModelSpec(name=str(tmp_path), config=overrides), lab.storage)
     assert reduce(dict.get, path.split("."), blueprint.config.to_dict()) == expected
     assert not blueprint.warnings
 
@@ -240,7 +240,7 @@ def test_layers_that_are_dropped_at_random_are_not_taken_for_unused(lab):
         "layerdrop": 0.99,
     }
     run = lab.train(_held, model={"config": config})
-    assert run.results[0] == tasks.probe(run.job, print)["parameters"]
+    assert run.results[0] == run.parameters
 
 
 def test_a_model_trained_with_another_tokenizer_stops_at_that_ones_end(lab, tmp_path):

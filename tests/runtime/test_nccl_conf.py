@@ -1,5 +1,7 @@
 """The preflight and the ranks read NCCL's files as NCCL does."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from skerry_worker.errors import InputError
@@ -17,4 +19,4 @@ def test_the_first_line_wins_and_the_users_file_goes_before_the_systems(tmp_path
 def test_gloo_takes_the_interface_that_the_preflight_checked(tmp_path):
     (tmp_path / ".nccl.conf").write_text("NCCL_SOCKET_IFNAME==absent0\n")
     with pytest.raises(InputError, match="matches =absent0"):
-        socket_interface({"node": "127.0.0.1", "socket_ifname": None}, {"HOME": str(tmp_path)})
+        socket_interface(Mock(node="127.0.0.1", socket_ifname=None), {"HOME": str(tmp_path)})

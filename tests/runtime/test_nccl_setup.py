@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.node.actors.hangs import SHORTEST_S
 from skerry_worker.runtime.bootstrap import cuda, environment, interfaces, mesh
@@ -14,7 +15,6 @@ from skerry_worker.runtime.bootstrap.communicators import Communicator
 from skerry_worker.runtime.bootstrap.cpu import CpuBackend
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
 from skerry_worker.runtime.bootstrap.nccl_log import NcclLog
-from skerry_worker.tasks import train
 from tests.runtime.lab import RankError, run_ranks
 
 
@@ -25,10 +25,10 @@ def configure(lab, tmp_path, monkeypatch):
 
     def run(environ, blocks=(2, 2), label="lo", **sections):
         job = lab.job(blocks, parallel={"data": 2, "tensor": 2}, **sections)
-        job["plan"]["device"] = "cuda"
-        job["plan"]["ranks"][0]["socket_ifname"] = label
+        job.plan.device = "cuda"
+        job.plan.ranks[0].socket_ifname = label
         environ = {"HOME": str(tmp_path), **environ}
-        return environ, environment.configure(job["spec"], job["plan"], 0, environ)
+        return environ, environment.configure(job.spec, job.plan, 0, environ)
 
     return run
 
@@ -133,7 +133,7 @@ def took(capsys):
             file.write(
                 f"a0:7:7 [0] NCCL INFO Using network {network}\na0:7:7 NCCL WARN slow link\n"
             )
-        return log.check(planned, {"node": "a0", "block": "a"})
+        return log.check(planned, Mock(node="a0", block="a"))
 
     return check
 
@@ -162,16 +162,16 @@ def test_the_jobs_owner_hears_each_blocks_warning_once(lab):
 
 
 def _warning_of_blocks(request, emit):
-    CpuBackend.confirm = lambda backend, _: f"block {backend.ranks[backend.rank]['block']}"
-    train(request, emit)
+    CpuBackend.confirm = lambda backend, _: f"block {backend.ranks[backend.rank].block}"
+    tasks.run(request, emit)
 
 
 def test_gloo_goes_by_the_nodes_address_and_never_by_its_host_name():
-    assert socket_interface({"node": "127.0.1.1", "socket_ifname": None}, {}) == "lo"
+    assert socket_interface(Mock(node="127.0.1.1", socket_ifname=None), {}) == "lo"
     with pytest.raises(
         InputError, match=r"no interface on 127.0.0.1 matches =nope. Name one of lo"
     ):
-        socket_interface({"node": "127.0.0.1", "socket_ifname": "=nope"}, {})
+        socket_interface(Mock(node="127.0.0.1", socket_ifname="=nope"), {})
 
 
 def test_a_group_that_never_connects_fails_by_name(lab):
@@ -190,13 +190,13 @@ def _never_connecting(request, emit):
         connect(self, group, *args)
 
     CpuBackend.confirm, mesh.Mesh._within_timeout = confirm, within_timeout
-    train(request, emit)
+    tasks.run(request, emit)
 
 
 def test_a_gpu_job_on_a_torch_without_cuda_says_so(lab):
     if torch.cuda.is_available():
         pytest.skip("this torch has a GPU")
     job = lab.job()
-    job["plan"]["device"] = "cuda"
+    job.plan.device = "cuda"
     with pytest.raises(RankError, match=r"resources.device: torch .* can use no GPU"):
-        run_ranks(job, train)
+        run_ranks(job, tasks.run)

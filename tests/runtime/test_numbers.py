@@ -6,10 +6,12 @@ import threading
 import pytest
 import torch
 
+from skerry.spec.sections import OptimizerSpec
 from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.training.loop import start
 from skerry_worker.runtime.training.rates import learning_rate
 from tests.runtime.lab import RankError
 from tests.runtime.models import tiny
@@ -33,7 +35,7 @@ def test_tied_embeddings_have_one_value_on_both_stages_at_every_step(lab):
 
 
 def _tied_values(request, emit):
-    loop, values = tasks.start(request, emit), []
+    loop, values = start(request, emit), []
     (tied,) = [piece.parameter for piece in loop.trainer.model.pieces if piece.copies == "tied"]
     for step in range(1, 11):
         loop.step(step)
@@ -78,7 +80,7 @@ def _largest_logits(request, emit):
         return output
 
     Matrix.forward = recording
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     loop.step(1)
     settle(loop)
     return max(shape for shape in shapes if shape[-1] >= 500)
@@ -92,7 +94,7 @@ def test_sharded_activations_draw_different_masks_and_replicated_ones_the_same(l
 
 
 def _masks(request, emit):
-    loop, found, fused = tasks.start(request, emit), {}, attention_kernels._fused
+    loop, found, fused = start(request, emit), {}, attention_kernels._fused
 
     def recording(*args, **kwargs):
         found["attention"] = torch.get_rng_state().tolist()
@@ -129,7 +131,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_makes_all_skip_that_update(la
 
 
 def _poisoned_at_step_2(request, emit):
-    loop, changed = tasks.start(request, emit), []
+    loop, changed = start(request, emit), []
     parameter = loop.trainer.model.pieces[-1].parameter
     for step in (1, 2, 3):
         if (step, loop.mesh.rank) == (2, 3):
@@ -171,7 +173,7 @@ def _noting_reads(request, emit):
         return read(samples, start, stop)
 
     Samples._read = noted
-    tasks.train(request, emit)
+    tasks.run(request, emit)
     return starts
 
 
@@ -207,7 +209,7 @@ def test_bf16_keeps_updates_too_small_for_bf16_in_its_master_weights(lab):
 
 
 def _master_and_value(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     loop.step(1)
     norm = loop.trainer.model.layers[0].input_layernorm.weight
     return next(loop.trainer.optimizer.states_of(norm)).master[0].item(), norm[0].item()
@@ -220,7 +222,7 @@ def test_evaluation_comes_first_last_and_in_between_and_counts_each_sample_once(
         parallel={"data": 3},
         distopt={"overlap_param_sync": True},
     )
-    assert run.job["dataset"]["eval_samples"] % 3
+    assert run.job.dataset.eval_samples % 3
     assert [event["step"] for event in run.of("eval")] == [0, 4, 8, 10]
     lab.assert_reference(run)
 
@@ -234,5 +236,5 @@ def test_evaluation_comes_first_last_and_in_between_and_counts_each_sample_once(
     ],
 )
 def test_the_learning_rate_warms_up_and_then_follows_its_schedule(schedule, rates):
-    optimizer = {"lr": 2, "warmup_steps": 2, "min_lr_ratio": 0.5, "schedule": schedule}
+    optimizer = OptimizerSpec(lr=2, warmup_steps=2, min_lr_ratio=0.5, schedule=schedule)
     assert [learning_rate(optimizer, step, 6) for step in range(1, 7)] == pytest.approx(rates)

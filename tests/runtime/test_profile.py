@@ -20,17 +20,17 @@ def test_a_trace_holds_every_ranks_passes_and_background_collectives(lab):
     sections = {"parallel": {"data": 2, "pipeline": 2}, "train": {"profile": [2, 10, 11]}}
     run = lab.train(blocks=[2, 2], **sections)
     lab.assert_reference(run)
-    folder = Path(run.job["output"], "profile")
+    folder = Path(run.job.output, "profile")
     assert {file.name for file in folder.iterdir()} == {"step-2.json.gz", "step-10.json.gz"}
     assert run.warnings == ["train.profile: the job ends before step 11, so that gets no trace."]
 
     events = json.loads(gzip.decompress((folder / "step-2.json.gz").read_bytes()))["traceEvents"]
     tracks = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}
     updates = []
-    for place in run.job["plan"]["ranks"]:
-        pid = tracks[f"rank {place['rank']}, block {place['block']}"]
+    for place in run.job.plan.ranks:
+        pid = tracks[f"rank {place.rank}, block {place.block}"]
         spans = {e["name"]: e for e in events if e["pid"] == pid and e["ph"] == "X"}
-        assert {"data", "waiting", f"backward 1, stage {place['pipeline']}"} <= set(spans)
+        assert {"data", "waiting", f"backward 1, stage {place.pipeline}"} <= set(spans)
         reduction = spans.get("shard reduce_scatter") or spans["twin all_reduce"]
         assert reduction["tid"] != spans["update"]["tid"]
         updates.append((spans["data"]["ts"], spans["update"]["ts"]))
@@ -62,7 +62,7 @@ def _delayed(request, emit):
 
         setattr(owner, method, slow)
 
-    if request["rank"] == 1:
+    if request.rank == 1:
         delay(Samples, "train", call=2)
     delay(DistributedAdamW, "update", call=3)
-    return tasks.train(request, emit)
+    return tasks.run(request, emit)

@@ -8,6 +8,7 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from skerry import JobSpec, SpecError
+from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
 from skerry_service.planning.hardware import DEFAULTS
 from skerry_worker import tasks
@@ -29,10 +30,9 @@ SIZES = {
 
 
 def planned(lab, spec, cluster):
-    job = {"spec": spec.model_dump(mode="json"), "storage": lab.storage}
-    shape = planning.ModelShape(**tasks.probe(job, print))
+    shape = tasks.run(Probe(spec=spec, storage=lab.storage))
     plan = planning.imagined_plan(spec, shape, planning.imagined_nodes(cluster), None)
-    return job | {"plan": plan.model_dump(mode="json")}
+    return Rehearse(spec=spec, storage=lab.storage, plan=plan)
 
 
 def medium(lab, family, cluster="8xH200", parallel=None, **train):
@@ -51,9 +51,9 @@ def medium(lab, family, cluster="8xH200", parallel=None, **train):
 def assert_activations_agree(job, gap=0.1):
     """Without the state and the runtime, which would drown an error."""
     for rank, peak in step.peaks(job).items():
-        place = job["plan"]["ranks"][rank]
-        expected = place["memory_bytes"] - DEFAULTS["cuda"].runtime_bytes - place["state_bytes"]
-        assert expected == pytest.approx(peak - place["state_bytes"], rel=gap), rank
+        place = job.plan.ranks[rank]
+        expected = place.memory_bytes - DEFAULTS["cuda"].runtime_bytes - place.state_bytes
+        assert expected == pytest.approx(peak - place.state_bytes, rel=gap), rank
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "cohere"])
@@ -80,15 +80,15 @@ def test_the_planner_knows_what_each_layout_keeps(lab, settings):
 def test_the_planner_counts_scores_where_no_fused_kernel_serves(lab):
     fused, own = medium(lab, "gemma2"), medium(lab, "bloom")
     assert_activations_agree(own, gap=0.3)
-    dropping = JobSpec.parse(fused["spec"])
+    dropping = fused.spec.model_copy(deep=True)
     dropping.model.config["attention_dropout"] = 0.1
     assert_activations_agree(job := planned(lab, dropping, "1xH200"), gap=0.2)
-    assert job["plan"]["memory_per_rank_bytes"] > 2 * fused["plan"]["memory_per_rank_bytes"]
+    assert job.plan.memory_per_rank_bytes > 2 * fused.plan.memory_per_rank_bytes
 
 
 def test_gemma_2_9b_on_cpus_is_refused_for_its_scores(lab):
     spec = JobSpec.from_file(LARGE / "gemma-2-9b.yaml", ["parallel={}", "resources.workers=1"])
-    shape = planning.ModelShape(**tasks.probe({"spec": spec.model_dump(), "storage": "/"}, print))
+    shape = tasks.run(Probe(spec=spec, storage="/"))
     node = planning.imagined_nodes("1xL4")[0].model_copy(
         update={"gpus": 0, "cpus": 1, "free_cpus": 1}
     )
@@ -127,7 +127,9 @@ def test_a_shortened_step_has_the_whole_steps_peak(lab, monkeypatch):
 
 def test_the_count_of_memory_is_that_of_torchs_own_tracker(lab):
     job = medium(lab, "llama", global_batch_size=2)
-    trainer = step.lone_trainer(job, Blueprint.read(job["spec"]["model"], "/"), 0, MetaBackend())
+    trainer = step.lone_trainer(
+        job.spec, job.plan, Blueprint.read(job.spec.model, "/"), 0, MetaBackend()
+    )
     batches = trainer.batches.train(1)
     with gpu_kernels():
         with MetaGpu(resident := list(step._resident(trainer))) as ours:
@@ -146,4 +148,4 @@ def test_a_model_whose_code_needs_values_says_so(lab):
     with pytest.raises(
         InputError, match="rehearse: this jetmoe job does not run on the meta device"
     ):
-        tasks.rehearse(job, print)
+        tasks.run(job)

@@ -7,8 +7,10 @@ from itertools import pairwise, product
 
 import pytest
 
+from skerry.messages.child import Heartbeat
+from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
-from skerry_service.planning import ModelShape, Speeds
+from skerry_service.planning import Speeds
 from skerry_service.planning.planner import UNMEASURED
 from skerry_worker import tasks
 from skerry_worker.node.actors.hangs import Watchdog
@@ -31,10 +33,9 @@ def llama(layers, hidden=32, **changes):
 
 def gpu_job(lab, blocks, speeds=UNMEASURED, **sections):
     spec = lab.spec(**sections)
-    job = {"spec": spec.model_dump(mode="json"), "storage": lab.storage}
-    shape = ModelShape(**tasks.probe(job, print))
+    shape = tasks.run(Probe(spec=spec, storage=lab.storage))
     plan = planning.plan(spec, shape, cluster(*([size] for size in blocks), gpus=True), speeds)
-    return job | {"plan": plan.model_dump(mode="json")}
+    return Rehearse(spec=spec, storage=lab.storage, plan=plan)
 
 
 def drawn_job(lab, degrees, seed):
@@ -65,13 +66,13 @@ def test_no_layout_deadlocks(lab, ranks, seed):
     for degrees in (d for d in LAYOUTS if math.prod(d) == ranks):
         job = drawn_job(lab, degrees, seed)
         # Streams only take constraints away, so what ends in one queue ends on streams too.
-        assert replay(job["plan"], record_all(job, steps=1 + (seed > 0)), one_queue=True), degrees
+        assert replay(job.plan, record_all(job, steps=1 + (seed > 0)), one_queue=True), degrees
 
 
 @pytest.mark.parametrize("degrees", [(1, 1, 4, 1), (2, 2, 2, 1), (2, 1, 3, 1), (1, 1, 2, 2)])
 def test_no_full_pipeline_deadlocks_from_one_step_into_the_next(lab, degrees):
     job = drawn_job(lab, degrees, seed=3)
-    assert replay(job["plan"], record_all(job, steps=2), one_queue=True)
+    assert replay(job.plan, record_all(job, steps=2), one_queue=True)
 
 
 def test_the_replay_finds_receives_that_are_posted_too_soon(lab, monkeypatch):
@@ -87,9 +88,9 @@ def test_the_replay_finds_receives_that_are_posted_too_soon(lab, monkeypatch):
     monkeypatch.setattr(executor._Pass, "run", expecting_all)
     job = gpu_job(lab, [2], model=llama(2), parallel={"pipeline": 2})
     schedules = record_all(job)
-    assert replay(job["plan"], schedules)
+    assert replay(job.plan, schedules)
     with pytest.raises(Deadlock, match="the ranks wait"):
-        replay(job["plan"], schedules, one_queue=True)
+        replay(job.plan, schedules, one_queue=True)
 
 
 def pipeline_job(lab, blocks, speeds=UNMEASURED, schedule="1f1b", **parallel):
@@ -116,13 +117,13 @@ def test_a_pipeline_across_blocks_comes_near_its_ideal(lab, blocks, schedule, pa
     job = pipeline_job(lab, blocks, schedule=schedule, **parallel)
     schedules = record_all(job)
     busy = max(sum(op.flops for op in schedule.ops) for schedule in schedules)
-    stages = len(job["plan"]["stages"])
-    ideal = replay(job["plan"], schedules)
+    stages = len(job.plan.stages)
+    ideal = replay(job.plan, schedules)
     assert ideal == pytest.approx(
         busy * (1 + (parallel["pipeline"] - 1) / 32 * parallel["pipeline"] / stages), rel=0.02
     )
-    link = job["plan"]["cross_block_bytes"] / 2 / (load * busy)
-    assert ideal < replay(job["plan"], schedules, link=link) < 1.05 * ideal
+    link = job.plan.cross_block_bytes / 2 / (load * busy)
+    assert ideal < replay(job.plan, schedules, link=link) < 1.05 * ideal
 
 
 @pytest.mark.parametrize("load", [0.3, 0.95, 3])
@@ -132,11 +133,11 @@ def test_transfers_hide_as_far_as_the_planner_assumes(lab, load):
         return pipeline_job(lab, [2, 2], speeds, pipeline=2, tensor=2)
 
     free = planned(1e18)
-    plan, schedules = free["plan"], record_all(free)
-    flops = replay(plan, schedules) / plan["step_s"]
-    link = plan["cross_block_bytes"] / 2 / (load * plan["step_s"])
+    plan, schedules = free.plan, record_all(free)
+    flops = replay(plan, schedules) / plan.step_s
+    link = plan.cross_block_bytes / 2 / (load * plan.step_s)
     replayed = replay(plan, schedules, flops, link)
-    assert replayed == pytest.approx(planned(link)["plan"]["step_s"], rel=0.05)
+    assert replayed == pytest.approx(planned(link).plan.step_s, rel=0.05)
 
 
 def test_each_tensor_rank_sends_only_its_share_and_only_the_slow_edge_is_on_sockets(lab):
@@ -145,7 +146,7 @@ def test_each_tensor_rank_sends_only_its_share_and_only_the_slow_edge_is_on_sock
     assert {op.nbytes for op in sends} == {2 * 25 * 32 * 2 // 2}
     slow = [op for op in sends if op.communicator.network == "Socket"]
     assert {op.communicator.ranks for op in slow} == {(2, 4), (3, 5), (4, 2), (5, 3)}
-    assert sum(op.nbytes for op in slow) == job["plan"]["cross_block_bytes"]
+    assert sum(op.nbytes for op in slow) == job.plan.cross_block_bytes
 
 
 def test_gradients_cross_beside_the_last_backward_pass(lab):
@@ -156,9 +157,9 @@ def test_gradients_cross_beside_the_last_backward_pass(lab):
             lab, [2, 2], model=llama(8), parallel={"data": 4}, distopt=distopt, train=train
         )
         schedules = record_all(job)
-        compute = replay(job["plan"], schedules)
-        link = job["plan"]["cross_block_bytes"] / 2 / (link * compute)
-        return replay(job["plan"], schedules, link=link) / compute
+        compute = replay(job.plan, schedules)
+        link = job.plan.cross_block_bytes / 2 / (link * compute)
+        return replay(job.plan, schedules, link=link) / compute
 
     assert step(False, link=0.5) == pytest.approx(1.5, rel=0.02)
     assert step(True, link=0.5) < 1.1
@@ -187,10 +188,9 @@ def test_the_rank_whose_gpu_hangs_is_named_though_its_messages_are_pending(lab, 
     job = pipeline_job(lab, [2, 2], pipeline=4)
     schedules = record_all(job)
     products = [op for op in schedules[culprit].ops if op.flops]
-    replay(job["plan"], schedules, stuck=products[len(products) // 2])
+    replay(job.plan, schedules, stuck=products[len(products) // 2])
     watchdog = Watchdog(timeout_s=5, spins=True)
     for now, rank in product((0, 10), range(4)):
-        beat = {"type": "heartbeat", "phase": "training", "progress": 1}
-        watchdog.hear(now, rank, beat | {"collective": schedules[rank].meter.waiting_in()})
+        watchdog.hear(now, rank, Heartbeat("training", 0, 1, schedules[rank].meter.waiting_in()))
     assert watchdog.verdict().culprits == [culprit]
     assert "in the pipeline group of ranks" in watchdog.verdict().message

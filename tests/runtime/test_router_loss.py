@@ -7,9 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.router_loss import RouterLoss
-from tests.runtime.test_model_files import altered, probe
+from tests.runtime.test_model_files import altered, blueprint_of, probe
 from tests.runtime.test_models import LAYERS, saved
 
 MIXTURE = {
@@ -37,7 +36,7 @@ def run(lab, sections):
 
 def test_the_first_step_is_what_the_definition_gives(lab, sections, run):
     model = AutoModelForCausalLM.from_pretrained(sections["model"]["name"])
-    samples = torch.from_numpy(Samples(run.job["dataset"], lab.storage).train(0, 8)).long()
+    samples = torch.from_numpy(Samples(run.job.dataset, lab.storage).train(0, 8)).long()
     assert (samples[0] == 0).any(), "some must be padded"
     loss = balance = 0
     for ids, positions, labels in samples.unbind(1):
@@ -77,8 +76,7 @@ def test_no_layout_changes_it(lab, sections, run):
     ],
 )
 def test_the_coefficient_is_found_wherever_a_config_keeps_it(config, coefficient):
-    spec = {"name": None, "tokenizer": "bytes", "chat_template": None, "config": config}
-    router = RouterLoss.of(Blueprint.read(spec, "/nowhere").skeleton())
+    router = RouterLoss.of(blueprint_of({"config": config}).skeleton())
     assert (router and router.coefficient) == coefficient
 
 

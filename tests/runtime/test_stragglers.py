@@ -4,12 +4,13 @@ import time
 
 from skerry_worker import tasks
 from skerry_worker.runtime.comm.gloo import GlooGroup
+from skerry_worker.runtime.training.loop import start
 from skerry_worker.runtime.training.slow_link import SlowLink
 from skerry_worker.runtime.training.stragglers import Stragglers
 
 
 def test_a_rank_that_is_always_slow_is_named_once(lab):
-    stragglers = Stragglers(lab.job(parallel={"data": 3})["plan"], global_batch_size=9)
+    stragglers = Stragglers(lab.job(parallel={"data": 3}).plan, global_batch_size=9)
     now_and_then = [[1, 1, 3], [1, 1.2, 1]] * 30
     assert not [warning for step in now_and_then for warning in stragglers.observe(step)]
     (warning,) = [warning for _ in range(50) for warning in stragglers.observe([1, 2, 1])]
@@ -17,7 +18,7 @@ def test_a_rank_that_is_always_slow_is_named_once(lab):
 
 
 def with_a_slow_rank(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     if loop.mesh.rank == 1:
         loop.trainer.model.layers[0].register_forward_hook(lambda *_: time.sleep(0.15))
     loop.run()
@@ -34,7 +35,7 @@ def test_only_waiting_that_all_ranks_share_and_that_is_for_another_block_blames_
     job = lab.job([1, 1], parallel={"data": 2})
 
     def warnings(waiting, across):
-        link = SlowLink(job["spec"], job["plan"])
+        link = SlowLink(job.spec, job.plan)
         return [warning for _ in range(50) for warning in link.observe(1, waiting, across)]
 
     assert len(warnings([0.6, 0.7], [0.6, 0.7])) == 1
@@ -45,7 +46,7 @@ def test_only_waiting_that_all_ranks_share_and_that_is_for_another_block_blames_
 def with_a_slow_link(request, emit):
     start = GlooGroup.start_all_reduce
     GlooGroup.start_all_reduce = lambda *given: time.sleep(0.25) or start(*given)
-    tasks.train(request, emit)
+    tasks.run(request, emit)
 
 
 def test_a_job_that_the_link_bounds_says_so_and_what_would_help(lab):

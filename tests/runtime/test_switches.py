@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from skerry_worker import tasks
 from skerry_worker.runtime.comm import window
 from skerry_worker.runtime.comm.gloo import GlooGroup
+from skerry_worker.runtime.training.loop import start
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.tracing import held_back, settle, traced
 
@@ -56,18 +56,18 @@ def test_a_tensor_pair_that_cannot_share_memory_uses_its_sockets(lab, rank):
 
 
 def _without_window(rank, request, emit):
-    if request["rank"] == rank:
+    if request.rank == rank:
         window.os = mock.Mock(wraps=os, O_RDWR=os.O_RDWR)
         window.os.memfd_create.side_effect = window.os.open.side_effect = PermissionError
     return _largest_message(request, emit)
 
 
 def _largest_message(request, emit):
-    loop, sizes, start = tasks.start(request, emit), [], GlooGroup._start
+    loop, sizes, send = start(request, emit), [], GlooGroup._start
 
     def recording(group, sends, receives):
         sizes.extend(tensor.nbytes for _, tensor in sends if group.kind == "tensor")
-        return start(group, sends, receives)
+        return send(group, sends, receives)
 
     GlooGroup._start = recording
     loop.run()
@@ -124,7 +124,7 @@ def test_both_overlaps_really_run_beside_the_compute(lab):
 def test_only_shards_cross_blocks(lab, shard, across):
     run = lab.train(traced, [2, 2], parallel={"data": 4}, distopt={"shard": shard})
     assert {entry for entry in run.results[0] if entry.startswith("twin")} - {"twin wait"} == across
-    gradient = 4 * tasks.probe(run.job, print)["parameters"]
+    gradient = 4 * run.parameters
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(2 * gradient, rel=0.02)
 
 
@@ -135,7 +135,7 @@ def test_shard_decides_how_much_state_a_rank_keeps(lab, shard, share):
 
 
 def _share_of_state(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     settle(loop)
     buckets = loop.trainer.optimizer.buckets
     kept = sum(len(state.exp_avg) for bucket in buckets for state in bucket.states)
@@ -158,7 +158,7 @@ def test_a_nudged_replica_is_put_back_by_its_own_switch_alone(lab, switch, mode)
 
 def _nudged(request, emit):
     """For each switch, an element after a step and what it would be with no sync."""
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     optimizer, nudge = loop.trainer.optimizer, loop.mesh.rank
     norm = loop.trainer.model.layers[0].input_layernorm.weight
     (state,) = optimizer.states_of(norm)
@@ -191,7 +191,7 @@ def test_sync_param_puts_back_master_weights_on_every_shard(lab):
 
 
 def _nudged_masters(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     norms = [piece.parameter for piece in loop.trainer.model.pieces if piece.copies == "replicated"]
     for norm in norms:
         for state in loop.trainer.optimizer.states_of(norm):
@@ -216,7 +216,7 @@ def test_a_16_bit_wire_halves_its_bytes_and_stays_near_the_reference(
     lab, distopt, in_block, cross_block
 ):
     run = lab.train(blocks=[2, 2], parallel={"data": 4}, distopt=distopt)
-    gradient = 4 * tasks.probe(run.job, print)["parameters"]
+    gradient = 4 * run.parameters
     assert run.curve("in_block_bytes")[-1] == pytest.approx(4 * gradient * in_block, rel=0.02)
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(2 * gradient * cross_block, rel=0.02)
     lab.assert_reference(run, tolerance=1e-2)
@@ -230,7 +230,7 @@ def test_replicas_stay_identical_over_16_bit_wires_and_unequal_blocks(lab, shard
 
 
 def _values_after_two_steps(request, emit):
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     loop.step(1)
     loop.step(2)
     settle(loop)
@@ -256,5 +256,5 @@ def test_activation_checkpointing_computes_each_layer_again(lab):
 )
 def test_the_plan_foresees_the_bytes_that_cross_blocks(lab, blocks, parallel):
     run = lab.train(blocks=blocks, parallel=parallel, train={"steps": 2})
-    planned = run.job["plan"]["cross_block_bytes"]
+    planned = run.job.plan.cross_block_bytes
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(planned, rel=0.03)

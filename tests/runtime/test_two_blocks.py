@@ -3,7 +3,6 @@
 import pytest
 
 from skerry import Client
-from skerry_worker import tasks
 from tests.rigs.blocks import require_rigs, two_blocks
 from tests.runtime.lab import served
 from tests.runtime.models import tiny
@@ -39,14 +38,14 @@ def measured(lab, rig, client, **sections):
     before = {link: rig.bytes_through(link) for link in links}
     run = served(lab, spec, client.submit(spec))
     carried = {link: rig.bytes_through(link) - before[link] for link in links}
-    return run, 4 * tasks.probe(run.job, print)["parameters"], carried
+    return run, 4 * run.parameters, carried
 
 
 def test_a_job_over_both_blocks_crosses_once_and_keeps_the_rest_on_the_fabric(lab, rig, client):
     run, size, carried = measured(lab, rig, client, parallel={"data": 4})
     lab.assert_reference(run)
     assert sum(run.curve("cross_block_bytes")) == pytest.approx(carried["uplink-a"], rel=0.1)
-    assert 10 * run.job["plan"]["cross_block_bytes"] == pytest.approx(carried["uplink-a"], rel=0.1)
+    assert 10 * run.job.plan.cross_block_bytes == pytest.approx(carried["uplink-a"], rel=0.1)
     assert carried["uplink-a"] == pytest.approx(10 * 2 * size, rel=0.1)
     on_fabrics = carried["a0-ib0"] + carried["b0-ib0"]
     assert sum(run.curve("in_block_bytes")) == pytest.approx(on_fabrics, rel=0.1)
@@ -54,7 +53,7 @@ def test_a_job_over_both_blocks_crosses_once_and_keeps_the_rest_on_the_fabric(la
 
 def test_a_job_of_two_workers_lands_in_one_block_and_sends_no_tensor_across(lab, rig, client):
     run, size, carried = measured(lab, rig, client, parallel={"data": 2})
-    assert len({rank["block"] for rank in run.job["plan"]["ranks"]}) == 1
+    assert len({rank["block"] for rank in run.job.plan.ranks}) == 1
     assert set(run.curve("cross_block_bytes")) == {0}
     assert carried["uplink-a"] < size / 4  # Ray's messages; one step's gradients would be 2 x size
     assert carried["a0-ib0"] + carried["b0-ib0"] == pytest.approx(10 * 2 * size, rel=0.1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.whole_model import load_whole
@@ -21,7 +22,7 @@ def read(tmp_path):
     def read(overrides=None, **stored):
         config = tmp_path / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | stored))
-        return Blueprint.read(model | {"config": overrides}, str(tmp_path))
+        return Blueprint.read(ModelSpec(**model, config=overrides), str(tmp_path))
 
     return read
 

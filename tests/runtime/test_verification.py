@@ -20,22 +20,24 @@ def run(lab):
 
 
 def differences(run, output=None):
-    job, exact = run.job, run.job["plan"]["precision"] == "fp32"
-    folder = output or Path(job["output"])
-    return verification.differences(job["spec"], job["storage"], run.of("step"), folder, exact)
+    job, exact = run.job, run.job.plan.precision == "fp32"
+    folder = output or Path(job.output)
+    return verification.differences(
+        job.spec, job.dataset, job.storage, run.of("step"), folder, exact
+    )
 
 
 def test_the_reference_skips_a_step_without_targets_as_the_job_does(run):
     assert run.curve("tokens") == [2, 0, 2]
     assert run.curve("loss")[1] is run.curve("grad_norm")[1] is None
-    assert all(row["difference"] < 1e-4 for row in differences(run).values())
+    assert all(row.difference < 1e-4 for row in differences(run).values())
 
 
 def test_a_loss_that_is_not_finite_in_the_reference_alone_is_a_difference(run, lab, monkeypatch):
     sound = lab.reference(run.job)
     broken = replace(sound, losses=[*sound.losses[:2], math.nan])
     monkeypatch.setattr(reference, "train", lambda *_: broken)
-    assert differences(run)["loss"] == {"difference": math.inf, "limit": 1e-4, "where": "step 3"}
+    assert differences(run)["loss"] == (math.inf, 1e-4, "step 3")
 
 
 @pytest.mark.parametrize(("precision", "lr"), [("bf16", 1e-3), ("bf16", 2e-5), ("fp32", 1e-6)])
@@ -45,14 +47,14 @@ def test_untrained_weights_exceed_the_limit_and_trained_ones_do_not(lab, tmp_pat
         train={"steps": 5, "precision": precision},
         optimizer={"lr": lr},
     )
-    assert all(row["difference"] <= row["limit"] for row in differences(run).values())
-    first = reference.initial_model(run.job["spec"], lab.storage)
+    assert all(row.difference <= row.limit for row in differences(run).values())
+    first = reference.initial_model(run.job.spec, lab.storage)
     first.to(DTYPES[precision]).save_pretrained(tmp_path)
     untrained = differences(run, tmp_path)["weights"]
-    assert untrained["difference"] > untrained["limit"]
+    assert untrained.difference > untrained.limit
 
 
 def test_dropout_is_found_in_a_nested_config(lab):
     model = {"config": {"model_type": "gemma3", "text_config": {"attention_dropout": 0.1}}}
-    spec = lab.spec(model=model).model_dump(mode="json")
+    spec = lab.spec(model=model)
     assert verification.dropout_in_use(spec, lab.storage) == ["text_config.attention_dropout"]

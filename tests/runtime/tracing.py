@@ -3,13 +3,13 @@
 import functools
 import threading
 
-from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.comm.gloo import GlooGroup
 from skerry_worker.runtime.comm.group import Pending
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.distopt.replicas import Replicas
 from skerry_worker.runtime.mp.linear import Matrix
+from skerry_worker.runtime.training.loop import start
 
 
 class Trace(list):
@@ -42,7 +42,7 @@ def traced(request, emit):
     record(Replicas, "start_gather", lambda *_: "start gather")
     record(DistributedAdamW, "_wait", lambda _, bucket: bucket.ticket and "bucket wait")
 
-    loop = tasks.start(request, emit)
+    loop = start(request, emit)
     loop.step(1)
     trace.clear()
     loop.step(2)
@@ -56,7 +56,7 @@ def held_back(request, emit):
 
     With an overlap that exists only on paper, one of the two never happens and this times out.
     """
-    loop, seen = tasks.start(request, emit), {}
+    loop, seen = start(request, emit), {}
     reduced, computed = threading.Event(), threading.Event()
     layers = loop.trainer.model.layers
     scatter, gather = GlooGroup.reduce_scatter, GlooGroup.all_gather
