@@ -21,10 +21,11 @@ from pydoc_data.topics import topics
 import psutil
 
 from skerry import JobSpec
+from skerry.spec.sections import ModelSpec
 from skerry_service.cluster import Cluster
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 
-MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer": None}
+MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 DOCUMENT_CHARACTERS = 4000
 BARE_BATCH, BARE_BATCHES = 1000, 8
 
@@ -107,7 +108,7 @@ def main():
     arguments = parser.parse_args()
     cases = [(size, as_text) for size in arguments.megabytes]
     cases += [(size, as_chat) for size in arguments.chat_megabytes]
-    texts, backend = passages(), load_tokenizer(MODEL, "").backend_tokenizer
+    texts, backend = passages(), load_tokenizer(ModelSpec(**MODEL), "").backend_tokenizer
     print("| Data | Tokens | Time | Text a second | Bare tokenizer | Share | Memory | Cached |")
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -127,7 +128,7 @@ def main():
                 speed, bare = text_megabytes / seconds, (before + after) / 2
                 print(
                     f"| {megabytes:,} MB of {shape.__name__.removeprefix('as_')} "
-                    f"| {dataset['tokens'] / 1e6:,.0f} M | {seconds:.1f} s | {speed:.2f} MB "
+                    f"| {dataset.tokens / 1e6:,.0f} M | {seconds:.1f} s | {speed:.2f} MB "
                     f"| {before:.2f} and {after:.2f} MB | {speed / bare:.0%} "
                     f"| {max(sizes) / 1e6:.0f} MB | {timed(cluster, path)[0]:.1f} s |",
                     flush=True,

@@ -53,7 +53,7 @@ def upload(write):
 
 @pytest.fixture
 def load(storage):
-    """Prepares a job's data, and returns its dataset document and its samples."""
+    """Prepares a job's data, and returns its dataset and its samples."""
 
     def load(source, *, model=None, train=None, vocab_size=257, storage=storage, **data):
         spec = {
@@ -61,11 +61,11 @@ def load(storage):
             "data": {"train": source, "seq_len": 8, "shuffle": False} | data,
             "train": train or {"steps": 1},
         }
-        spec = JobSpec.parse(spec).model_dump(mode="json")
-        streams, work = json.loads(json.dumps(prepare.survey(spec, storage, vocab_size)))
-        prepare.tokenize(work, spec["model"], storage, None)
-        dataset = prepare.finish(streams, spec, storage)
-        return dataset, Samples(json.loads(json.dumps(dataset)), storage)
+        spec = JobSpec.parse(spec)
+        survey = prepare.survey(spec, storage, vocab_size)
+        prepare.tokenize(survey.parts, spec.model, storage, lambda progress: None)
+        dataset = prepare.finish(survey.streams, spec, storage)
+        return dataset, Samples(dataset, storage)
 
     return load
 
@@ -76,7 +76,7 @@ def tokens(load):
 
     def tokens(source, **settings):
         dataset, samples = load(source, **settings)
-        return samples.train(0, dataset["samples"])[0].ravel()[: dataset["tokens"]].tolist()
+        return samples.train(0, dataset.samples)[0].ravel()[: dataset.tokens].tolist()
 
     return tokens
 
@@ -89,7 +89,7 @@ def marked(load):
         dataset, samples = load(source, seq_len=seq_len, **settings)
         decode = tokenizer.decode if tokenizer else lambda ids: bytes(min(i, 255) for i in ids)
         documents = []
-        for ids, positions, labels in samples.train(0, dataset["samples"]).swapaxes(0, 1).tolist():
+        for ids, positions, labels in samples.train(0, dataset.samples).swapaxes(0, 1).tolist():
             targets = [False] + [label != -100 for label in labels[:-1]]
             starts = [at for at, position in enumerate(positions) if position == 0]
             for start, stop in pairwise([*starts, len(ids)]):

@@ -1,7 +1,9 @@
-from skerry_worker.corpus.files.find import entries_of, find_sources
+from skerry.spec.sections import DataSpec
+from skerry_worker.corpus.files.find import find_files, listed
 
 
 def files_of(train, storage=""):
     """The files that a `data.train` stands for."""
-    entries = entries_of({"train": train, "columns": None, "normalize": True}, "train")
-    return find_sources(entries, storage, "data.train")
+    data = DataSpec(train=train)
+    found = (find_files(source, data, storage, "data.train") for source in listed(data.train))
+    return [file for files in found for file in files]

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.templates.examples import Template
 from skerry_worker.corpus.tokens.tokenizer import chat_format_of, load_tokenizer
 
@@ -72,7 +73,7 @@ QUIRKS = {
 
 @cache
 def tokenizer_of(source, stops=STOPS):
-    tokenizer = load_tokenizer({"name": None, "tokenizer": None}, "")
+    tokenizer = load_tokenizer(ModelSpec(), "")
     tokenizer.add_tokens(MARKERS, special_tokens=True)
     tokenizer.chat_template = source
     tokenizer.model_stops = tokenizer.convert_tokens_to_ids(list(stops))

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from skerry.storage import remove
-from skerry_worker.corpus.rows import formats
+from skerry_worker.corpus.formats import read as formats
 from skerry_worker.corpus.samples.reader import Samples
-from skerry_worker.corpus.tokens import tokenizing as encoding
+from skerry_worker.corpus.tokens import encoder
 from skerry_worker.errors import InputError
 from tests.data.test_formats import parquet
 from tests.data.test_tokenizers import llama_style
@@ -21,7 +21,7 @@ def test_the_same_content_is_tokenized_once_under_any_name(load, write, upload, 
     first, _ = load(write("a.txt", "the same words"))
     monkeypatch.delattr("skerry_worker.corpus.prepare.load_tokenizer")
     again, _ = load(f"upload://{upload(b'the same words')}/b.txt")
-    assert again["sources"][0]["key"] == first["sources"][0]["key"]
+    assert again.sources[0].key == first.sources[0].key
 
 
 def test_an_edited_file_gives_fresh_tokens(tokens, write):
@@ -57,7 +57,7 @@ def test_a_file_edited_while_it_is_read_is_not_cached(load, write, storage, monk
         write("a.txt", "newer")
         return formats.read_documents(reading)
 
-    monkeypatch.setattr(encoding, "read_documents", edit_then_read)
+    monkeypatch.setattr(encoder, "read_documents", edit_then_read)
     with pytest.raises(InputError, match="changed while it was read"):
         load(write("a.txt", "old"))
     assert not list(Path(storage).glob("tokens/*/*"))
@@ -73,7 +73,7 @@ def test_jobs_that_build_at_once_agree(tokens, write, storage):
 
 def test_a_damaged_entry_is_reported_and_rebuilt_once_removed(load, tokens, write, storage):
     dataset, _ = load(source := write("a.txt", "words"))
-    samples = Path(storage, "tokens", dataset["sources"][0]["key"], "samples.bin")
+    samples = Path(storage, "tokens", dataset.sources[0].key, "samples.bin")
     samples.write_bytes(b"cut")
     with pytest.raises(ValueError, match="is damaged"):
         Samples(dataset, storage)
@@ -113,15 +113,15 @@ def test_samples_and_warnings_do_not_depend_on_how_the_work_is_split(
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
     source = write(name, parquet(rows, row_group_size=40) if "parquet" in name else lines)
     whole, samples = load(source, seq_len=24)
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 700)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 700)
     split, again = load(source, seq_len=24, storage=str(tmp_path / "other"))
     assert len(list(tmp_path.glob("other/tokens/parts/*"))) > 2
-    assert split == whole and whole["cut"] and whole["empty"] == 6
-    assert (again.train(0, whole["samples"]) == samples.train(0, whole["samples"])).all()
+    assert split == whole and whole.cut and whole.empty == 6
+    assert (again.train(0, whole.samples) == samples.train(0, whole.samples)).all()
 
 
 def test_a_fault_in_a_later_part_has_its_line_in_the_whole_file(load, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 100)
     with pytest.raises(InputError, match=r"a\.jsonl, line 81: this is not JSON"):
         load(write("a.jsonl", '{"text": "fine"}\r\n\n' * 40 + "{\n"))
 
@@ -131,11 +131,11 @@ def test_new_rules_tokenize_again_and_leave_older_jobs_their_samples(
 ):
     old, samples = load(source := write("a.txt", "words"))
     monkeypatch.setattr("skerry_worker.corpus.samples.cache.RULES", 0)
-    assert load(source)[0]["sources"][0]["key"] != old["sources"][0]["key"]
+    assert load(source)[0]["sources"][0]["key"] != old.sources[0].key
     assert (Samples(old, storage).train(0, 1) == samples.train(0, 1)).all()
 
 
 def test_a_file_that_is_said_to_be_utf8_is_still_split(load, write, storage, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 100)
     load({"path": write("a.jsonl", [{"text": "words"}] * 20), "encoding": "UTF8"})
     assert len(list(Path(storage).glob("tokens/parts/*"))) > 1

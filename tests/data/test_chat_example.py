@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from tests.data.test_shapes import INSTRUCT
 
@@ -24,5 +25,5 @@ def test_a_model_tuned_on_an_uploaded_chat_file_answers_in_the_trained_way(servi
     answers = re.findall(r"^A: (.*)", done.stdout, re.MULTILINE)
     assert len(answers) == 3
     assert all(re.fullmatch(r"Ahoy, .*\. Fair winds!", answer) for answer in answers)
-    exported = load_tokenizer({"name": str(tmp_path / "model"), "tokenizer": None}, "")
-    assert exported.chat_template == load_tokenizer(INSTRUCT, "").chat_template
+    exported = load_tokenizer(ModelSpec(name=str(tmp_path / "model")), "")
+    assert exported.chat_template == load_tokenizer(ModelSpec(**INSTRUCT), "").chat_template

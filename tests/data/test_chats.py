@@ -8,7 +8,8 @@ from collections import Counter
 
 import pytest
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry.spec.sections import ModelSpec
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat
 from skerry_worker.corpus.templates.sandbox import Renderer
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
@@ -341,7 +342,7 @@ def test_end_of_text_follows_only_a_token_at_which_the_model_would_not_stop(
 def test_a_row_sets_the_templates_variables_and_picks_its_template_for_tools(
     marked, write_model, write
 ):
-    tokenizer = load_tokenizer({"name": None, "tokenizer": None}, "")
+    tokenizer = load_tokenizer(ModelSpec(), "")
     tokenizer.chat_template = {"default": "{{ mood }}" + template(), "tool_use": "T" + template()}
     rows = [
         {"messages": TWO[:2], "chat_template_kwargs": {"mood": "calm"}},
@@ -352,7 +353,7 @@ def test_a_row_sets_the_templates_variables_and_picks_its_template_for_tools(
 
 
 def test_no_token_spans_a_prompt_and_its_answer(tokens, write):
-    tokenizer, messages = load_tokenizer(INSTRUCT, ""), [user(), answer("\n\n  so")]
+    tokenizer, messages = load_tokenizer(ModelSpec(**INSTRUCT), ""), [user(), answer("\n\n  so")]
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     assert tokenizer.apply_chat_template(messages)["input_ids"][: len(prompt)] != prompt
     settings = {"model": INSTRUCT, "vocab_size": len(tokenizer), "seq_len": 64}
@@ -374,7 +375,7 @@ def test_the_examples_of_one_chat_are_held_out_together(load, write):
     rows = [{"messages": [user(f"#{n}#"), *TWO[1:], *TWO]} for n in range(12)]
     model = templated(QUIRKS["ends the last answer its own way"])
     dataset, samples = load(write("a.jsonl", rows), model=model, seq_len=256, eval=0.3)
-    batch = samples.train(0, dataset["samples"])[0]
+    batch = samples.train(0, dataset.samples)[0]
     trained = Counter(re.findall(rb"#\d+#", bytes(batch[batch < 256].tolist())))
     assert 0 < len(trained) < len(rows)
     assert set(trained.values()) == {4}

@@ -110,7 +110,7 @@ def test_entries_of_version_1_go_unless_a_job_names_them(store, storage, new_cac
     end(store, paused, JobState.PAUSED)
     new_cache().delete_upload("0" * 64)
     left = {path.name for path in Path(storage, "tokens").iterdir()}
-    assert left == {dataset["eval_key"], *(source["key"] for source in dataset["sources"])}
+    assert left == {dataset.eval_key, *(source.key for source in dataset.sources)}
 
 
 def test_entries_that_another_databases_jobs_may_need_stay(job, load, write, new_cache, holds):

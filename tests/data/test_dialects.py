@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from skerry_worker.corpus.rows.formats import read_documents
-from skerry_worker.corpus.rows.source import Reading
+from skerry_worker.corpus.files.data_file import Reading
+from skerry_worker.corpus.formats.read import read_documents
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 from tests.data.templates import answer, call, result, user

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.corpus.rows.accents import compose
+from skerry_worker.corpus.files.contents import compose
 from skerry_worker.errors import InputError
 
 END = 256
@@ -35,7 +35,7 @@ SAVED = {
 def test_any_way_of_saving_gives_the_clean_tokens(
     tokens, write, monkeypatch, name, how, block_bytes
 ):
-    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.BLOCK_BYTES", block_bytes)
     text, expected = CLEAN[name]
     assert tokens(write(name, SAVED[how](text))) == expected
 
@@ -76,8 +76,8 @@ def test_a_broken_line_is_refused_by_field_file_and_line(load, write, upload, li
 
 
 def test_a_line_past_the_limit_is_refused(load, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.rows.charsets.MAX_LINE_CHARACTERS", 100_000)
-    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.MAX_LINE_CHARACTERS", 100_000)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.BLOCK_BYTES", 10_000)
     with pytest.raises(InputError, match="line 2: the line is longer than 100,000"):
         load(write("a.jsonl", [{"text": "a"}, {"text": "a" * 200_000}]))
 
@@ -150,7 +150,7 @@ def test_bytes_that_the_named_encoding_lacks_are_refused(load, write, named, lin
 
 
 def test_a_wrong_byte_in_a_later_part_has_its_line_in_the_whole_file(load, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 100)
     with pytest.raises(InputError, match="line 41: the file is not UTF-8"):
         load(write("a.jsonl", b'{"text": "fine"}\n' * 40 + b'{"text": "caf\xe9"}\n'))
 
@@ -173,14 +173,14 @@ def test_text_keeps_its_spaces(tokens, write, name, content, text):
 def test_accents_are_composed_and_counted_unless_the_spec_says_not(
     load, tokens, write, monkeypatch, block_bytes
 ):
-    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.BLOCK_BYTES", block_bytes)
     text = "plain\n" * 200 + "Cafe\u0301 \ufa10 \u212b\n" * 9
     sources = [write("a.txt", text), write("b.jsonl", [{"text": "n\u0303"}, {"text": "\u2126"}])]
     composed = text.replace("e\u0301", "é")
     assert tokens(sources) == [*composed.encode(), END, *"ñ".encode(), END, *"\u2126".encode(), END]
     dataset, _ = load(sources)
-    [warning] = dataset["warnings"]
-    assert dataset["normalized"] == 2 and "a.txt, line 201: accents are composed" in warning
+    [warning] = dataset.warnings
+    assert dataset.normalized == 2 and "a.txt, line 201: accents are composed" in warning
     assert tokens(sources[0], normalize=False) == [*text.encode(), END]
     assert load(sources, normalize=False)[0]["normalized"] == 0
 
@@ -204,12 +204,12 @@ def test_composing_keeps_the_meaning_and_replaces_no_character_that_stands_alone
 )
 def test_what_may_be_a_slip_is_kept_with_a_warning(load, write, name, content, said):
     dataset, _ = load(write(name, content))
-    [warning] = dataset["warnings"]
-    assert re.search(said, warning) and dataset["documents"] and not dataset["empty"]
+    [warning] = dataset.warnings
+    assert re.search(said, warning) and dataset.documents and not dataset.empty
 
 
 def test_a_file_that_expands_too_far_is_refused_before_it_is_tokenized(load, write, monkeypatch):
-    monkeypatch.delattr("skerry_worker.corpus.tokens.tokenizing.Encoder._tokenize_batch")
+    monkeypatch.delattr("skerry_worker.corpus.tokens.encoder.Encoder._tokenize_batch")
     with pytest.raises(InputError, match="expands to more than 500 times its size"):
         load(write("a.txt.gz", gzip.compress(b"a " * 2**20) * 1000))
 

@@ -62,8 +62,8 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("block_bytes", [7, 2**20])
 def test_every_format_gives_the_same_documents(marked, write, monkeypatch, name, block_bytes):
-    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr("skerry_worker.corpus.rows.charsets.HEAD_BYTES", 16)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.HEAD_BYTES", 16)
     assert marked(write(name, FILES[name])) == CLEAN
 
 

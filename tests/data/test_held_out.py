@@ -44,7 +44,7 @@ def documents(batch):
 
 def sides(loaded):
     dataset, samples = loaded
-    return documents(samples.train(0, dataset["samples"])), documents(samples.eval(0, 10**6))
+    return documents(samples.train(0, dataset.samples)), documents(samples.eval(0, 10**6))
 
 
 @pytest.mark.parametrize("fraction", [0.05, 0.3])
@@ -54,8 +54,8 @@ def test_each_text_is_whole_and_on_one_side_in_about_the_share(load, write, frac
     trained, held = sides(loaded)
     assert trained == [text for text in written if text not in held]
     assert held == [text for text in written if text not in trained]
-    assert sum(len(text) + 1 for text in held) / dataset["tokens"] == pytest.approx(fraction, 0.03)
-    assert (dataset["documents"], dataset["warnings"]) == (200, [])
+    assert sum(len(text) + 1 for text in held) / dataset.tokens == pytest.approx(fraction, 0.03)
+    assert (dataset.documents, dataset.warnings) == (200, [])
 
 
 def test_the_choice_depends_on_no_seed_order_or_division_of_the_work(
@@ -66,7 +66,7 @@ def test_the_choice_depends_on_no_seed_order_or_division_of_the_work(
     _, expected = sides(load(source, eval=0.2))
     assert sides(load(source, eval=0.2, shuffle=True, train={"steps": 1, "seed": 5}))[1] == expected
     assert sides(load(write("b.jsonl", rows(written[::-1])), eval=0.2))[1] == expected[::-1]
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 5000)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 5000)
     assert sides(load(source, eval=0.2, storage=str(tmp_path / "other")))[1] == expected
 
 
@@ -76,9 +76,9 @@ def test_copies_of_a_held_out_text_are_trained_on_in_no_source(load, write, stor
     dataset, samples = load([{"path": file, "weight": 1} for file in files], eval=0.25, seq_len=8)
     held = set(documents(samples.eval(0, 10**6)))
     assert held & set(written[10:25])
-    for source, own in zip(dataset["sources"], [written * 2, written[10:25]], strict=True):
-        alone = Samples(dataset | {"sources": [source]}, storage)
-        assert documents(alone.train(0, source["samples"])) == [t for t in own if t not in held]
+    for source, own in zip(dataset.sources, [written * 2, written[10:25]], strict=True):
+        alone = Samples(dataset.model_copy(update={"sources": [source]}), storage)
+        assert documents(alone.train(0, source.samples)) == [t for t in own if t not in held]
 
 
 def test_an_example_that_is_left_out_does_not_count_as_held_out(load, write):
@@ -86,13 +86,13 @@ def test_an_example_that_is_left_out_does_not_count_as_held_out(load, write):
     pairs += [{"prompt": prompt, "completion": "yes"} for prompt in "pq"]
     loaded = dataset, _ = load(write("a.jsonl", pairs), eval=0.1)
     assert sorted(sides(loaded)) == [["pyes"], ["qyes"]]
-    assert dataset["cut"] == 30
+    assert dataset.cut == 30
 
 
 def test_a_share_that_whole_documents_cannot_meet_is_told(load, write):
     loaded = dataset, _ = load([write("a.txt", "a" * 298), write("b.txt", "b" * 98)], eval=0.01)
     assert sides(loaded) == (["a" * 298 + "\n"], ["b" * 98 + "\n"])
-    [warning] = dataset["warnings"]
+    [warning] = dataset.warnings
     assert "makes 25% of its tokens, not 1%" in warning
 
 
@@ -101,7 +101,7 @@ def test_a_lone_text_gives_its_end_and_says_so(load, write, fraction, kept):
     text = "".join(map(str, range(100, 200)))[:79] + "\n"
     loaded = dataset, _ = load(write("a.txt", text), eval=fraction)
     assert sides(loaded) == ([text[:kept]], [text[kept:]])
-    [warning] = dataset["warnings"]
+    [warning] = dataset.warnings
     assert "this is one document, so its end is held out" in warning
 
 
@@ -126,7 +126,7 @@ def test_a_source_whose_samples_were_removed_is_packed_as_before(load, write, st
     sources = [{"path": write(f"{n}.jsonl", rows(written[n:])), "weight": 1} for n in (25, 0)]
     dataset, samples = load(sources, eval=0.2)
     expected = samples.eval(0, 10**6)
-    Path(storage, "tokens", dataset["sources"][1]["key"], "samples.bin").unlink()
+    Path(storage, "tokens", dataset.sources[1]["key"], "samples.bin").unlink()
     again, samples = load(sources, eval=0.2)
     assert again == dataset and (samples.eval(0, 10**6) == expected).all()
 

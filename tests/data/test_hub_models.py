@@ -11,9 +11,9 @@ from skerry import retries
 from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.files.model_folder import (
     OTHER_FILES,
-    hub_commits,
     model_folder,
     own_files,
+    pinned,
 )
 from skerry_worker.errors import InputError
 
@@ -93,15 +93,15 @@ def fetch(weights=True, revision=None):
 
 
 def commits(**model):
-    return hub_commits(ModelSpec(**model).model_dump())
+    return pinned(ModelSpec(**model)).model_dump(exclude={"name", "tokenizer"}, exclude_none=True)
 
 
 def test_a_pinned_model_keeps_its_files_when_the_branch_moves(hub, monkeypatch):
     assert commits(name="some/model") == {"revision": COMMIT}
     fetch(weights=False, revision=COMMIT)
     hub.head = LATER
-    pinned = commits(name="some/model", tokenizer="some/other")
-    assert pinned == {"revision": LATER, "tokenizer_revision": LATER}
+    both = commits(name="some/model", tokenizer="some/other")
+    assert both == {"revision": LATER, "tokenizer_revision": LATER}
     assert (fetch(revision=LATER) / "model.safetensors").read_bytes() == b"later"
     assert (fetch(revision=COMMIT) / "model.safetensors").read_bytes() == FILES["model.safetensors"]
     own = commits(name="some/model", revision=COMMIT, tokenizer="some/model")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from skerry_worker.corpus.documents.meaning import Bad, Completion, Text
+from skerry_worker.corpus.documents.kinds import Bad, Completion, Text
 from skerry_worker.corpus.documents.turns import is_answer
-from skerry_worker.corpus.rows.formats import read_documents
-from skerry_worker.corpus.rows.source import Reading
+from skerry_worker.corpus.files.data_file import Reading
+from skerry_worker.corpus.formats.read import read_documents
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 from tests.data.templates import answer, user
@@ -45,8 +45,8 @@ def test_rows_marked_as_bad_are_left_out_and_counted_in_any_format(
     source = write(f"a.{suffix}", save(rows))
     assert marked(source) == ["q[a$]"]
     dataset, _ = load(source)
-    [warning] = dataset["warnings"]
-    assert dataset["empty"] == 2
+    [warning] = dataset.warnings
+    assert dataset.empty == 2
     assert "marks the answer as bad. The row is left out. This is the first of 2." in warning
 
 

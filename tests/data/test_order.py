@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.corpus.samples.order import held_out_row, kept_row, shuffled
+from skerry_worker.corpus.samples.reader import held_out_row, kept_row, shuffled
 from skerry_worker.errors import InputError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
@@ -70,7 +70,7 @@ def test_without_shuffling_every_epoch_is_in_file_order(load, numbered):
 @pytest.mark.parametrize(("fraction", "held"), [(0.001, 1), (0.3, 3), (0.999, 9)])
 def test_a_fraction_holds_out_at_least_one_sample_and_never_all(load, numbered, fraction, held):
     dataset, samples = load(numbered(10), eval=fraction, shuffle=True)
-    assert (dataset["samples"], dataset["eval_samples"]) == (10 - held, held)
+    assert (dataset.samples, dataset.eval_samples) == (10 - held, held)
     trained, evaluated = set(numbers(samples.train(0, 30))), numbers(samples.eval(0, held))
     assert sorted([*trained, *evaluated]) == list(range(10))
 
@@ -89,7 +89,7 @@ def test_workers_that_do_not_divide_the_eval_set_read_each_sample_once(load, num
 @pytest.mark.parametrize(("epochs", "batch", "steps"), [(1, 8, 13), (1.1, 1, 110), (0.001, 8, 1)])
 def test_epochs_round_up_to_whole_steps(load, numbered, epochs, batch, steps):
     dataset, _ = load(numbered(100), train={"epochs": epochs, "global_batch_size": batch})
-    assert dataset["steps"] == steps
+    assert dataset.steps == steps
 
 
 def test_weights_give_the_shares_in_every_stretch_and_each_source_has_its_own_epochs(load, write):
@@ -100,7 +100,7 @@ def test_weights_give_the_shares_in_every_stretch_and_each_source_has_its_own_ep
     sources = [source(0, 5, weight=6), source(100, 50, weight=3), source(200, 2)]
     dataset, samples = load(sources, shuffle=True)
     order = numbers(samples.train(0, 100))
-    assert [each["samples"] for each in dataset["sources"]] == [5, 50, 2]
+    assert [each.samples for each in dataset.sources] == [5, 50, 2]
     for start in range(0, 100, 10):
         assert Counter(n // 100 for n in order[start : start + 10]) == {0: 6, 1: 3, 2: 1}
     assert Counter(n for n in order if n < 100) == dict.fromkeys(range(5), 12)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skerry_worker.corpus.rows.source import Notes
+from skerry_worker.corpus.files.data_file import Notes
 from skerry_worker.corpus.samples.packing import Packer
 from skerry_worker.corpus.tokens.words import (
     EXAMPLE,
@@ -28,13 +28,13 @@ def test_documents_run_on_and_none_sees_or_predicts_another(load, write):
     assert ids == [[97, 98, END, 99, 100], [101, END, 0, 0, 0]]
     assert positions == [[0, 1, 2, 0, 1], [0, 1, 0, 1, 2]]
     assert labels == [[98, END, NONE, 100, NONE], [END, NONE, NONE, NONE, NONE]]
-    assert (dataset["documents"], dataset["tokens"], dataset["samples"]) == (2, 7, 2)
+    assert (dataset.documents, dataset.tokens, dataset.samples) == (2, 7, 2)
 
 
 def test_a_row_of_seq_len_ids_is_a_sample_as_it_stands(load, write):
     rows = [{"input_ids": [1]}, {"input_ids": [5, END, 70000, 7]}, {"input_ids": [2, END]}]
     dataset, samples = load(write("a.jsonl", rows), seq_len=4, vocab_size=70001)
-    batch = samples.train(0, dataset["samples"])
+    batch = samples.train(0, dataset.samples)
     assert batch.dtype == np.int32
     assert batch[0].tolist() == [[1, END, 2, END], [5, END, 70000, 7]]
     assert batch[1:, 1].tolist() == [[0, 1, 2, 3], [END, 70000, 7, NONE]]
@@ -54,8 +54,8 @@ def test_an_example_is_never_split_and_one_too_long_is_cut_and_counted(load, mar
     dataset, _ = load(source)
     counts = {name: dataset[name] for name in ("documents", "tokens", "targets", "cut", "empty")}
     assert counts == {"documents": 4, "tokens": 21, "targets": 17, "cut": 2, "empty": 1}
-    places = sorted(warning.split(": ")[1].rpartition(", ")[2] for warning in dataset["warnings"])
-    assert (dataset["samples"], places) == (3, ["line 4", "line 5", "line 6"])
+    places = sorted(warning.split(": ")[1].rpartition(", ")[2] for warning in dataset.warnings)
+    assert (dataset.samples, places) == (3, ["line 4", "line 5", "line 6"])
 
 
 def test_data_in_which_no_answer_fits_is_refused_with_the_way_out(load, write):

@@ -80,7 +80,7 @@ def test_what_is_absent_is_not_asked_for_again(store, waits, uri):
 
 
 def test_the_hubs_api_calls_do_not_grow_with_the_files_or_the_parts(store, load, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 100)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 100)
     rows = [{"text": f"row {n}"} for n in range(120)]
     store.commit({f"data/{n}.jsonl": jsonl(rows[n::6]) for n in range(6)})
     assert load(f"{HUB}/data/*.jsonl")[0]["documents"] == 120
@@ -109,7 +109,7 @@ def test_an_object_that_changes_while_it_is_read_is_refused(store, load):
 
 
 def test_a_mirror_that_ignores_ranges_gives_the_same_text(store, tokens, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.files.parts.PART_BYTES", 30)
+    monkeypatch.setattr("skerry_worker.corpus.formats.parts.PART_BYTES", 30)
     store.commit({"a.jsonl": jsonl([{"text": letter} for letter in "abcdef"])})
     store.honours_ranges = False
     assert tokens(f"{HUB}/a.jsonl")[::2] == [*b"abcdef"]

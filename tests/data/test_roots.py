@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from skerry.messages.tasks import Bounds
 from skerry_worker.corpus import prepare
 from skerry_worker.corpus.files import roots
 from skerry_worker.errors import InputError
@@ -21,7 +22,7 @@ def root(tmp_path, write, monkeypatch):
     write("root/token", "secret")
     write("outside/plain.txt", "secret")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    roots.confine({"roots": [str(tmp_path / "root")], "private": [str(tmp_path / "root/token")]})
+    roots.confine(Bounds(roots=[str(tmp_path / "root")], private=[str(tmp_path / "root/token")]))
     yield tmp_path / "root"
     roots.confine(None)
 
@@ -66,7 +67,7 @@ def test_a_models_files_stay_those_that_were_checked(root, write):
     write("root/model/code.py", "")
     save_file({"weight": torch.ones(2)}, root / "blob")
     turn(link := root / "model/model.safetensors", "../blob")
-    folder = roots.pinned_folder(root / "model", ["*.safetensors", "*/*.jinja"], "model.name")
+    folder = roots.checked_folder(root / "model", ["*.safetensors", "*/*.jinja"], "model.name")
     turn(link, "../../outside/plain.txt")
     assert sorted(path.name for path in folder.iterdir()) == ["model.safetensors", "templates"]
     assert (folder / "templates/a.jinja").read_text() == "template"
@@ -75,14 +76,14 @@ def test_a_models_files_stay_those_that_were_checked(root, write):
 
     turn(root / "model/config.json", "../../outside/plain.txt")
     with pytest.raises(InputError, match=f"^model.name: .*{OUTSIDE}"):
-        roots.pinned_folder(root / "model", ["config.json"], "model.name")
+        roots.checked_folder(root / "model", ["config.json"], "model.name")
 
 
 def test_a_task_clears_away_the_folders_of_tasks_that_have_ended(root, tmp_path):
-    (ended := tmp_path / f"{roots.PINNED}ended").mkdir()
-    running = roots.pinned_folder(root, [], "model.name")
+    (ended := tmp_path / f"{roots.STAND_INS}ended").mkdir()
+    running = roots.checked_folder(root, [], "model.name")
     for folder in ended, running:
         os.utime(folder, (0, 0))
     (root / "other").mkdir()
-    roots.pinned_folder(root / "other", [], "model.name")
+    roots.checked_folder(root / "other", [], "model.name")
     assert running.exists() and not ended.exists()

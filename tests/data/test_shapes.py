@@ -1,5 +1,6 @@
 import pytest
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from tests.data.test_tokenizers import llama_style
@@ -75,7 +76,7 @@ def test_an_instruction_gets_headings_where_the_model_has_no_template(marked, wr
 
 
 def test_a_real_template_gives_the_tokens_that_the_model_sees_in_use(marked, tokens, write):
-    tokenizer = load_tokenizer(INSTRUCT, "")
+    tokenizer = load_tokenizer(ModelSpec(**INSTRUCT), "")
     messages = chat("Is 2 + 2 four? 🙂", "Yes, four.", "Yes, four.", "日本語")
     source, settings = write("a.jsonl", [{"messages": messages}]), {"model": INSTRUCT}
     settings |= {"vocab_size": len(tokenizer), "seq_len": 128}

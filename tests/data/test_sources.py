@@ -170,4 +170,4 @@ def test_a_file_to_evaluate_on_is_not_trained_on(load, marked, write, upload, tm
 
 def test_an_uploaded_folder_is_reported_by_its_files(load, upload):
     dataset, _ = load(f"upload://{upload({'a.txt': b'one', 'b.txt': b'two'})}/")
-    assert dataset["sources"][0]["name"] == "a.txt and 1 more"
+    assert dataset.sources[0].name == "a.txt and 1 more"

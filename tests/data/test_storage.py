@@ -50,7 +50,7 @@ def test_what_is_removed_is_gone_and_may_be_removed_again(root):
 def test_local_storage_needs_no_fsspec(tmp_path):
     program = (
         "import sys; sys.modules['fsspec'] = None\n"
-        "from skerry_worker.corpus import samples; from skerry_worker import storage\n"
+        "from skerry_worker.corpus.samples import reader; from skerry import storage\n"
         "with storage.publish(sys.argv[1]) as draft: draft.write_text('done')"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "file"], check=True, timeout=60)

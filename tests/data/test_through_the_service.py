@@ -4,8 +4,9 @@ import pytest
 
 from skerry import Client, SpecError
 from skerry.cli import main
-from skerry_worker.corpus.files.parts import PART_BYTES
-from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.corpus.formats.parts import PART_BYTES
+from skerry_worker.corpus.samples.cache import CachedSamples
+from skerry_worker.corpus.tokens.words import unpack
 from tests.client.specs import LLAMA, never_starts, tiny
 from tests.data.test_formats import table
 from tests.service.process import eventually
@@ -57,9 +58,8 @@ def test_much_data_is_tokenized_in_parts_and_keeps_its_order(client, service, wr
     new = set(service.storage.glob("tokens/*/*")) - before
     assert sum(path.parent.name == "parts" for path in new) == 3
     [key] = {path.parent.name for path in new} - {"parts"}
-    dataset = {"shuffle_seed": None, "eval_samples": 0, "eval_key": None}
-    dataset["sources"] = [{"key": key, "weight": 1, "samples": 100}]
-    ids = Samples(dataset, str(service.storage)).train(0, 100)[0].tolist()
+    words, _ = CachedSamples(str(service.storage), key).open()
+    ids = unpack(words)[0].tolist()
     assert ids == [[*b"%07d" % n, 256] for n in range(100)]
 
 

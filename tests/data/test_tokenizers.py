@@ -6,9 +6,10 @@ import pytest
 import tokenizers
 import transformers
 
-from skerry_worker.corpus.rows.source import Reading
+from skerry.spec.sections import ModelSpec
+from skerry_worker.corpus.files.data_file import Reading
+from skerry_worker.corpus.tokens.encoder import Encoder
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
-from skerry_worker.corpus.tokens.tokenizing import Encoder
 from skerry_worker.corpus.tokens.words import ID_MASK, NO_TARGET, STARTS
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
@@ -37,7 +38,7 @@ def llama_style(template="<s> $A"):
 
 
 def test_the_byte_tokenizer_is_utf8_and_survives_an_export(tmp_path):
-    load_tokenizer({"name": None, "tokenizer": None}, "").save_pretrained(tmp_path)
+    load_tokenizer(ModelSpec(), "").save_pretrained(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     text = "".join(map(chr, range(0x900))) + " . 日本 🙂"
     assert tokenizer.encode(text) == list(text.encode())
@@ -56,15 +57,15 @@ def test_a_document_gets_one_start_and_one_end_which_is_learned_though_it_pads(
     model = {"name": str(tmp_path / "model")}
     dataset, samples = load(write("a.jsonl", [{"text": text}]), model=model, seq_len=16)
     ids, _, labels = samples.train(0, 1)[:, 0].tolist()
-    assert ids[: dataset["tokens"]] == [1, *body, 2]
+    assert ids[: dataset.tokens] == [1, *body, 2]
     assert [label for label in labels if label != -100] == [*body, 2]
 
 
-@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
+@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(ModelSpec(**SMOL), "")])
 def test_a_long_text_streams_in_pieces_yet_gives_the_tokens_of_the_whole(make, write, monkeypatch):
-    monkeypatch.setattr("skerry_worker.corpus.tokens.pieces.PIECE_CHARACTERS", 500)
-    monkeypatch.setattr("skerry_worker.corpus.rows.compression.BLOCK_BYTES", 1700)
-    monkeypatch.setattr("skerry_worker.corpus.tokens.tokenizing.BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr("skerry_worker.corpus.tokens.cuts.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("skerry_worker.corpus.files.contents.BLOCK_BYTES", 1700)
+    monkeypatch.setattr("skerry_worker.corpus.tokens.encoder.BATCH_CHARACTERS", 4000)
     tokenizer = make()
     text = PROSE[:20_000] + "1" * 3000 + " " * 2000 + "日本語。\n" * 500 + PROSE[20_000:30_000]
     text = text.strip() + "\n"
@@ -82,7 +83,7 @@ def test_a_model_without_a_tokenizer_takes_whole_samples_and_nothing_else(load, 
     write("model/config.json", '{"model_type": "llama"}')
     model = {"name": str(tmp_path / "model")}
     dataset, _ = load(write("a.jsonl", [{"input_ids": [1] * 8}]), model=model, vocab_size=2)
-    assert dataset["samples"] == 1
+    assert dataset.samples == 1
     for row in [{"text": "a"}, {"input_ids": [1]}]:
         with pytest.raises(InputError, match=r"line 1: .*Set model\.tokenizer"):
             load(write("a.jsonl", [row]), model=model)
@@ -99,10 +100,10 @@ def test_an_end_of_text_token_outside_the_vocabulary_is_refused(load, write):
 def test_a_bad_tokenizer_folder_names_its_field(write, tmp_path, file, cause):
     write(f"folder/{file}", "{")
     with pytest.raises(InputError, match=f"^model.tokenizer: .*{cause}"):
-        load_tokenizer({"name": None, "tokenizer": str(tmp_path / "folder")}, "")
+        load_tokenizer(ModelSpec(tokenizer=str(tmp_path / "folder")), "")
 
 
-@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(SMOL, "")])
+@pytest.mark.parametrize("make", [llama_style, lambda: load_tokenizer(ModelSpec(**SMOL), "")])
 def test_wherever_a_prompt_ends_it_has_the_tokens_that_it_gets_at_inference(make, write):
     tokenizer, text = make(), "the class of an object\n\n  is the special method"
     rows = [{"prompt": text[:at], "completion": text[at:]} for at in range(1, len(text))]

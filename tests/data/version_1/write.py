@@ -7,10 +7,11 @@ import hashlib
 import json
 from pathlib import Path
 
+from skerry_worker.data.cache import VERSION
+from skerry_worker.data.samples import Samples
+
 from skerry.spec import JobSpec
 from skerry_worker import tasks
-from skerry_worker.corpus.samples.cache import VERSION
-from skerry_worker.corpus.samples.reader import Samples
 
 HERE = Path(__file__).parent
 STORAGE = HERE / "storage"

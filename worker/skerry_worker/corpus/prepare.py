@@ -13,14 +13,14 @@ from skerry.messages.dataset import Dataset, TokenizedSource
 from skerry.messages.tasks import Part, Survey
 from skerry.spec import JobSpec
 from skerry.spec.sections import DataSpec, ModelSpec
-from skerry_worker.corpus.files import parts
-from skerry_worker.corpus.files.streams import Stream, find_streams
-from skerry_worker.corpus.rows.source import Notes, Reading, Source
-from skerry_worker.corpus.samples.cache import VERSION, CachedPart, CachedSamples, Report, key_of
+from skerry_worker.corpus.files.data_file import DataFile, Notes, Reading
+from skerry_worker.corpus.files.find import Stream, find_streams
+from skerry_worker.corpus.formats import parts
+from skerry_worker.corpus.samples.cache import VERSION, CachedPart, CachedSamples, Index, key_of
 from skerry_worker.corpus.samples.held_out import Split, samples_at_the_end
 from skerry_worker.corpus.samples.packing import Counts, Packer
+from skerry_worker.corpus.tokens.encoder import Encoder
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer, tokenizer_fingerprint
-from skerry_worker.corpus.tokens.tokenizing import Encoder
 from skerry_worker.corpus.tokens.words import Block
 from skerry_worker.errors import InputError
 
@@ -31,7 +31,7 @@ FAR_OFF = 2
 class WorkOrder(NamedTuple):
     """What a `Part` holds."""
 
-    files: list[Source]
+    files: list[DataFile]
     vocab_size: int
     into: CachedPart
 
@@ -54,11 +54,11 @@ def survey(spec: JobSpec, storage: str, vocab_size: int) -> Survey:
     tokenizer = tokenizer_fingerprint(spec.model, storage), vocab_size
     streams, packings = find_streams(spec.data, storage), []
     for stream in streams:
-        stream.sources = parts.identified(stream.sources)
+        stream.files = parts.identified(stream.files)
     keys = _keys(streams, tokenizer, spec.data)
     for stream, key, is_due in zip(streams, keys, _due(keys, spec.data, storage), strict=True):
         packings.append(Packing(stream, key, []))
-        for files, size in parts.split(stream.sources) if is_due else ():
+        for files, size in parts.split(stream.files) if is_due else ():
             cached = CachedPart(
                 key_of([list(map(parts.recipe, files)), tokenizer]), files[0].number
             )
@@ -99,20 +99,20 @@ def tokenize(
 def finish(streams: Sealed[list[Packing]], spec: JobSpec, storage: str) -> Dataset:
     data, packings = spec.data, streams.open()
     _pack([packing for packing in packings if packing.parts], data, storage)
-    sources, reports, warnings, eval_key, eval_samples = [], [], [], None, 0
+    sources, indexes, warnings, eval_key, eval_samples = [], [], [], None, 0
     for stream, key, _ in packings:
-        report = CachedSamples(storage, key).report()
-        warnings += stream.warnings(report.counts, report.notes)
+        index = CachedSamples(storage, key).index()
+        warnings += stream.warnings(index.notes, index.counts.targets, index.counts.cut)
         if stream.field == "data.eval":
-            eval_key, eval_samples = key, report.counts.samples
+            eval_key, eval_samples = key, index.counts.samples
         else:
-            counts = report.counts._asdict()
+            counts = index.counts._asdict()
             sources.append(
                 TokenizedSource(name=stream.name, weight=stream.weight, key=key, **counts)
             )
-            reports.append(report)
+            indexes.append(index)
     if isinstance(data.eval, float):
-        held_out = _held_out(reports, data.eval, data.seq_len)
+        held_out = _held_out(indexes, data.eval, data.seq_len)
         for source, (held, caution) in zip(sources, held_out, strict=True):
             source.samples -= held
             eval_samples += held
@@ -132,7 +132,7 @@ def finish(streams: Sealed[list[Packing]], spec: JobSpec, storage: str) -> Datas
 
 def _keys(streams: list[Stream], tokenizer: object, data: DataSpec) -> list[str]:
     settings = tokenizer, data.seq_len, data.shuffle
-    keys = [key_of([list(map(parts.recipe, stream.sources)), *settings]) for stream in streams]
+    keys = [key_of([list(map(parts.recipe, stream.files)), *settings]) for stream in streams]
     if not isinstance(data.eval, float):
         return keys
     split = key_of([keys, data.eval])  # what one source holds out depends on the others
@@ -161,17 +161,17 @@ def _pack(due: list[Packing], data: DataSpec, storage: str) -> None:
             if split:
                 kept = split.side(number, kept, held=False)
                 held = split.side(number, packing.blocks(storage, Notes()), held=True)
-            packer = Packer(data.seq_len, not data.shuffle, packing.stream.sources, notes)
+            packer = Packer(data.seq_len, not data.shuffle, packing.stream.files, notes)
             cached.write(packer, kept, held, notes, data.seq_len)
 
 
-def _held_out(reports: list[Report], fraction: float, seq_len: int) -> list[tuple[int, str]]:
+def _held_out(indexes: list[Index], fraction: float, seq_len: int) -> list[tuple[int, str]]:
     """How many of each source's last samples are held out, and any warning about them."""
-    if any(report.held_samples for report in reports):
-        return [(report.held_samples, _far_off(report, fraction)) for report in reports]
+    if any(index.held_samples for index in indexes):
+        return [(index.held_samples, _far_off(index, fraction)) for index in indexes]
     problem, advice = "has too few different documents", "Add data,"
-    if all(report.counts.documents == 1 for report in reports):
-        ends = [samples_at_the_end(fraction, report.counts.tokens, seq_len) for report in reports]
+    if all(index.counts.documents == 1 for index in indexes):
+        ends = [samples_at_the_end(fraction, index.counts.tokens, seq_len) for index in indexes]
         if any(ends):
             caution = "this is one document, so its end is held out, and the rest is trained on."
             return [(held, caution if held else "") for held in ends]
@@ -182,8 +182,8 @@ def _held_out(reports: list[Report], fraction: float, seq_len: int) -> list[tupl
     )
 
 
-def _far_off(report: Report, fraction: float) -> str:
-    share = report.held_tokens / report.counts.tokens
+def _far_off(index: Index, fraction: float) -> str:
+    share = index.held_tokens / index.counts.tokens
     if fraction / FAR_OFF <= share <= fraction * FAR_OFF:
         return ""
     return (

@@ -9,12 +9,11 @@ import numpy as np
 
 from skerry.preview import DataPreview, Sample, SourcePreview, Span
 from skerry.spec import JobSpec
-from skerry_worker.corpus.files.find import listed
-from skerry_worker.corpus.files.streams import find_streams, is_mixed
-from skerry_worker.corpus.rows.source import Notes, Reading
+from skerry_worker.corpus.files.data_file import Notes, Reading
+from skerry_worker.corpus.files.find import find_streams, is_mixed, listed
 from skerry_worker.corpus.samples.packing import Packer
+from skerry_worker.corpus.tokens.encoder import Encoder
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
-from skerry_worker.corpus.tokens.tokenizing import Encoder
 from skerry_worker.corpus.tokens.words import ID_MASK, NO_TARGET, STARTS, WORD, Block
 
 PREVIEW_TOKENS = 2**21
@@ -30,18 +29,18 @@ def first_samples(spec: JobSpec, storage: str, vocab_size: int, samples: int) ->
     apart = 1 < len(listed(data.train)) <= MAX_SOURCES and not is_mixed(data)
     for stream in find_streams(data, storage, apart=apart):
         notes = Notes()
-        rest = encoder.encode(Reading(source, notes) for source in stream.sources)
-        packer = Packer(data.seq_len, not data.shuffle, stream.sources, notes)
-        with tempfile.TemporaryFile() as file:
-            counts = packer.pack(_first(rest), file)
-            file.seek(0)
-            words = np.frombuffer(file.read(samples * data.seq_len * WORD.itemsize), WORD)
+        rest = encoder.encode(Reading(file, notes) for file in stream.files)
+        packer = Packer(data.seq_len, not data.shuffle, stream.files, notes)
+        with tempfile.TemporaryFile() as scratch:
+            counts = packer.pack(_first(rest), scratch)
+            scratch.seek(0)
+            words = np.frombuffer(scratch.read(samples * data.seq_len * WORD.itemsize), WORD)
         complete = next(rest, None) is None
         # One source may be empty where it is packed with others that are not.
         if complete and not (apart and stream.field == "data.train"):
-            warnings += stream.warnings(counts, notes)
+            warnings += stream.warnings(notes, counts.targets, counts.cut)
         else:
-            warnings += stream.cautions + notes.warnings(stream.sources)
+            warnings += stream.cautions + notes.warnings(stream.files)
         shown = SourcePreview(
             field=stream.field,
             name=stream.name,

@@ -6,10 +6,9 @@ import reprlib
 import warnings
 from typing import Any
 
-from skerry_worker.corpus.documents.columns import RowError
-from skerry_worker.corpus.rows import accents
-from skerry_worker.corpus.rows import charsets as decoding
-from skerry_worker.corpus.rows.source import Reading
+from skerry_worker.corpus.documents.kinds import RowError
+from skerry_worker.corpus.files import contents
+from skerry_worker.corpus.files.data_file import Reading
 
 MAX_PYTHON_CHARACTERS = 2**20
 """Python's parser takes a hundred times the memory of its text."""
@@ -17,19 +16,19 @@ MAX_PYTHON_CHARACTERS = 2**20
 
 class Cells:
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._normalize = reading, reading.source.normalize
+        self._reading, self._normalize = reading, reading.file.normalize
         self.line = 0
 
     def text(self, value: Any, name: str) -> str:
         if type(value) is not str:
             value = _as_text(value, name)
-        if len(value) > decoding.MAX_LINE_CHARACTERS:
-            raise decoding.too_long(self._reading.source, f"value of {name!r}", self.line)
+        if len(value) > contents.MAX_LINE_CHARACTERS:
+            raise contents.too_long(self._reading.file, f"value of {name!r}", self.line)
         if not value.isascii():
             check_whole_characters(value, name)
             if self._normalize:
-                if (composed := accents.compose(value)) != value:
-                    self.note(accents.NOTE, accents.COMPOSED)
+                if (composed := contents.compose(value)) != value:
+                    self.note(contents.NORMALIZED, contents.COMPOSED)
                     value = composed
                 if "\xa0" in value:
                     self.note_kept("no-break", f"{name!r} has a no-break space")
@@ -42,6 +41,10 @@ class Cells:
 
     def note(self, kind: str, message: str) -> None:
         self._reading.note(kind, message, self.line)
+
+
+def says(text: str) -> bool:
+    return bool(text) and not text.isspace()
 
 
 def is_missing(value: Any) -> bool:

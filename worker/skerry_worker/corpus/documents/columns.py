@@ -6,13 +6,21 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
+from skerry.spec import sources
+from skerry_worker.corpus.documents.kinds import RowError
+
+NEEDED = {
+    "tokens": ("input_ids",),
+    "chat": ("messages",),
+    "completion": ("prompt", "completion"),
+    "instruction": ("instruction", "output"),
+    "text": ("text",),
+}
 SHAPES = {
-    "tokens": (("input_ids",), ("labels", *MASKS)),
-    "chat": (("messages",), ("system", "tools")),
-    "completion": (("prompt", "completion"), ("tools",)),
-    "instruction": (("instruction", "output"), ("input", "system", "history")),
-    "text": (("text",), ()),
+    shape: (needed, tuple(column for column in columns if column not in needed))
+    for shape, needed in NEEDED.items()
+    for columns in sources.SHAPES
+    if needed[0] in columns
 }
 """The columns that each shape needs, and those that it may have. The first that fits is taken,
 since data sets often carry a `text` that was made from their other columns."""
@@ -36,10 +44,6 @@ COMPARISON = (
 )
 
 
-class RowError(Exception):
-    """What is wrong with a row. Whoever catches it knows the file and the line."""
-
-
 class Columns(NamedTuple):
     shape: str
     names: dict[str, str]
@@ -47,7 +51,7 @@ class Columns(NamedTuple):
 
     @property
     def needed(self) -> list[str]:
-        return [self.names[column] for column in SHAPES[self.shape][0]]
+        return [self.names[column] for column in NEEDED[self.shape]]
 
     def passed_over(self, names: Iterable[str]) -> list[str]:
         """Those that look like part of the example, and may not be read."""

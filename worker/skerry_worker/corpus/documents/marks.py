@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from skerry_worker.corpus.documents.columns import RowError, fold
+from skerry_worker.corpus.documents.columns import fold
+from skerry_worker.corpus.documents.kinds import RowError
+from skerry_worker.corpus.documents.turns import Message
 
 REMEMBERED_NAMES = 1024
 LABELS = ("label", "labels")
@@ -51,7 +53,7 @@ def is_mark(name: str) -> bool:
     return named or any(pattern.fullmatch(key) for pattern in (REJECTED, CHOSEN))
 
 
-def is_marked_bad(message: dict[str, Any]) -> bool:
+def is_marked_bad(message: Message) -> bool:
     for name, value in message.items():
         key = key_of(name)
         if key in (*TRAINED_IF_TRUE, *SKIPPED_IF_TRUE, *LABELS) and _read(value) in (0, 1):

@@ -1,62 +1,35 @@
 """What a row means, whichever format it came in."""
 
-import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from skerry_worker.corpus.documents import marks
-from skerry_worker.corpus.documents.cells import Cells, as_list, is_missing
+from skerry_worker.corpus.documents.cells import Cells, as_list, is_missing, says
 from skerry_worker.corpus.documents.columns import (
-    COMPARISON,
-    MASKS,
     OPTIONS,
     Columns,
-    RowError,
     find_columns,
     fold,
     unknown_columns,
 )
+from skerry_worker.corpus.documents.kinds import Completion, Document, Row, RowError, Text, Tokens
 from skerry_worker.corpus.documents.messages import maybe_messages, read_messages
 from skerry_worker.corpus.documents.tool_calls import parsed, read_tools, without_nulls
-from skerry_worker.corpus.documents.turns import Chat, Message, is_answer
-from skerry_worker.corpus.rows.source import Reading
-from skerry_worker.corpus.tokens.words import IGNORED_LABEL
+from skerry_worker.corpus.documents.turns import Chat, Message, Variables, is_answer
+from skerry_worker.corpus.documents.verdicts import if_condemned, if_rejected
+from skerry_worker.corpus.files.data_file import Reading
 
-REMEMBERED_HEADERS = 1024
+REMEMBERED_MEANINGS = 1024
+MASKED = -100
+"""In a row's `labels`, as transformers writes them."""
 SET_BY_SKERRY = frozenset({"messages", "tools", "prompt", "add_generation_prompt", "self"})
 
 
-class Text(NamedTuple):
-    text: str
-    more: Iterable[str] = ()
-    """The rest of the text, in blocks, so that a large file streams."""
-
-
-class Completion(NamedTuple):
-    prompt: str
-    completion: str
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    given: int
-    """How many ids the row had, padding included."""
-    targets: list[bool] | None = None
-    """None where the row masks nothing."""
-
-
-class Bad(NamedTuple):
-    """A row whose answer must not be learned."""
-
-    why: str
-
-
-class Header(NamedTuple):
+class Meaning(NamedTuple):
     """What a row's names mean."""
 
     columns: Columns
@@ -65,17 +38,16 @@ class Header(NamedTuple):
     options: str | None
 
 
-Document = Text | Completion | Chat | Tokens | Bad
 Values = dict[str, tuple[Any, str]]
 """For each column of a shape, its value and the row's own name for it."""
 
 
 class Rows:
     def __init__(self, reading: Reading) -> None:
-        self._given = reading.source.columns
+        self._given = reading.file.columns
         self._cells = Cells(reading)
-        self._in_table = reading.source.format in ("csv", "tsv")
-        self._find = lru_cache(REMEMBERED_HEADERS)(self._find_anew)
+        self._in_table = reading.file.format in ("csv", "tsv")
+        self._find = lru_cache(REMEMBERED_MEANINGS)(self._find_anew)
         self._readers: dict[str, Callable[[Values], Document | None]] = {
             "tokens": self._tokens,
             "chat": self._chat,
@@ -87,13 +59,13 @@ class Rows:
         """None for a row that holds nothing to learn. Raises `RowError`."""
         if not isinstance(row, dict):
             raise RowError(f'expected an object, such as {{"text": ...}}, got {reprlib.repr(row)}.')
-        columns, passed_over, marked, options = self._header(row)
+        columns, passed_over, marked, options = self._meaning(row)
         shape, names = columns
         self._cells.line = line
         document: Document | None
         if shape == "text":
             text = self._cells.text(row[names["text"]], names["text"])
-            document = Text(text) if _says(text) else None
+            document = Text(text) if says(text) else None
         else:
             document = self._readers[shape]({key: (row[name], name) for key, name in names.items()})
         if options and isinstance(document, Chat):
@@ -104,12 +76,12 @@ class Rows:
             return document
         values = {name: row[name] for name in marked}
         return (
-            self._worse(document, values, columns)
-            or self._bad(document, values, columns)
+            if_rejected(document, values, columns, self._cells)
+            or if_condemned(document, values, columns, self._cells)
             or document
         )
 
-    def _check_unread(self, document: Chat | Completion, values: dict[str, Any]) -> None:
+    def _check_unread(self, document: Chat | Completion, values: Row) -> None:
         """Many data sets repeat a part of the example in a column of its own, which is no loss."""
         held = normalize("NFC", "\n".join(_texts(document)))
         for name, value in values.items():
@@ -126,68 +98,7 @@ class Rows:
                 )
             self._cells.note("passed over", f"{problem} The spec's columns leave it out.")
 
-    def _worse(
-        self, document: Document | None, marked: dict[str, Any], columns: Columns
-    ) -> Bad | None:
-        """Whether what would be trained is the rejected one of two answers."""
-        trained = columns.needed[-1]
-        if marks.REJECTED.fullmatch(marks.key_of(trained)):
-            return Bad(f"the answer is the one in {trained!r}")
-        rejected = self._compared(marked, marks.REJECTED)
-        chosen = self._compared(marked, marks.CHOSEN)
-        is_answered = isinstance(document, Chat) and is_answer(document.messages[-1])
-        if (
-            chosen
-            and rejected
-            and columns.shape == "chat"
-            and not (is_answered or trained in chosen)
-        ):
-            raise RowError(COMPARISON.replace("prompt: prompt", f"prompt: {trained}"))
-        answer = _last_answer(document)
-        for name, text in rejected.items():
-            if not chosen and marks.is_verdict(text):  # a table's "false" is a mark, not an answer
-                continue
-            if isinstance(document, Text):  # it may hold both, and the better may hold the worse
-                better = next((good for good in chosen.values() if text in good), "")
-                is_worse = text in answer.replace(better, "")
-            else:
-                is_worse = text == answer and text not in chosen.values()
-            if is_worse:
-                return Bad(f"the answer is the one in {name!r}")
-        return None
-
-    def _bad(
-        self, document: Document | None, marked: dict[str, Any], columns: Columns
-    ) -> Bad | None:
-        answers = isinstance(document, Chat | Completion) or (
-            isinstance(document, Tokens) and document.targets
-        )
-        for name, value in marked.items():
-            if name in columns.names.values() or not (
-                answers or marks.key_of(name) in marks.OF_ANY_ROW
-            ):
-                continue
-            if marks.condemns(name, value, _last_answer(document)):
-                return Bad(f"{name!r} is {reprlib.repr(value)}, which marks the answer as bad")
-            if marks.is_unread_score(name, value):
-                advice = "Remove the rows that it grades too low."
-                self._cells.note("score", f"an answer is trained if {name!r} is above 0. {advice}")
-        return None
-
-    def _compared(self, marked: dict[str, Any], pattern: re.Pattern[str]) -> dict[str, str]:
-        """The last answer in each column of such a name."""
-        answers = {}
-        for name, value in marked.items():
-            if pattern.fullmatch(marks.key_of(name)):
-                with suppress(RowError):  # a list of something else
-                    value = maybe_messages(value, name) if isinstance(value, str) else value
-                    if isinstance(value, list | dict):
-                        value = _last_answer(Chat(read_messages(value, name, self._cells)))
-                if isinstance(value, str) and _says(value):
-                    answers[name] = self._cells.text(value, name).strip()
-        return answers
-
-    def _header(self, row: dict[str, Any]) -> Header:
+    def _meaning(self, row: Row) -> Meaning:
         """A table of several shapes has every column in every row, so the filled ones decide.
 
         A row that only lacks its answer keeps its shape, or a `text` that was made from its
@@ -202,14 +113,14 @@ class Rows:
         other = self._find(tuple(name for name, value in row.items() if not is_missing(value)))
         return other if other and present <= set(other.columns.names.values()) else first
 
-    def _find_anew(self, names: tuple[str, ...]) -> Header | None:
+    def _find_anew(self, names: tuple[str, ...]) -> Meaning | None:
         if not (columns := find_columns(names, self._given)):
             return None
         marks.check_not_one_of_two(columns.needed[-1], list(names))
         options = next((name for name in names if fold(name) == OPTIONS), None)
         holders = () if columns.shape == "text" else marks.HOLDERS
         marked = [name for name in names if marks.is_mark(name) or fold(name) in holders]
-        return Header(columns, columns.passed_over(names), marked, options)
+        return Meaning(columns, columns.passed_over(names), marked, options)
 
     def _text(self, values: Values, column: str) -> str:
         return self._cells.text(*values[column]) if column in values else ""
@@ -221,7 +132,7 @@ class Rows:
                 : len(given)
             ]
         system = self._text(values, "system")
-        return [{"role": "system", "content": system}] if _says(system) else []
+        return [{"role": "system", "content": system}] if says(system) else []
 
     def _chat(self, values: Values) -> Chat | None:
         messages = read_messages(*values["messages"], self._cells)
@@ -232,7 +143,7 @@ class Rows:
     def _chat_of(self, messages: list[Message], values: Values) -> Chat | None:
         if not any(map(is_answer, messages)):
             return None
-        if any(each["role"] == "user" and not _says(each["content"]) for each in messages):
+        if any(each["role"] == "user" and not says(each["content"]) for each in messages):
             self._cells.note_kept("unasked", "the row has an empty prompt")
         tools = read_tools(*values["tools"]) if "tools" in values else None
         return Chat(messages, tools or None)
@@ -242,9 +153,9 @@ class Rows:
             values = {key: (maybe_messages(*cell), cell[1]) for key, cell in values.items()}
         if not any(_lists_messages(values[column][0]) for column in ("prompt", "completion")):
             prompt, completion = self._text(values, "prompt"), self._text(values, "completion")
-            if not _says(completion):
+            if not says(completion):
                 return None
-            if not _says(prompt):
+            if not says(prompt):
                 self._cells.note_kept("unasked", "the row has an empty prompt")
             return Completion(prompt, completion)
 
@@ -264,8 +175,8 @@ class Rows:
 
     def _instruction(self, values: Values) -> Chat | None:
         asked = [self._text(values, column) for column in ("instruction", "input")]
-        question, answer = "\n\n".join(filter(_says, asked)), self._text(values, "output")
-        if not (question and _says(answer)):
+        question, answer = "\n\n".join(filter(says, asked)), self._text(values, "output")
+        if not (question and says(answer)):
             return None
         history, name = values.get("history", (None, ""))
         messages = self._system(values)
@@ -281,19 +192,15 @@ class Rows:
         if min(ids, default=0) < 0:
             raise RowError(f"{values['input_ids'][1]!r} must be from 0, got {min(ids)}.")
         masks = {
-            column: _mask(column, *values[column], ids)
-            for column in ("labels", *MASKS)
-            if column in values and not is_missing(values[column][0])
+            column: _mask(column, value, name, ids)
+            for column, (value, name) in values.items()
+            if column != "input_ids" and not is_missing(value)
         }
         if all(map(all, masks.values())):
             return Tokens(ids, len(ids)) if ids else None
         present = masks.get("attention_mask", [True] * len(ids))
         targets = list(compress(map(all, zip(*masks.values(), strict=True)), present))
         return Tokens(list(compress(ids, present)), len(ids), targets) if targets else None
-
-
-def _says(text: str) -> bool:
-    return bool(text) and not text.isspace()
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -314,18 +221,7 @@ def _lists_messages(value: Any) -> bool:
     )
 
 
-def _last_answer(document: Document | None) -> str:
-    if isinstance(document, Chat):
-        answers = filter(is_answer, reversed(document.messages))
-        last: Message = next(answers, {"content": ""})
-        calls = [call["function"] for call in last.get("tool_calls", ())]
-        return f"{last['content'].strip()}{calls or ''}"
-    if isinstance(document, Completion):
-        return document.completion.strip()
-    return document.text if isinstance(document, Text) else ""
-
-
-def _options(value: Any, name: str) -> dict[str, Any] | None:
+def _options(value: Any, name: str) -> Variables | None:
     if is_missing(value):
         return None
     if not isinstance(options := parsed(value), dict) or not all(type(k) is str for k in options):
@@ -356,6 +252,6 @@ def _mask(column: str, value: Any, name: str, ids: list[int]) -> list[bool]:
         if wrong := set(numbers) - {0, 1}:
             raise RowError(f"{name!r} must be 0 or 1, got {min(wrong)}.")
         return list(map(bool, numbers))
-    if any(label not in (own, IGNORED_LABEL) for label, own in zip(numbers, ids, strict=True)):
+    if any(label not in (own, MASKED) for label, own in zip(numbers, ids, strict=True)):
         raise RowError(f"each of {name!r} must be its own id or -100. Do not shift them.")
-    return [label != IGNORED_LABEL for label in numbers]
+    return [label != MASKED for label in numbers]

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from skerry_worker.corpus.documents.cells import Cells, as_list
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import Nested, RowError
 from skerry_worker.corpus.documents.marks import is_marked_bad
 from skerry_worker.corpus.documents.reasoning import thought_of
 from skerry_worker.corpus.documents.tool_calls import parsed, read_calls, result_text, without_nulls
-from skerry_worker.corpus.documents.turns import Message, is_answer
+from skerry_worker.corpus.documents.turns import Call, Message, is_answer
 
 CALL = "call"
 """The role of a message whose content is a tool call, until it is read."""
@@ -111,7 +111,7 @@ def _read(given: Any, which: str) -> Iterator[Message]:
         message["weight"] = 0
     if role == "assistant" and not message["content"]:
         message["content"] = message.pop("refusal", None)
-    parts = _Parts(which, _take_thought(message, which))
+    parts = _Content(which, _take_thought(message, which))
     for key in UNREAD:
         if message.get(key) and not isinstance(message[key], bool) and message[key] != "all":
             raise RowError(
@@ -147,7 +147,7 @@ def _take_thought(message: Message, which: str) -> list[str]:
         texts = (each.get("text") or each.get("thinking") or each.get("summary") for each in parts)
         thoughts.append("\n\n".join(text for text in texts if isinstance(text, str)))
     if message["role"] == "assistant" and message.pop("channel", None) == "analysis":  # Harmony
-        thoughts.append(str(_Parts(which, []).read(message["content"], "assistant") or ""))
+        thoughts.append(str(_Content(which, []).read(message["content"], "assistant") or ""))
         message["content"] = ""
     return [text for text in thoughts if text.strip()][:1]
 
@@ -166,12 +166,12 @@ def _from_item(keys: Message) -> Message:
     return keys
 
 
-class _Parts:
+class _Content:
     """What a content holds beside its text."""
 
     def __init__(self, which: str, thoughts: list[str]) -> None:
         self._which, self.thoughts = which, thoughts
-        self.calls: list[dict[str, Any]] = []
+        self.calls: list[Call] = []
         self.results: list[Message] = []
 
     def read(self, content: Any, role: str) -> Any:
@@ -215,13 +215,13 @@ class _Parts:
         raise RowError(f"{self._which} holds {reprlib.repr(given)}. Only text can be trained on.")
 
 
-def _inner(part: dict[str, Any], kinds: tuple[str, ...]) -> Any:
+def _inner(part: Nested, kinds: tuple[str, ...]) -> Any:
     """A part says its kind in `type`, or has it as a key."""
     held = next((part[kind] for kind in kinds if kind in part), None)
     return held or (part if part.get("type") in kinds else None)
 
 
-def _text_of(part: dict[str, Any]) -> str | None:
+def _text_of(part: Nested) -> str | None:
     keys = ("text", "value", "content") if "type" in part else ("text",)
     return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
 

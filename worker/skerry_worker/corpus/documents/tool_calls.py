@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from skerry_worker.corpus.documents.cells import as_list, is_missing
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import Nested, RowError
+from skerry_worker.corpus.documents.turns import Call, Tool
 
 ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
-def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
+def read_tools(value: Any, name: str) -> list[Tool]:
     tools = []
     for given in map(parsed, _listed(value, name)):
         if not isinstance(given, dict):
@@ -23,7 +24,7 @@ def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
     return tools
 
 
-def read_calls(value: Any, which: str) -> list[dict[str, Any]]:
+def read_calls(value: Any, which: str) -> list[Call]:
     return [_call(call, which) for call in _listed(value, f"the tool calls of {which}")]
 
 
@@ -38,7 +39,7 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def without_nulls(given: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(given: Nested) -> Nested:
     """In a table every object has every key, and templates ask which keys there are."""
     return {key: value for key, value in given.items() if value is not None}
 
@@ -55,13 +56,13 @@ def _listed(value: Any, name: str) -> list[Any]:
     return [value] if isinstance(value, dict) else as_list(value, name)
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
+def _function(tool: Tool) -> Tool:
     """Anthropic calls the parameters `input_schema`, and a table holds them as a string."""
     renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
     return {key: parsed(value) if key == "parameters" else value for key, value in renamed.items()}
 
 
-def _call(given: Any, which: str) -> dict[str, Any]:
+def _call(given: Any, which: str) -> Call:
     call = parsed(given)
     call = without_nulls(call) if isinstance(call, dict) else {}
     function = parsed(call.get("function", call))

@@ -5,17 +5,23 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 """A `role` and a text `content`. An answer may have `reasoning_content`, `tool_calls` and a
 `weight` of 0, and a tool's result a `tool_call_id`. Any other key is the template's to read."""
+Tool = dict[str, Any]
+"""A tool's description, as the row gives it."""
+Call = dict[str, Any]
+"""A tool call as OpenAI spells it, with any other keys of the row's; or just its `function`."""
+Variables = dict[str, Any]
+"""What a template may read beside the messages."""
 Example = list[str]
 """A context, an answer, a context, and so on. The answers are the targets, and one comes last."""
 
 
 class Chat(NamedTuple):
     messages: list[Message]
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
     needs_template: bool = True
     """False for an instruction, which gets headings where the model has no chat template."""
-    options: dict[str, Any] | None = None
-    """Variables for the template, such as `enable_thinking`."""
+    options: Variables | None = None
+    """Such as `enable_thinking`."""
 
     @property
     def characters(self) -> int:
@@ -33,7 +39,7 @@ class ChatFormat(NamedTuple):
 
     templates: dict[str, str]
     """By name: `default`, and perhaps `tool_use`."""
-    variables: dict[str, Any]
+    variables: Variables
     """Such as `bos_token`."""
     markers: tuple[str, ...] = ()
     """The tokens that were added to the vocabulary, such as `<|im_start|>`."""

@@ -15,7 +15,7 @@ from huggingface_hub import errors as hub_errors
 from skerry.retries import is_passing, retried
 from skerry.spec.sections import ModelSpec
 from skerry.storage import node_cache
-from skerry_worker.corpus.files.roots import pinned_folder
+from skerry_worker.corpus.files.roots import checked_folder
 from skerry_worker.corpus.files.untrusted import check_tokenizer_settings
 from skerry_worker.corpus.files.uploads import (
     SCHEME,
@@ -125,7 +125,7 @@ def weight_files(folder: Path, name: str, field: str) -> list[str]:
 def _from_disk(name: str, field: str, patterns: Sequence[str]) -> Path:
     if not Path(name).is_dir():
         raise InputError(field, f"{name} is not a folder on the worker's node.")
-    return pinned_folder(Path(name), patterns, field)
+    return checked_folder(Path(name), patterns, field)
 
 
 def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) -> Path:
@@ -147,22 +147,19 @@ def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) ->
 
 def pinned(model: ModelSpec) -> ModelSpec:
     """With commits for its revisions, so that every node reads the same files."""
-    model = model.model_copy()
-    is_own = model.tokenizer == model.name and not model.tokenizer_revision
-    model.revision = _pin(model.name, model.revision, "model.name")
-    model.tokenizer_revision = (
-        model.revision
-        if is_own
-        else _pin(model.tokenizer, model.tokenizer_revision, "model.tokenizer")
-    )
-    return model
-
-
-def _pin(name: str | None, revision: str | None, field: str) -> str | None:
-    if name is None or name == "bytes" or name.startswith(("/", SCHEME)):
-        return revision
-    with _explaining(name, revision, field):
-        return retried(_commit, name, revision)
+    commits: dict[str, str] = {}
+    for pin, field, name, revision in (
+        ("revision", "model.name", model.name, model.revision),
+        ("tokenizer_revision", "model.tokenizer", model.tokenizer, model.tokenizer_revision),
+    ):
+        if name is None or name == "bytes" or name.startswith(("/", SCHEME)):
+            continue
+        if commits and name == model.name and not revision:
+            commits[pin] = commits["revision"]
+        else:
+            with _explaining(name, revision, field):
+                commits[pin] = retried(_commit, name, revision)
+    return model.model_copy(update=commits)
 
 
 def _commit(name: str, revision: str | None) -> str:

@@ -1,4 +1,8 @@
-"""Data that stays where it is: in S3, or on the Hugging Face Hub."""
+"""Data that stays where it is: in S3, or on the Hugging Face Hub.
+
+The Hub allows few API calls. A commit's files never change, so once they are listed, reading them
+takes none: neither to open one nor to check it afterwards.
+"""
 
 import io
 import re
@@ -9,7 +13,6 @@ from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 from skerry.retries import is_passing, retried
 from skerry.storage import READ_AHEAD_BYTES, remote
-from skerry_worker.corpus.files import hub
 from skerry_worker.errors import InputError
 
 WILDCARD = re.compile(r"[*?[]")
@@ -20,7 +23,7 @@ ADVICE = {
 
 
 class Found(NamedTuple):
-    """The fields of a `Source` that say where it is and what it holds."""
+    """The fields of a `DataFile` that say where it is and what it holds."""
 
     name: str
     uri: str
@@ -53,7 +56,7 @@ def find(uri: str, field: str) -> Listing:
     if scheme not in ADVICE or "::" in uri:
         raise InputError(field, f"{uri} is not a path, an upload, or an s3:// or hf:// URI.")
     try:
-        return retried(_find_on_hub if hub.is_in_repository(uri) else _find, uri.rstrip("/"))
+        return retried(_find_on_hub if _is_in_repository(uri) else _find, uri.rstrip("/"))
     except Exception as error:  # each file system has errors of its own
         absent = isinstance(error, FileNotFoundError)
         problem = f"found no file at {uri}" if absent else f"cannot list {uri} ({cause_of(error)})"
@@ -63,8 +66,8 @@ def find(uri: str, field: str) -> Listing:
 
 def reader(uri: str, size: int) -> BinaryIO:
     """The file, read in ranges, so that a passing error repeats only one. Raises `OSError`."""
-    if hub.is_in_repository(uri):
-        fetch = partial(hub.read_range, uri)
+    if _is_in_repository(uri):
+        fetch = partial(_read_from_hub, uri)
     else:
         filesystem, path = remote(uri)
         fetch = partial(_read_range, filesystem, path)
@@ -120,18 +123,56 @@ def _read_range(filesystem: Any, path: str, start: int, stop: int) -> bytes:
     return filesystem.cat_file(path, start=start, end=stop)
 
 
+def _is_in_repository(uri: str) -> bool:
+    """The Hub's buckets have no commits, and are read like any other store."""
+    return uri.startswith("hf://") and not uri.startswith("hf://buckets/")
+
+
+def _read_from_hub(uri: str, start: int, stop: int) -> bytes:
+    import huggingface_hub as hub
+
+    place = hub.parse_hf_uri(uri)
+    url = hub.hf_hub_url(
+        place.id, place.path_in_repo, repo_type=place.type, revision=place.revision
+    )
+    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    response = hub.get_session().get(
+        url,
+        headers=hub.utils.build_hf_headers() | headers,
+        timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        follow_redirects=True,
+    )
+    hub.hf_raise_for_status(response)
+    is_whole = response.status_code == 200  # a mirror may ignore the range
+    return bytes(response.content[start:stop] if is_whole else response.content)
+
+
 def _find(uri: str) -> Listing:
     files, is_file = _list(*remote(uri))
     found = {}
     for name, info in files.items():
-        own, stamp = f"{uri.partition('://')[0]}://{info['name']}", _stamp(info)
-        found[name] = Found(own, own, info["size"], stamp, stamp)
+        own = f"{uri.partition('://')[0]}://{info['name']}"
+        found[name] = Found(own, own, info["size"], content=_stamp(info), stamp=_stamp(info))
     return found, is_file
 
 
 def _find_on_hub(uri: str) -> Listing:
-    filesystem, root, path = hub.pin(uri)
-    files, is_file = _list(filesystem, f"{root}/{path}".rstrip("/"))
+    import huggingface_hub as hub  # here, so that ranks start without it
+
+    place = hub.parse_hf_uri(uri)
+    try:
+        about = hub.HfApi().repo_info(
+            place.id,
+            repo_type=place.type,
+            revision=place.revision,
+            timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
+        )
+    except (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError) as error:
+        raise FileNotFoundError(uri) from error
+    prefix = hub.constants.REPO_TYPES_URL_PREFIXES.get(place.type, "")
+    root, path = f"{prefix}{place.id}@{about.sha}", place.path_in_repo
+    # The file system is shared, and with it the listings that it has seen.
+    files, is_file = _list(hub.HfFileSystem(), f"{root}/{path}".rstrip("/"))
     as_given = uri.removesuffix(path).rstrip("/")
     found = {}
     for name, info in files.items():

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from skerry.messages.tasks import Bounds
 from skerry_worker.errors import InputError
 
-PINNED = "skerry-pinned-"
+STAND_INS = "skerry-pinned-"
 ABANDONED_S = 60
 
 _bounds: Bounds | None = None
@@ -43,7 +43,7 @@ def open_within(path: Path, name: str, field: str) -> BinaryIO:
         os.close(descriptor)
 
 
-def pinned_folder(folder: Path, patterns: Sequence[str], field: str) -> Path:
+def checked_folder(folder: Path, patterns: Sequence[str], field: str) -> Path:
     """The folder's files that match, for libraries that open files by name.
 
     Each is a link to a checked descriptor, so it is good in this process alone.
@@ -51,15 +51,15 @@ def pinned_folder(folder: Path, patterns: Sequence[str], field: str) -> Path:
     if _bounds is None:
         return folder
     os.close(_checked(folder, str(folder), field))
-    pinned = _stand_in(folder)
+    stand_in = _stand_in(folder)
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
-        link = pinned / path.relative_to(folder)
+        link = stand_in / path.relative_to(folder)
         if not link.is_symlink() and path.is_file():
             target = _through(_checked(path, str(folder), field))
             if target.is_file():  # or it has become a folder, whose files nobody has checked
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(target)
-    return pinned
+    return stand_in
 
 
 def _checked(path: Path, name: str, field: str) -> int:
@@ -87,12 +87,12 @@ def _through(descriptor: int) -> Path:
 @cache
 def _stand_in(folder: Path) -> Path:
     """Tasks end without cleaning up, so each locks its own and removes those that nobody holds."""
-    for old in Path(tempfile.gettempdir()).glob(f"{PINNED}*"):
+    for old in Path(tempfile.gettempdir()).glob(f"{STAND_INS}*"):
         with suppress(OSError):
             if time.time() - old.stat().st_mtime > ABANDONED_S:
                 os.close(_locked(old))
                 shutil.rmtree(old)
-    _locked(new := Path(tempfile.mkdtemp(prefix=PINNED)))
+    _locked(new := Path(tempfile.mkdtemp(prefix=STAND_INS)))
     return new
 
 

@@ -1,6 +1,7 @@
 """Settings with which a model's own files would make transformers load code or other files."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def without_loaders(settings: Any) -> Any:
     return {k: without_loaders(value) for k, value in settings.items() if not _loads(k, value)}
 
 
-def refuse_loaders(overrides: dict[str, Any], field: str = "model.config") -> None:
+def refuse_loaders(overrides: Mapping[str, object], field: str = "model.config") -> None:
     for key, value in overrides.items():
         if value is not None and _loads(key, value):
             message = "this would load code or weights from elsewhere. Remove it."

@@ -6,12 +6,12 @@ A file's bytes follow from its key, so two jobs that build it at once publish th
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from skerry.storage import exists, fetch, join, open_file, publish
-from skerry_worker.corpus.rows.source import Note, Notes
+from skerry_worker.corpus.files.data_file import Note, Notes
 from skerry_worker.corpus.samples.packing import Counts, Packer
 from skerry_worker.corpus.tokens.words import WORD, Block, Run
 
@@ -69,15 +69,32 @@ class CachedPart(NamedTuple):
                     yield Block(list(map(Run._make, table.tolist())), words)
             except ValueError:
                 raise _damaged(self.uri(storage)) from None
-        for kind, (number, *rest) in header["notes"].items():
-            notes.add(kind, Note(number + self.first_file, *rest))
+        for kind, note in _notes(header["notes"]).items():
+            notes.add(kind, note._replace(file=note.file + self.first_file))
 
 
-class Report(NamedTuple):
+class Index(NamedTuple):
+    """`index.json`, which has each of the counts as a key of its own."""
+
+    version: int
+    seq_len: int
     counts: Counts
-    held_samples: int
-    held_tokens: int
     notes: Notes
+    held_samples: int = 0
+    held_tokens: int = 0
+    """Version 1 has neither."""
+
+    @classmethod
+    def parse(cls, text: bytes, uri: str) -> Self:
+        stored = json.loads(text)
+        if stored["version"] > VERSION:
+            raise ValueError(f"{uri} has version {stored['version']}. Upgrade this worker.")
+        counts = Counts(*(stored.pop(name, 0) for name in Counts._fields))
+        return cls(counts=counts, notes=_notes(stored.pop("notes")), **stored)
+
+    def line(self) -> bytes:
+        version, seq_len, _, *rest = self._asdict().items()
+        return _line(dict([version, seq_len, *self.counts._asdict().items(), *rest]))
 
 
 class CachedSamples:
@@ -103,34 +120,27 @@ class CachedSamples:
     ) -> None:
         with publish(self._samples) as draft, draft.open("wb") as file:
             kept, counts = packer.pack(blocks, file), packer.pack(held, file)
-        index = {"version": VERSION, "seq_len": seq_len, **counts._asdict(), "notes": notes}
-        index["held_samples"] = counts.samples - kept.samples
-        index["held_tokens"] = counts.tokens - kept.tokens
+        held_out = counts.samples - kept.samples, counts.tokens - kept.tokens
         with publish(self._index) as draft:
-            draft.write_bytes(_line(index))
+            draft.write_bytes(Index(VERSION, seq_len, counts, notes, *held_out).line())
 
-    def report(self) -> Report:
-        index = self._read_index()
-        notes = Notes({kind: Note(*note) for kind, note in index["notes"].items()})
-        counts = Counts(*(index[name] for name in Counts._fields))
-        return Report(counts, index["held_samples"], index["held_tokens"], notes)
+    def index(self) -> Index:
+        return Index.parse(fetch(self._index).read_bytes(), self._index)
 
     def open(self) -> tuple[np.ndarray, int]:
-        """The words, [samples, seq_len], memory-mapped, and the entry's version."""
-        index, path = self._read_index(), fetch(self._samples)
-        shape = index["samples"], index["seq_len"]
+        """The words, [samples, seq_len], memory-mapped, and the format's version."""
+        index, path = self.index(), fetch(self._samples)
+        shape = index.counts.samples, index.seq_len
         if path.stat().st_size != shape[0] * shape[1] * WORD.itemsize:
             raise _damaged(self._samples)
-        return np.asarray(np.memmap(path, WORD, "r", shape=shape)), index["version"]
-
-    def _read_index(self) -> Any:
-        index = json.loads(fetch(self._index).read_bytes())
-        if index["version"] > VERSION:
-            raise ValueError(f"{self._index} has version {index['version']}. Upgrade this worker.")
-        return index
+        return np.asarray(np.memmap(path, WORD, "r", shape=shape)), index.version
 
 
-def _line(value: Any) -> bytes:
+def _notes(stored: dict[str, list[Any]]) -> Notes:
+    return Notes({kind: Note(*note) for kind, note in stored.items()})
+
+
+def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 

@@ -3,17 +3,27 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from skerry_worker.corpus.rows import accents
-from skerry_worker.corpus.rows.source import Note, Notes, Source
-from skerry_worker.corpus.tokens.tokenizing import NO_END
-from skerry_worker.corpus.tokens.words import EXAMPLES, NO_TARGET, STARTS, UNENDED, WORD, Block, Run
+from skerry_worker.corpus.files.contents import NORMALIZED
+from skerry_worker.corpus.files.data_file import DataFile, Note, Notes
+from skerry_worker.corpus.tokens.words import (
+    EXAMPLES,
+    NO_END,
+    NO_TARGET,
+    STARTS,
+    UNENDED,
+    WORD,
+    Block,
+    Run,
+)
 
 OPEN_SAMPLES = 64
 """How many samples wait for an example that fits, where the order is shuffled anyway."""
+_ROOM = attrgetter("room")
 
 
 class Counts(NamedTuple):
@@ -30,25 +40,25 @@ class Counts(NamedTuple):
 class _Sample:
     slot: int
     room: int
-    parts: list[np.ndarray] = field(default_factory=list)
+    words: list[np.ndarray] = field(default_factory=list)
 
     def add(self, words: np.ndarray) -> None:
-        self.parts.append(words.copy())  # a view would keep its whole block alive
+        self.words.append(words.copy())  # a view would keep its whole block alive
         self.room -= len(words)
 
 
 class Packer:
-    def __init__(self, seq_len: int, in_order: bool, sources: list[Source], notes: Notes) -> None:
-        self._seq_len, self._sources, self._notes = seq_len, sources, notes
+    def __init__(self, seq_len: int, in_order: bool, files: list[DataFile], notes: Notes) -> None:
+        self._seq_len, self._files, self._notes = seq_len, files, notes
         self._most_open = 1 if in_order else OPEN_SAMPLES
         self._text: _Sample | None = None
         self._examples: list[_Sample] = []
         """The fullest first."""
         self._documents = self._tokens = self._targets = self._samples = 0
 
-    def pack(self, blocks: Iterable[Block], file: BinaryIO) -> Counts:
+    def pack(self, blocks: Iterable[Block], into: BinaryIO) -> Counts:
         """A further call starts new samples after these, and its counts include theirs."""
-        self._file = file
+        self._into = into
         for runs, words in blocks:
             at = 0
             for run in runs:
@@ -58,7 +68,7 @@ class Packer:
             self._close(sample)
         self._text, self._examples = None, []
         times = self._notes.times
-        noted = times("cut", "cut off"), times("empty", "bad"), times(accents.NOTE)
+        noted = times("cut", "cut off"), times("empty", "bad"), times(NORMALIZED)
         return Counts(self._documents, self._tokens, self._targets, self._samples, *noted)
 
     def _add(self, run: Run, words: np.ndarray) -> None:
@@ -67,7 +77,7 @@ class Packer:
             self._close(sample)
         elif run.kind == UNENDED:
             advice = f"or give rows of exactly data.seq_len ({self._seq_len}) ids."
-            raise self._sources[run.file].error(f"{NO_END}, {advice}", run.line)
+            raise self._files[run.file].error(f"{NO_END}, {advice}", run.line)
         elif run.kind not in EXAMPLES:
             self._add_text(words)
         elif len(words := self._fitted(run, words)):
@@ -105,7 +115,7 @@ class Packer:
 
     def _add_example(self, words: np.ndarray) -> None:
         """Into the fullest sample that has room for it."""
-        at = bisect_left(self._examples, len(words), key=_room)
+        at = bisect_left(self._examples, len(words), key=_ROOM)
         if at < len(self._examples):
             sample = self._examples.pop(at)
         else:
@@ -113,7 +123,7 @@ class Packer:
                 self._close(self._examples.pop(0))
             sample = self._open()
         sample.add(words)
-        insort(self._examples, sample, key=_room)
+        insort(self._examples, sample, key=_ROOM)
 
     def _open(self) -> _Sample:
         self._samples += 1
@@ -122,17 +132,13 @@ class Packer:
     def _close(self, sample: _Sample) -> None:
         padding = np.full(sample.room, NO_TARGET, WORD)
         padding[:1] |= STARTS
-        self._write(sample.slot, np.concatenate([*sample.parts, padding]), sample.room)
+        self._write(sample.slot, np.concatenate([*sample.words, padding]), sample.room)
 
     def _write(self, slot: int, words: np.ndarray, padding: int = 0) -> None:
-        if self._file.tell() != (offset := slot * self._seq_len * WORD.itemsize):
-            self._file.seek(offset)
-        self._file.write(words.data)
+        if self._into.tell() != (offset := slot * self._seq_len * WORD.itemsize):
+            self._into.seek(offset)
+        self._into.write(words.data)
         predicted = words.reshape(-1, self._seq_len)[:, 1:]
         self._documents += int(np.count_nonzero(words & STARTS)) - bool(padding)
         self._tokens += len(words) - padding
         self._targets += predicted.size - int(np.count_nonzero(predicted & NO_TARGET))
-
-
-def _room(sample: _Sample) -> int:
-    return sample.room

@@ -1,5 +1,11 @@
-"""A job's samples, by number. They follow from the number alone, so any rank may ask for any."""
+"""A job's samples, by number. They follow from the number alone, so any rank may ask for any.
 
+The order is plain arithmetic and a hash, so no library's version can change it.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from typing import NamedTuple
@@ -8,13 +14,13 @@ import numpy as np
 
 from skerry.messages.dataset import Dataset
 from skerry_worker.corpus.samples.cache import CachedSamples
-from skerry_worker.corpus.samples.order import held_out_row, kept_row, mixed, shuffled
 from skerry_worker.corpus.tokens.words import WORD, unpack
 
 READS_AHEAD = 2
+ROUNDS = 8
 
 
-class _Source(NamedTuple):
+class _Stream(NamedTuple):
     words: np.ndarray
     version: int
     kept: int
@@ -45,11 +51,11 @@ class Samples:
         self._seed, self._eval_size = dataset.shuffle_seed, dataset.eval_samples
         self._weights = [Fraction(str(source.weight)) for source in dataset.sources]
         self._train = self._eval = [
-            _Source(*CachedSamples(storage, source.key).open(), source.samples)
+            _Stream(*CachedSamples(storage, source.key).open(), source.samples)
             for source in dataset.sources
         ]
         if dataset.eval_key:
-            self._eval = [_Source(*CachedSamples(storage, dataset.eval_key).open(), kept=0)]
+            self._eval = [_Stream(*CachedSamples(storage, dataset.eval_key).open(), kept=0)]
         self._reader = ThreadPoolExecutor(1, "samples")
         self._ahead: dict[tuple[int, int], Future[np.ndarray]] = {}
 
@@ -93,3 +99,48 @@ class Samples:
                 break
             number -= source.held
         return source.held_sample(number)
+
+
+def shuffled(position: int, size: int, seed: int, epoch: int) -> int:
+    """The item at `position` in this seed's and epoch's permutation of range(size).
+
+    A Feistel network permutes a square that holds the range, without ever listing it.
+    A result outside the range goes through again, which keeps the map one to one.
+    """
+    side = max(math.isqrt(size - 1) + 1, 4)  # a smaller square mixes badly
+    while True:
+        left, right = divmod(position, side)
+        for turn in range(ROUNDS):
+            noise = hashlib.blake2b(b"%d %d %d %d" % (seed, epoch, turn, right), digest_size=8)
+            left, right = right, (left + int.from_bytes(noise.digest(), "little")) % side
+        position = left * side + right
+        if position < size:
+            return position
+
+
+def held_out_row(index: int, held: int, total: int) -> int:
+    """In a cache entry of version 1, held-out samples are evenly spaced from the first row."""
+    return index * total // held
+
+
+def kept_row(index: int, held: int, total: int) -> int:
+    """The rows that `held_out_row` leaves, in order."""
+    return ((index + 1) * total - 1) // (total - held)
+
+
+def mixed(number: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """The source of sample `number`, and how many samples that source has given before.
+
+    The sources are halved until one is left. The halves take turns as evenly as their weights
+    allow, so every stretch of the order has nearly the right shares.
+    """
+    first = 0
+    while len(weights) > 1:
+        left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+        share = Fraction(sum(left), sum(weights))
+        before, after = (math.floor(n * share + Fraction(1, 2)) for n in (number, number + 1))
+        if after > before:
+            number, weights = before, left
+        else:
+            number, weights, first = number - before, right, first + len(left)
+    return first, number

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from skerry_worker.corpus.documents.turns import Message
+from skerry_worker.corpus.documents.turns import Call, Message
 
 SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 CALL_TAG = "<tool_call>"
@@ -42,7 +42,7 @@ def with_calls_read(messages: list[Message]) -> list[Message]:
     return read
 
 
-def _tagged_call(block: str) -> dict[str, Any] | None:
+def _tagged_call(block: str) -> Call | None:
     body, closed, after = block.rpartition("</tool_call>")
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         call = json.loads(body)
@@ -86,7 +86,7 @@ def spell_calls(messages: list[Message], style: CallStyle) -> list[Message]:
     return spelt
 
 
-def _id(call: dict[str, Any], number: int, style: CallStyle) -> Any:
+def _id(call: Call, number: int, style: CallStyle) -> Any:
     given, name = call.get("id"), call["function"]["name"]
     if style.ids == "named":
         return given if f".{name}:" in str(given) else f"functions.{name}:{number}"

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.reasoning import (
     TAGS,
     Thought,
@@ -15,7 +15,7 @@ from skerry_worker.corpus.documents.reasoning import (
     thought_of,
     without_last_tags,
 )
-from skerry_worker.corpus.documents.turns import Chat, Message, is_answer
+from skerry_worker.corpus.documents.turns import Call, Chat, Message, Tool, Variables, is_answer
 from skerry_worker.corpus.templates.call_style import (
     CALL_TAG,
     CallStyle,
@@ -51,7 +51,7 @@ class Turn(NamedTuple):
     is_answer: bool
     text: str
     thought: Thought | None
-    calls: list[dict[str, Any]]
+    calls: list[Call]
     """Each with its `name` and `arguments`."""
 
 
@@ -72,7 +72,7 @@ class Dialect:
             return self._render([*self._opening, *messages], **variables)
         return ""
 
-    def spell(self, chat: Chat) -> tuple[list[Turn], dict[str, Any]]:
+    def spell(self, chat: Chat) -> tuple[list[Turn], Variables]:
         """The chat's turns, and the variables to render them with."""
         messages = chat.messages
         uses_tools = chat.tools or any(message["role"] == "tool" for message in messages)
@@ -126,7 +126,7 @@ class Dialect:
             and re.search(f"['\"]{other}['\"]", self._render.source)
         ]
 
-    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+    def _tool(self, tool: Tool) -> Tool:
         is_bare = "name" in tool and "function" not in tool
         return _nested(tool) if is_bare and not self._takes_bare_tools else tool
 
@@ -217,7 +217,7 @@ class Dialect:
             moved |= set(results.values())
 
 
-def _nested(tool: dict[str, Any]) -> dict[str, Any]:
+def _nested(tool: Tool) -> Tool:
     return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
 
 

@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from os.path import commonprefix
 
 from skerry_worker.corpus.documents import reasoning
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat, ChatFormat, Example, Message, Written
 from skerry_worker.corpus.templates.dialect import Dialect, Turn
-from skerry_worker.corpus.templates.frames import Frame, Shape, shape_of
+from skerry_worker.corpus.templates.frames import Frame, Outline, outline_of
 from skerry_worker.corpus.templates.sandbox import STAND_IN, Renderer, Timer
 from skerry_worker.corpus.templates.stops import Stops
 
@@ -45,17 +45,17 @@ class Template:
         self._frame = lru_cache(REMEMBERED_FRAMES)(self._find_frame)
 
     def write(self, chat: Chat) -> Written:
-        shape = shape_of(chat, self._render, self._format.stops)
-        if shape and (frame := self._frame(shape)) and (written := frame.filled(chat)):
+        outline = outline_of(chat, self._render, self._format.stops)
+        if outline and (frame := self._frame(outline)) and (written := frame.filled(chat)):
             return written
         return self.write_by_turn(chat)
 
     def write_by_turn(self, chat: Chat) -> Written:
         return _Writing(chat, self._render, self._dialect, self._stops).written()
 
-    def _find_frame(self, shape: Shape) -> Frame | None:
+    def _find_frame(self, outline: Outline) -> Frame | None:
         with suppress(RowError):  # the row's own contents may suit the template better
-            return Frame(shape, self.write_by_turn, self._render)
+            return Frame(outline, self.write_by_turn, self._render)
         return None
 
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.reasoning import CLOSINGS
 from skerry_worker.corpus.documents.turns import Chat, Message, Written, is_answer
 from skerry_worker.corpus.templates.call_style import CALL_TAG
 from skerry_worker.corpus.templates.sandbox import Renderer
 
-Shape = tuple[tuple[str, bool], ...]
+Outline = tuple[tuple[str, bool], ...]
 """Each message's role, and whether it is an answer."""
 
 BLANK = re.compile(r"SkerryBlank(\d+)x")
@@ -24,7 +24,7 @@ USUAL_KEYS = frozenset({"role", "content", "weight"})
 RESPELT_KEYS = ("tool_calls", "reasoning_content")
 
 
-def shape_of(chat: Chat, render: Renderer, stops: tuple[str, ...]) -> Shape | None:
+def outline_of(chat: Chat, render: Renderer, stops: tuple[str, ...]) -> Outline | None:
     """None for a chat that has more than contents, or one that the template may act on."""
     if chat.tools or chat.options:
         return None
@@ -44,12 +44,14 @@ def shape_of(chat: Chat, render: Renderer, stops: tuple[str, ...]) -> Shape | No
 class Frame:
     """The examples of a chat of blanks, as format strings."""
 
-    def __init__(self, shape: Shape, write: Callable[[Chat], Written], render: Renderer) -> None:
-        self._shape, self._write, self._render = shape, write, render
-        self._blanks = [f"SkerryBlank{at}x" for at in range(len(shape))]
-        examples, self._warnings = write(Chat(_messages(shape, self._blanks)))
+    def __init__(
+        self, outline: Outline, write: Callable[[Chat], Written], render: Renderer
+    ) -> None:
+        self._outline, self._write, self._render = outline, write, render
+        self._blanks = [f"SkerryBlank{at}x" for at in range(len(outline))]
+        examples, self._warnings = write(Chat(_messages(outline, self._blanks)))
         self._examples = [list(map(_as_format, example)) for example in examples]
-        self._whole = _as_format(render(_messages(shape, self._blanks)))
+        self._whole = _as_format(render(_messages(outline, self._blanks)))
 
     def filled(self, chat: Chat) -> Written | None:
         """None unless the template writes the chat as exactly this frame around its contents."""
@@ -66,7 +68,7 @@ class Frame:
         """What the template does to a content with blanks at its ends, if always the same."""
         padded = [[padding.format(blank) for blank in self._blanks] for padding in PADDED]
         with suppress(RowError):
-            found = [self._write(Chat(_messages(self._shape, each))) for each in padded]
+            found = [self._write(Chat(_messages(self._outline, each))) for each in padded]
             for treat in (str, str.strip):
                 if found == [self._fill(list(map(treat, each))) for each in padded]:
                     return treat
@@ -77,10 +79,10 @@ class Frame:
         return Written(examples, self._warnings)
 
 
-def _messages(shape: Shape, contents: list[str]) -> list[Message]:
+def _messages(outline: Outline, contents: list[str]) -> list[Message]:
     return [
         {"role": role, "content": content, "weight": int(counts)}
-        for (role, counts), content in zip(shape, contents, strict=True)
+        for (role, counts), content in zip(outline, contents, strict=True)
     ]
 
 

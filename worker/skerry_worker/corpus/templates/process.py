@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat, ChatFormat, Written
 from skerry_worker.corpus.templates.examples import Template
 from skerry_worker.corpus.templates.sandbox import GROWS, TemplateFault
@@ -66,7 +66,8 @@ class TemplateProcess:
         )
         self._send((self._format, RENDER_SECONDS))
 
-    def _send(self, request: object) -> None:
+    def _send(self, request: tuple[ChatFormat, float] | list[bytes]) -> None:
+        """First the format and the seconds that a chat may take, then lists of pickled chats."""
         with suppress(BrokenPipeError):  # reading tells why
             self._child.stdin.write(pickle.dumps(request))
             self._child.stdin.flush()

@@ -17,8 +17,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from skerry_worker.corpus.documents.columns import RowError
-from skerry_worker.corpus.documents.turns import Message
+from skerry_worker.corpus.documents.kinds import RowError
+from skerry_worker.corpus.documents.turns import Message, Variables
 
 MAX_CHARACTERS = 2**25
 """Twice what a chat may have, so that only a template's own growth reaches it."""
@@ -34,7 +34,7 @@ class TemplateFault(Exception):
 
 
 class Renderer:
-    def __init__(self, source: str, variables: dict[str, Any], timer: Timer = nullcontext) -> None:
+    def __init__(self, source: str, variables: Variables, timer: Timer = nullcontext) -> None:
         self.source, self._timer = source, timer
         environment = _environment()
         try:

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from skerry_worker.corpus.documents.columns import RowError
-from skerry_worker.corpus.documents.meaning import Document
+from skerry_worker.corpus.documents.kinds import MAX_UNBROKEN_CHARACTERS, Document, RowError
 from skerry_worker.corpus.documents.turns import Chat, Example, Written, is_answer
-from skerry_worker.corpus.rows.formats import read_documents
-from skerry_worker.corpus.rows.source import Reading
+from skerry_worker.corpus.files.data_file import Reading
+from skerry_worker.corpus.formats.read import read_documents
 from skerry_worker.corpus.templates.process import TemplateProcess
 from skerry_worker.corpus.templates.sandbox import TemplateFault
-from skerry_worker.corpus.tokens import pieces
 from skerry_worker.errors import InputError
 
 GROUP_CHATS, GROUP_CHARACTERS = 256, 2**18
@@ -34,10 +32,10 @@ def read_templated(
                     check_length(document.characters)
                 yield line, next(written) if isinstance(document, Chat) else document
             except RowError as error:
-                raise reading.source.error(str(error), line) from None
+                raise reading.file.error(str(error), line) from None
             except TemplateFault as fault:
                 problem = f"the model's chat template is at fault: {fault}"
-                raise reading.source.error(problem, line) from None
+                raise reading.file.error(problem, line) from None
 
 
 def _grouped(
@@ -73,5 +71,5 @@ def with_headings(chat: Chat) -> Example:
 
 
 def check_length(characters: int) -> None:
-    if characters > (most := pieces.MAX_UNBROKEN_CHARACTERS):
+    if characters > (most := MAX_UNBROKEN_CHARACTERS):
         raise RowError(f"the example is longer than {most:,} characters. Shorten it.")

@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 from skerry.spec.sections import ModelSpec
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat, ChatFormat
 from skerry_worker.corpus.files.model_folder import TOKENIZER_FILES, VOCABULARIES, model_folder
 from skerry_worker.corpus.templates.process import TemplateProcess
@@ -107,11 +107,8 @@ def tokenizer_fingerprint(model: ModelSpec, storage: str) -> list[str]:
     folder = tokenizer_folder(model, storage)
     files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
     versions = transformers.__version__, tokenizers.__version__
-    return [*versions, template, str(_model_stops(model, folder)), *map(_describe, files)]
-
-
-def _describe(path: Path) -> str:
-    return f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}"
+    hashes = [f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}" for path in files]
+    return [*versions, template, str(_model_stops(model, folder)), *hashes]
 
 
 def _choice(model: ModelSpec) -> tuple[str, str]:

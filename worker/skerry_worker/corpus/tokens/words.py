@@ -13,6 +13,7 @@ STARTS = 1 << 31
 NO_TARGET = 1 << 30
 ID_MASK = NO_TARGET - 1
 IGNORED_LABEL = -100
+NO_END = "there is no end-of-text token to end this document with. Set model.tokenizer"
 
 TEXT, EXAMPLE, UNENDED, FURTHER = range(4)
 """Kinds of run. Text goes on into the next sample. An example, whose answer needs its prompt, does

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from skerry_worker.corpus.documents.columns import RowError
-from skerry_worker.corpus.documents.meaning import Document, Rows, Text
-from skerry_worker.corpus.rows import accents
-from skerry_worker.corpus.rows import charsets as decoding
-from skerry_worker.corpus.rows.json_rows import read_json
-from skerry_worker.corpus.rows.parquet import read_parquet
-from skerry_worker.corpus.rows.source import Reading
-from skerry_worker.corpus.rows.tables import read_table
+from skerry_worker.corpus.documents.kinds import Document, RowError, Text
+from skerry_worker.corpus.documents.meaning import Rows
+from skerry_worker.corpus.files import contents
+from skerry_worker.corpus.files.data_file import Reading
+from skerry_worker.corpus.formats.json_rows import read_json
+from skerry_worker.corpus.formats.parquet import read_parquet
+from skerry_worker.corpus.formats.tables import read_table
 
 ROW_READERS = {
     "jsonl": read_json,
@@ -27,33 +26,33 @@ HELD_CHARACTERS = 32
 
 def read_documents(reading: Reading) -> Iterator[tuple[int | None, Document]]:
     """Each that is not empty, with its line."""
-    source, found = reading.source, False
-    if source.format == "text":
+    file, found = reading.file, False
+    if file.format == "text":
         blocks = _read_text(reading)
         if first := next(blocks, None):
             found = True
             yield None, Text(first, blocks)
     else:
         rows = Rows(reading)
-        for line, row in ROW_READERS[source.format](reading):
+        for line, row in ROW_READERS[file.format](reading):
             found = True
             try:
                 document = rows.document(row, line)
             except RowError as error:
-                raise source.error(str(error), line) from None
+                raise file.error(str(error), line) from None
             if document is None:
                 reading.note("empty", EMPTY_ROW, line)
             else:
                 yield line, document
-    if not found and not source.stretch:
-        what = "text" if source.format == "text" else "rows"
+    if not found and not file.stretch:
+        what = "text" if file.format == "text" else "rows"
         reading.note("empty", f"the file has no {what}. It is left out.")
 
 
 def _read_text(reading: Reading) -> Iterator[str]:
     """The text without blank lines at either end, and with its last newline."""
-    text, started, blocks = "", False, decoding.read_blocks(reading)
-    for block in _normalized(blocks, reading) if reading.source.normalize else blocks:
+    text, started, blocks = "", False, contents.read_blocks(reading)
+    for block in _normalized(blocks, reading) if reading.file.normalize else blocks:
         text += block
         if not started:
             blank = len(text) - len(text.lstrip(BLANK))
@@ -61,8 +60,8 @@ def _read_text(reading: Reading) -> Iterator[str]:
         if (ready := len(text.rstrip(BLANK)) - HELD_CHARACTERS) > 0:
             yield text[:ready]
             text, started = text[ready:], True
-        if len(text) > decoding.MAX_LINE_CHARACTERS:
-            raise decoding.too_long(reading.source, "blank space in it", None)
+        if len(text) > contents.MAX_LINE_CHARACTERS:
+            raise contents.too_long(reading.file, "blank space in it", None)
     if body := text.rstrip(BLANK):
         yield body + text[len(body) :].partition("\n")[0] + "\n"
 
@@ -72,10 +71,10 @@ def _normalized(blocks: Iterator[str], reading: Reading) -> Iterator[str]:
     held, line = "", 1
     told_accents = told_space = False
     for block in blocks:
-        text = accents.compose(written := held + block)
+        text = contents.compose(written := held + block)
         if not told_accents and text != written:
             same = takewhile(bool, map(str.__eq__, text.split("\n"), written.split("\n")))
-            reading.note(accents.NOTE, accents.COMPOSED, line + sum(same))
+            reading.note(contents.NORMALIZED, contents.COMPOSED, line + sum(same))
             told_accents = True
         if not told_space and (at := text.find("\xa0")) >= 0:
             message = "the text has a no-break space, which is trained on as it stands."

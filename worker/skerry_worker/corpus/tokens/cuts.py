@@ -1,16 +1,21 @@
-"""A long text in pieces that, tokenized one by one, give the tokens of the whole."""
+"""Where a text can be cut without changing its tokens: a long one anywhere, into pieces, and an
+example at its answers. At inference a prompt is tokenized alone, so no token may span the two.
+"""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, islice, pairwise
+from typing import Any
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import MAX_UNBROKEN_CHARACTERS, RowError
+from skerry_worker.corpus.documents.turns import Example
 
 PIECE_CHARACTERS = 2**14
 CONTEXT_CHARACTERS = 128
-MAX_UNBROKEN_CHARACTERS = 2**24
-"""A tokenizer takes about a hundred bytes for each character that it holds."""
 WORD_END = re.compile(r"(?<=\S)\s")
+ANCHORS = "\n", "\ue000"
+"""Texts that hardly any token joins with what follows. The second is of private use."""
 
 Tokenize = Callable[[str], list[int]]
 
@@ -46,3 +51,25 @@ def _safe_cut(text: str, start: int, stop: int, tokenize: Tokenize) -> tuple[int
         if both[: len(before)] == before:
             return at, len(before)
     return None
+
+
+def divided(example: Example, encoding: Any) -> list[list[int]] | None:
+    """The ids of the whole text's `encoding`, for each of its texts. None if a token spans two."""
+    ids, characters, cuts = encoding.ids, encoding.token_to_chars, [0]
+    for edge in accumulate(map(len, example[:-1])):
+        cuts.append(bisect_right(range(len(ids)), edge, key=lambda token: characters(token)[1]))
+        if cuts[-1] < len(ids) and characters(cuts[-1])[0] < edge:
+            return None
+    return [ids[start:stop] for start, stop in pairwise([*cuts, len(ids)])]
+
+
+def continued(example: Example, tokenize: Tokenize) -> Iterator[list[int]]:
+    """Each text's ids as they go on from the one before, without the mark of a text's start."""
+    for before, text in pairwise(["", *example]):
+        for anchor in (before, *ANCHORS):
+            known, both = tokenize(anchor), tokenize(anchor + text)
+            if both[: len(known)] == known:
+                yield both[len(known) :]
+                break
+        else:
+            raise RowError("the tokenizer cannot end a token between the prompt and its answer.")

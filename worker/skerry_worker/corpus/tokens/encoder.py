@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skerry_worker.corpus.documents.cells import check_whole_characters
-from skerry_worker.corpus.documents.columns import RowError
-from skerry_worker.corpus.documents.meaning import Bad, Document, Text, Tokens
+from skerry_worker.corpus.documents.kinds import Bad, Document, RowError, Text, Tokens
 from skerry_worker.corpus.documents.turns import Chat, ChatFormat, Example, Written
-from skerry_worker.corpus.rows.formats import read_documents
-from skerry_worker.corpus.rows.source import Reading, Source
+from skerry_worker.corpus.files.data_file import DataFile, Reading
+from skerry_worker.corpus.formats.read import read_documents
 from skerry_worker.corpus.templates.process import TemplateProcess
 from skerry_worker.corpus.templates.templating import check_length, read_templated, with_headings
-from skerry_worker.corpus.tokens import pieces
-from skerry_worker.corpus.tokens.alignment import continued, divided
+from skerry_worker.corpus.tokens import cuts
 from skerry_worker.corpus.tokens.tokenizer import chat_format_of, stop_ids
 from skerry_worker.corpus.tokens.words import (
     EXAMPLE,
     FURTHER,
+    NO_END,
     NO_TARGET,
     STARTS,
     TEXT,
@@ -39,15 +38,15 @@ UNTEMPLATED = (
     "the prompt and its completion are joined as they stand, without the model's chat template. "
     "To use it, name them as in data.columns: {instruction: prompt, output: completion}."
 )
-NO_END = "there is no end-of-text token to end this document with. Set model.tokenizer"
 
-Span = tuple[int, int]
+Masked = tuple[int, int]
+"""The start and the stop of ids that are no targets."""
 
 
 class Piece(NamedTuple):
     """A document, or a stretch of a long text."""
 
-    source: Source
+    file: DataFile
     line: int | None
     text: str
     repeated: int = 0
@@ -57,7 +56,7 @@ class Piece(NamedTuple):
     templated: bool = False
     """Whether a chat template wrote it, and with it any start token."""
     tokens: Tokens | None = None
-    parts: Example | None = None
+    example: Example | None = None
     """The text as contexts and answers."""
     further: bool = False
     """Whether it comes from the same chat as the piece before."""
@@ -131,45 +130,49 @@ class Encoder:
                             yield batch
                             batch, size, most = [], 0, min(2 * most, BATCH_CHARACTERS)
                 except RowError as error:
-                    raise reading.source.error(str(error), line) from None
-            reading.source.check_unchanged()
+                    raise reading.file.error(str(error), line) from None
+            reading.file.check_unchanged()
         if batch:
             yield batch
 
     def _pieces(
         self, reading: Reading, line: int | None, document: Document | Written
     ) -> Iterable[Piece]:
-        source = reading.source
+        file = reading.file
         if isinstance(document, Bad):
             reading.note("bad", f"{document.why}. The row is left out.", line)
             return []
         if isinstance(document, Tokens):
             self._check_id(max(document.ids))
-            return [Piece(source, line, "", tokens=document)]
+            return [Piece(file, line, "", tokens=document)]
         if self._tokenizer is None:
             raise RowError("the model has no tokenizer for text. Set model.tokenizer.")
         if isinstance(document, Text):
-            if not document.more and len(document.text) <= pieces.PIECE_CHARACTERS:
-                return [Piece(source, line, document.text)]
-            cuts = enumerate(pieces.cut(chain([document.text], document.more), self._tokenize))
-            return (Piece(source, line, text, n, at == 0, last) for at, (text, n, last) in cuts)
+            if not document.more and len(document.text) <= cuts.PIECE_CHARACTERS:
+                return [Piece(file, line, document.text)]
+            found = enumerate(cuts.cut(chain([document.text], document.more), self._tokenize))
+            return (Piece(file, line, text, n, at == 0, last) for at, (text, n, last) in found)
         if isinstance(document, Written):
             for kind, warning in document.warnings.items():
                 reading.note(kind, warning, line)
-            found = [self._example(source, line, each, True) for each in document.examples]
-            return [piece._replace(further=True) if at else piece for at, piece in enumerate(found)]
+            examples = [self._example(file, line, each, True) for each in document.examples]
+            return [
+                piece._replace(further=True) if at else piece for at, piece in enumerate(examples)
+            ]
         if isinstance(document, Chat):
-            return [self._example(source, line, with_headings(document), False)]
+            return [self._example(file, line, with_headings(document), False)]
         # A prompt with a special token has been through a template already.
         if self._format.templates and not any(map(document.prompt.__contains__, self._special)):
             reading.note("untemplated", UNTEMPLATED, line)
-        return [self._example(source, line, list(document), False)]
+        return [self._example(file, line, list(document), False)]
 
-    def _example(self, source: Source, line: int | None, parts: Example, templated: bool) -> Piece:
-        check_length(len(text := "".join(parts)))
+    def _example(
+        self, file: DataFile, line: int | None, example: Example, templated: bool
+    ) -> Piece:
+        check_length(len(text := "".join(example)))
         if templated and not text.isascii():
             check_whole_characters(text, "the chat")
-        return Piece(source, line, text, templated=templated, parts=parts)
+        return Piece(file, line, text, templated=templated, example=example)
 
     @cached_property
     def _special(self) -> set[str]:
@@ -177,10 +180,10 @@ class Encoder:
         return {*map(str, added), *self._tokenizer.all_special_tokens}
 
     @cached_property
-    def _takes_parts(self) -> bool:
+    def _is_additive(self) -> bool:
         """Whether a text gets the same tokens at a start as further on.
 
-        Then the parts of an example are simply tokenized one by one.
+        Then the texts of an example are simply tokenized one by one.
         """
         if any(token.rstrip for token in self._tokenizer.added_tokens_decoder.values()):
             return False
@@ -193,24 +196,24 @@ class Encoder:
     def _block(self, batch: list[Piece], encodings: list[Any]) -> Block:
         ids, encoded = array("I"), iter(encodings)
         offsets: list[int] = []
-        masked: list[Span] = []
+        masked: list[Masked] = []
         runs: list[Run] = []
         for piece in batch:
             offsets.append(at := len(ids))
             try:
                 if piece.tokens:
                     kind = self._add_ids(piece.tokens, ids, masked)
-                elif piece.parts:
+                elif piece.example:
                     kind = self._add_example(
-                        piece, self._by_part(piece.parts, encoded), ids, masked
+                        piece, self._by_text(piece.example, encoded), ids, masked
                     )
                 else:
                     kind = self._add_text(piece, self._ids(next(encoded)), ids)
             except RowError as error:
-                raise piece.source.error(str(error), piece.line) from None
+                raise piece.file.error(str(error), piece.line) from None
             kind = FURTHER if piece.further else kind
             given = piece.tokens.given if piece.tokens else 0
-            run = Run(kind, len(ids) - at, given, piece.source.number, piece.line or 0)
+            run = Run(kind, len(ids) - at, given, piece.file.number, piece.line or 0)
             if runs and _is_plain_text(runs[-1]) and _is_plain_text(run):
                 runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)
             else:
@@ -219,14 +222,14 @@ class Encoder:
         if words.max(initial=0) >= self._vocab_size:
             wrong = int(np.argmax(words >= self._vocab_size))
             piece = batch[bisect_right(offsets, wrong) - 1]
-            raise piece.source.error(self._outside_vocabulary(ids[wrong]), piece.line)
+            raise piece.file.error(self._outside_vocabulary(ids[wrong]), piece.line)
         for start, stop in masked:
             words[start:stop] |= NO_TARGET
         firsts = [at for at, piece in zip(offsets, batch, strict=True) if piece.first]
         words[[at for at in firsts if at < len(words)]] |= STARTS | NO_TARGET
         return Block(runs, words)
 
-    def _add_ids(self, tokens: Tokens, ids: array, masked: list[Span]) -> int:
+    def _add_ids(self, tokens: Tokens, ids: array, masked: list[Masked]) -> int:
         at = len(ids)
         ids.fromlist(tokens.ids)
         if tokens.targets is not None:
@@ -239,25 +242,27 @@ class Encoder:
             ids.append(self._end)
         return TEXT
 
-    def _by_part(self, parts: Example, encoded: Iterator[Any]) -> list[list[int]]:
-        if self._takes_parts:
-            return list(map(self._ids, islice(encoded, len(parts))))
+    def _by_text(self, example: Example, encoded: Iterator[Any]) -> list[list[int]]:
+        if self._is_additive:
+            return list(map(self._ids, islice(encoded, len(example))))
         whole = next(encoded)
-        return (self._backend and divided(parts, whole)) or list(continued(parts, self._tokenize))
+        return (self._backend and cuts.divided(example, whole)) or list(
+            cuts.continued(example, self._tokenize)
+        )
 
     def _ids(self, encoding: Any) -> list[int]:
         return encoding.ids if self._backend else encoding
 
     def _add_example(
-        self, piece: Piece, parts: list[list[int]], ids: array, masked: list[Span]
+        self, piece: Piece, by_text: list[list[int]], ids: array, masked: list[Masked]
     ) -> int:
         if not piece.templated:
-            parts[0] = self._start_for(parts[0] or parts[1]) + parts[0]
-        for number, own in enumerate(parts):
+            by_text[0] = self._start_for(by_text[0] or by_text[1]) + by_text[0]
+        for number, own in enumerate(by_text):
             ids.fromlist(own)
             if number % 2 == 0:
                 masked.append((len(ids) - len(own), len(ids)))
-        self._add_end(parts[-1], self._stops if piece.templated else [self._end], ids)
+        self._add_end(by_text[-1], self._stops if piece.templated else [self._end], ids)
         return EXAMPLE
 
     def _start_for(self, own: list[int]) -> list[int]:
@@ -295,9 +300,9 @@ class Encoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _tokenize_batch(self, batch: list[Piece]) -> list[Any]:
-        has_examples = any(piece.parts for piece in batch)
-        apart = has_examples and self._takes_parts
-        texts = [t for p in batch if not p.tokens for t in (apart and p.parts) or [p.text]]
+        has_examples = any(piece.example for piece in batch)
+        apart = has_examples and self._is_additive
+        texts = [t for p in batch if not p.tokens for t in (apart and p.example) or [p.text]]
         if not self._backend:
             return list(map(self._tokenize, texts))
         with_offsets = has_examples and not apart

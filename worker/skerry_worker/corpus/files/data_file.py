@@ -7,15 +7,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from skerry.spec.sources import Format
 from skerry.storage import open_file
 from skerry_worker.corpus.files import remote
 from skerry_worker.corpus.files.roots import open_within
 from skerry_worker.errors import InputError
 
 
+class Stretch(NamedTuple):
+    """In bytes, or for Parquet in row groups."""
+
+    start: int
+    stop: int
+    first_line: int
+
+
 @dataclass(frozen=True)
-class Source:
-    """A file, or a stretch of one. Its fields are plain data, so it can go to another node."""
+class DataFile:
+    """A file, or a stretch of one."""
 
     field: str
     number: int
@@ -24,7 +33,7 @@ class Source:
     """What the user calls it."""
     uri: str
     size: int
-    format: str
+    format: Format
     encoding: str | None
     columns: dict[str, str]
     normalize: bool
@@ -32,8 +41,11 @@ class Source:
     """A hash of the whole file, once that is known."""
     stamp: str | None = None
     """Changes when the file does. An upload, or a file of a Hub commit, needs none."""
-    stretch: tuple[int, int, int] | None = None
-    """Start, stop and first line. In bytes, or for Parquet in row groups."""
+    stretch: Stretch | None = None
+
+    @property
+    def extent(self) -> Stretch:
+        return self.stretch or Stretch(0, self.size, 1)
 
     def place(self, line: int | None) -> str:
         unit = "row" if self.format == "parquet" else "line"
@@ -45,21 +57,25 @@ class Source:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         try:
-            with self._opened() as file:
-                yield file
+            with self._opened() as opened:
+                yield opened
         except OSError as error:
             raise self._unreadable(error) from None
 
     def check_unchanged(self) -> None:
         """The tokens of a changed file would be cached under the old content's key."""
         try:
-            same = self.stamp is None or self.stamp == stamp_of(self.uri)
+            same = self.stamp is None or self.stamp == self._stamp_now()
         except FileNotFoundError:
             same = False
         except OSError as error:
             raise self._unreadable(error) from None
         if not same:
             raise self.error("the file changed while it was read. Submit the job again.")
+
+    def _stamp_now(self) -> str:
+        is_remote = remote.is_remote(self.uri)
+        return remote.stamp(self.uri) if is_remote else disk_stamp(Path(self.uri).stat())
 
     def _opened(self) -> AbstractContextManager[BinaryIO]:
         if remote.is_remote(self.uri):
@@ -70,12 +86,6 @@ class Source:
 
     def _unreadable(self, error: OSError) -> InputError:
         return self.error(f"the worker cannot read it ({remote.cause_of(error)}).")
-
-
-def stamp_of(uri: str) -> str:
-    if remote.is_remote(uri):
-        return remote.stamp(uri)
-    return disk_stamp(Path(uri).stat())
 
 
 def disk_stamp(status: os.stat_result) -> str:
@@ -103,10 +113,10 @@ class Notes(dict[str, Note]):
     def times(self, *kinds: str) -> int:
         return sum(self[kind].times for kind in kinds if kind in self)
 
-    def warnings(self, sources: list[Source]) -> list[str]:
+    def warnings(self, files: list[DataFile]) -> list[str]:
         return [
-            f"{sources[file].field}: {sources[file].place(line)}: {message}{first_of(times)}"
-            for file, line, message, times in self.values()
+            f"{files[number].field}: {files[number].place(line)}: {message}{first_of(times)}"
+            for number, line, message, times in self.values()
         ]
 
 
@@ -116,10 +126,10 @@ def first_of(times: int) -> str:
 
 @dataclass
 class Reading:
-    source: Source
+    file: DataFile
     notes: Notes = field(default_factory=Notes)
     done: int = 0
     """Bytes of the file so far."""
 
     def note(self, kind: str, message: str, line: int | None = None) -> None:
-        self.notes.add(kind, Note(self.source.number, line, message))
+        self.notes.add(kind, Note(self.file.number, line, message))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from skerry_worker.corpus.rows import charsets as decoding
-from skerry_worker.corpus.rows.charsets import BOM, read_blocks, split_lines
-from skerry_worker.corpus.rows.source import Reading, Source
+from skerry_worker.corpus.files import contents
+from skerry_worker.corpus.files.contents import BOM, read_blocks, split_lines
+from skerry_worker.corpus.files.data_file import DataFile, Reading
 from skerry_worker.errors import InputError
 
 BLANK = f" \t\n{BOM}"  # files joined with `cat` keep their marks
@@ -17,34 +17,34 @@ TOO_DEEP = "a number is too long or the nesting too deep."
 
 
 def read_json(reading: Reading) -> Iterator[tuple[int, Any]]:
-    source, blocks = reading.source, read_blocks(reading)
+    file, blocks = reading.file, read_blocks(reading)
     head = next(blocks)
     blocks = chain([head], blocks)
-    is_array = not source.stretch and head.lstrip(BLANK).startswith("[")
-    if source.format == "json" or is_array:
-        return _Values(blocks, source).rows()
-    return _lines(blocks, source)
+    is_array = not file.stretch and head.lstrip(BLANK).startswith("[")
+    if file.format == "json" or is_array:
+        return _Values(blocks, file).rows()
+    return _lines(blocks, file)
 
 
-def _lines(blocks: Iterator[str], source: Source) -> Iterator[tuple[int, Any]]:
+def _lines(blocks: Iterator[str], file: DataFile) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder(strict=False).decode  # allows a bare tab in a string
-    for number, line in split_lines(blocks, source):
+    for number, line in split_lines(blocks, file):
         if not (line := line.lstrip(BOM)) or line.isspace():
             continue
         try:
             yield number, decode(line)
         except json.JSONDecodeError as error:
             advice = _slip(line, error.pos) or "Write one whole object on each line."
-            raise source.error(f"{_fault(error, error.colno)} {advice}", number) from None
+            raise file.error(f"{_fault(error, error.colno)} {advice}", number) from None
         except (ValueError, RecursionError):
-            raise source.error(TOO_DEEP, number) from None
+            raise file.error(TOO_DEEP, number) from None
 
 
 class _Values:
     """A window on the text, which holds little more than one row."""
 
-    def __init__(self, blocks: Iterator[str], source: Source) -> None:
-        self._blocks, self._source = blocks, source
+    def __init__(self, blocks: Iterator[str], file: DataFile) -> None:
+        self._blocks, self._file = blocks, file
         self._decode = json.JSONDecoder().raw_decode
         self._text, self._at = "", 0
         self._line, self._column = 1, 1
@@ -67,7 +67,7 @@ class _Values:
     def _unexpected(self, character: str) -> InputError:
         problem = f"expected a comma or ] at column {self._column}, got {character!r}."
         cut_short = "the file ends before its array's ]. Is it cut short?"
-        return self._source.error(problem if character else cut_short, self._line)
+        return self._file.error(problem if character else cut_short, self._line)
 
     def _peek(self) -> str:
         """Goes to the next character that is not blank. Empty at the end."""
@@ -90,9 +90,9 @@ class _Values:
                 self._move(error.pos)
                 advice = _slip(self._text, error.pos)
                 problem = f"{_fault(error, self._column)} {advice}".strip()
-                raise self._source.error(problem, self._line) from None
+                raise self._file.error(problem, self._line) from None
             except (ValueError, RecursionError):
-                raise self._source.error(TOO_DEEP, self._line) from None
+                raise self._file.error(TOO_DEEP, self._line) from None
             self._move(end)
             return value
 
@@ -106,8 +106,8 @@ class _Values:
     def _read_more(self) -> bool:
         """At least doubles what is left, so that a long row is not parsed again for each block."""
         parts, added = [self._text[self._at :]], 0
-        if len(parts[0]) > decoding.MAX_LINE_CHARACTERS:
-            raise decoding.too_long(self._source, "row", self._line)
+        if len(parts[0]) > contents.MAX_LINE_CHARACTERS:
+            raise contents.too_long(self._file, "row", self._line)
         while added <= len(parts[0]) and (block := next(self._blocks, None)) is not None:
             parts.append(block)
             added += len(block)

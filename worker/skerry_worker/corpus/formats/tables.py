@@ -5,12 +5,13 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from skerry_worker.corpus.documents.columns import RowError, find_columns, unknown_columns
-from skerry_worker.corpus.rows import charsets as decoding
-from skerry_worker.corpus.rows.charsets import BOM, read_blocks, split_lines
-from skerry_worker.corpus.rows.source import Reading, Source
+from skerry_worker.corpus.documents.columns import find_columns, unknown_columns
+from skerry_worker.corpus.documents.kinds import RowError
+from skerry_worker.corpus.files import contents
+from skerry_worker.corpus.files.contents import BOM, read_blocks, split_lines
+from skerry_worker.corpus.files.data_file import DataFile, Reading
 
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
@@ -30,9 +31,9 @@ class Header(NamedTuple):
 
 
 def read_table(reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
-    source = reading.source
-    csv.field_size_limit(decoding.MAX_LINE_CHARACTERS)  # for the process: a reader takes none
-    lines = split_lines(read_blocks(reading), source)
+    file = reading.file
+    csv.field_size_limit(contents.MAX_LINE_CHARACTERS)  # for the process: a reader takes none
+    lines = split_lines(read_blocks(reading), file)
     top = list(islice(lines, HEADER_LINES))
     if not any(text.strip() for _, text in top):
         top += islice((line for line in lines if line[1].strip()), 1)
@@ -41,12 +42,12 @@ def read_table(reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
     header = _find_header(top, reading)
     rest = chain((line for line in top if line[0] > header.line), lines)
     width = len(header.names)
-    for line, cells in _records(rest, header, source):
+    for line, cells in _records(rest, header, file):
         bare = [cell.strip().lstrip(BOM) for cell in cells]
         if not any(bare) or (width > 1 and bare[:width] == header.names):  # files joined by `cat`
             continue
         if len(cells) < width or any(bare[width:]):
-            raise source.error(
+            raise file.error(
                 f"the row has {len(cells)} cells, and the header on line {header.line} has "
                 f"{width}. Put quotes around a cell that holds {header.separator!r} or a line end.",
                 line,
@@ -55,17 +56,17 @@ def read_table(reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _find_header(top: list[Line], reading: Reading) -> Header:
-    source, above = reading.source, []
+    file, above = reading.file, []
     for number, text in top:
         if text.startswith("```"):
-            raise source.error("this is a Markdown fence. Keep only what is inside it.", number)
+            raise file.error("this is a Markdown fence. Keep only what is inside it.", number)
         if FOR_EXCEL.fullmatch(text):
             continue
         guesses = sorted((_as_header(number, text, each) for each in SEPARATORS), key=_filled)
         try:
-            known = [one for one in guesses if find_columns(one.names, source.columns)]
+            known = [one for one in guesses if find_columns(one.names, file.columns)]
         except RowError as error:
-            raise source.error(str(error), number) from None
+            raise file.error(str(error), number) from None
         if not known:
             above.append(guesses[-1])
             continue
@@ -77,7 +78,7 @@ def _find_header(top: list[Line], reading: Reading) -> Header:
             reading.note("title", message, titles[0].line)
         return known[-1]
     likeliest = max(above, key=_filled, default=Header(1, [], "", False))
-    raise source.error(unknown_columns(likeliest.names, source.columns), likeliest.line)
+    raise file.error(unknown_columns(likeliest.names, file.columns), likeliest.line)
 
 
 def _filled(header: Header) -> int:
@@ -95,32 +96,36 @@ def _as_header(number: int, text: str, separator: str) -> Header:
     return Header(number, names, separator, spaced)
 
 
-def _records(lines: Iterator[Line], header: Header, source: Source) -> Iterator[tuple[int, Any]]:
+def _records(
+    lines: Iterator[Line], header: Header, file: DataFile
+) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line and its cells. After a stray quote, the lines are read `again`."""
     again: deque[Line] = deque()
     taken: list[Line] = []
+    _, _, separator, spaced = header
 
     def feed() -> Iterator[str]:
         while line := again.popleft() if again else next(lines, None):
             taken.append(line)
             yield line[1] + "\n"
 
-    options: dict[str, Any] = {"delimiter": header.separator, "skipinitialspace": header.spaced}
     while True:
         try:
-            for cells in csv.reader(feed(), strict=True, **options):
+            for cells in csv.reader(
+                feed(), strict=True, delimiter=separator, skipinitialspace=spaced
+            ):
                 yield taken[0][0], cells
                 taken.clear()
             return
         except csv.Error as error:
             number, text = taken[0]
             if "field limit" in str(error):
-                raise decoding.too_long(source, "cell", number) from None
+                raise contents.too_long(file, "cell", number) from None
             # Many programs write tabs and no quoting, so a quote is a character like any other.
-            tabbed = header.separator == "\t" or source.format == "tsv"
-            cells = text.split(header.separator)
+            tabbed = separator == "\t" or file.format == "tsv"
+            cells = text.split(separator)
             if not tabbed or len(cells) != len(header.names):
-                raise source.error(
+                raise file.error(
                     "a quote in this row is not closed, or text follows it. "
                     'Inside a quoted cell, write each quote twice: "say ""yes""".',
                     number,

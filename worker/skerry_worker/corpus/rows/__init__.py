@@ -1,1 +1,0 @@
-"""A file's bytes to text, and that to rows."""
