@@ -2,9 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from skerry import SpecError
-from skerry.sdk import walk as uploading
-from skerry_worker.corpus.files import walk as reading
 from skerry_worker.errors import InputError
 from tests.data.sources import files_of
 
@@ -22,13 +19,6 @@ def corpus(tmp_path, write):
 def found(corpus, *entries):
     sources = files_of([str(corpus / entry) for entry in entries])
     return [str(Path(source.uri).relative_to(corpus)) for source in sources]
-
-
-def outcome(walk, corpus, pattern):
-    try:
-        return walk.visible_files(corpus, Path(pattern), "data.train")
-    except (InputError, SpecError) as error:
-        return str(error)
 
 
 def test_a_folder_is_its_visible_files_by_path_uploaded_or_not(corpus, upload, storage):
@@ -89,13 +79,6 @@ def test_a_link_that_would_be_passed_over_is_refused_by_name(corpus, write, targ
     (corpus / "Link").symlink_to(target)
     with pytest.raises(InputError, match=f"/Link is a link to {cause}"):
         found(corpus, entry)
-
-
-@pytest.mark.parametrize("target", [".git", "a", ".", "..", "a.txt", "absent", "Link"])
-def test_the_sdk_takes_and_refuses_the_same_links_as_a_worker(corpus, target):
-    (corpus / "Link").symlink_to(target)
-    for pattern in (".", "L*", "*/*.txt", "**/*.txt", "**/*"):
-        assert outcome(uploading, corpus, pattern) == outcome(reading, corpus, pattern)
 
 
 @pytest.mark.parametrize(

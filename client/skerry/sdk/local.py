@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from skerry.faults import Fault
-from skerry.sdk.walk import visible_files
 from skerry.spec import JobSpec
 from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
 from skerry.spec.sections import Section
 from skerry.spec.sources import SourceSpec
+from skerry.walk import visible_files
 
 SpecLike = JobSpec | Mapping[str, Any]
 

@@ -5,11 +5,12 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from skerry.faults import SpecError
 from skerry.storage import join, size_of
+from skerry.walk import visible_files
 from skerry_worker.corpus.files import remote
 from skerry_worker.corpus.files.roots import open_within
 from skerry_worker.corpus.files.uploads import SCHEME, folder_map, not_uploaded, parse_upload
-from skerry_worker.corpus.files.walk import visible_files
 from skerry_worker.corpus.rows.source import Source, disk_stamp
 from skerry_worker.errors import InputError
 
@@ -140,6 +141,8 @@ def _on_disk(path: Path, field: str) -> tuple[Found, bool]:
         root = _root_of(path)
         files = visible_files(root, path.relative_to(root), field)
         return {str(file.relative_to(root)): describe(file) for file in files}, False
+    except SpecError as error:
+        raise InputError(field, error.errors[0].message) from None
     except PermissionError as error:
         raise InputError(field, f"the worker may not read {error.filename}.") from None
 

@@ -1,7 +1,6 @@
-"""The files of a folder or a glob on this node's disk.
+"""The files of a data folder or a glob, which the SDK uploads and a worker reads.
 
 What cannot be read is refused: passing over it would train on part of the data without a word.
-The SDK uploads by the same rules, which it has a copy of since neither package imports the other.
 """
 
 import os
@@ -9,7 +8,7 @@ from collections.abc import Iterable
 from heapq import heappop, heappush
 from pathlib import Path
 
-from skerry_worker.errors import InputError
+from skerry.faults import SpecError
 
 
 def visible_files(root: Path, pattern: Path, field: str) -> set[Path]:
@@ -17,12 +16,12 @@ def visible_files(root: Path, pattern: Path, field: str) -> set[Path]:
     try:
         matches = list(root.glob(str(pattern))) if pattern.parts else [root]
     except ValueError as error:
-        raise InputError(field, f"{root / pattern} is not a valid glob. {error}.") from None
+        raise SpecError.at(field, f"{root / pattern} is not a valid glob. {error}.") from None
     files, entered = _walk(root, matches, field)
     for link in _passed_over(root, pattern):
         if _real(link) not in entered:
             problem = "is a link to a folder, which ** does not enter. List it as a source instead."
-            raise InputError(field, f"{link} {problem}")
+            raise SpecError.at(field, f"{link} {problem}")
     return files
 
 
@@ -39,11 +38,11 @@ def _walk(root: Path, found: Iterable[Path], field: str) -> tuple[set[Path], set
         real, found = _real(path), ()
         if not real.is_relative_to(inside):
             problem = f"leads out of {root} by a link. Remove the link, or list its target."
-            raise InputError(field, f"{path} {problem}")
+            raise SpecError.at(field, f"{path} {problem}")
         if path.is_file():
             files.add(path)
         elif is_link and not path.exists():
-            raise InputError(field, f"{path} is a link to nothing. Mend it or remove it.")
+            raise SpecError.at(field, f"{path} is a link to nothing. Mend it or remove it.")
         elif path.is_dir() and real not in entered and (path == root or not _loops(path)):
             entered.add(real)
             found = path.iterdir()
