@@ -17,7 +17,7 @@ if __name__ == "__main__":
     from ray._private.node import Node
     from ray.scripts.scripts import main
 
-    from skerry_service.cluster.ports import settle_agent_ports
+    from skerry_worker.node.ray_private import settle_agent_ports
 
     def start_processes(node, start=Node.start_ray_processes):
         settle_agent_ports(node)

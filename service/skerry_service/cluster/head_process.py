@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import site
 import socket
 import sys
 import tempfile
@@ -14,93 +13,36 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import psutil
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-from ray._private.ray_constants import DASHBOARD_ADDRESS
 
 from skerry_service.cluster.head import LOOPBACK, VERSION, Head, seconds_after_boot
 from skerry_service.cluster.on_demand import OnDemandProxy
-from skerry_service.cluster.ports import reserve_port, settle_agent_ports
+from skerry_worker.node.ray_private import QuietNode, reserve_port
 
 DASHBOARD_IDLE_S = 600.0
-KV_DASHBOARD = b"dashboard"
-INNER_KEY = DASHBOARD_ADDRESS.encode()
 PR_SET_CHILD_SUBREAPER = 36
 
-SETTINGS = {
-    "worker_niceness": 0,  # Ray's default makes training yield to anything else on the machine
-    "kill_worker_timeout_milliseconds": 1000,
-    "enable_worker_prestart": False,  # one interpreter per slot, all at once, would delay the start
-}
 
+def serve_dashboard(node: QuietNode, listener: socket.socket, inner: tuple[str, int]) -> None:
+    """Runs it only while it has visitors, since its processes poll each other without end."""
+    host, port = listener.getsockname()
+    outer = f"{LOOPBACK if host == '0.0.0.0' else host}:{port}"
 
-class QuietNode(Node):
-    """Starts the dashboard only when told, so that no job waits for it."""
+    def start() -> None:
+        node.start_dashboard(strict=True)
+        node.publish_dashboard(outer)  # Ray has just put the inner one there
 
-    def start_ray_processes(self) -> None:
-        settle_agent_ports(self)
-        super().start_ray_processes()
-
-    def start_api_server(self, **_: Any) -> None:
-        self._publish(self._ray_params.dashboard_port)
-
-    def start_dashboard(self, *, strict: bool = False) -> None:
-        # Unless its home holds this file, the dashboard asks cloud metadata services where it is.
-        Path(self.temp_dir, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=self.temp_dir)
-        os.environ["TMPDIR"] = self.temp_dir  # it makes sockets there too
-        super().start_api_server(include_dashboard=True, raise_on_failure=strict)
-
-    def serve_dashboard(self, listener: socket.socket) -> None:
-        """Runs it only while it has visitors, since its processes poll each other without end."""
-
-        def start() -> None:
-            # Ray's start waits for the dashboard to write this.
-            self.get_gcs_client().internal_kv_del(INNER_KEY, False, KV_DASHBOARD)
-            self.start_dashboard(strict=True)
-            self._publish(port, host)  # Ray has just put the inner one there
-
-        host, port = listener.getsockname()
-        self._publish(port, host := LOOPBACK if host == "0.0.0.0" else host)
-        self._stop_dashboard()
-        inner = LOOPBACK, self._ray_params.dashboard_port
-        door = OnDemandProxy(listener, inner, start, self._stop_dashboard, DASHBOARD_IDLE_S)
-        threading.Thread(target=door.keep, daemon=True).start()
-
-    def _publish(self, port: int, host: str = LOOPBACK) -> None:
-        self._webui_url = url = f"{host}:{port}"
-        self.get_gcs_client().internal_kv_put(b"webui:url", url.encode(), True, KV_DASHBOARD)
-
-    def _stop_dashboard(self) -> None:
-        for started in self.all_processes.pop("dashboard", []):
+    def stop() -> None:
+        for pid in node.release_dashboard():
             with suppress(psutil.NoSuchProcess):
-                first = psutil.Process(started.process.pid)
+                first = psutil.Process(pid)
                 kill([first, *first.children(recursive=True)])
-        # Without an address, the node's agent would log an error every second.
-        inner = f"{LOOPBACK}:{self._ray_params.dashboard_port}"
-        self.get_gcs_client().internal_kv_put(INNER_KEY, inner.encode(), True, KV_DASHBOARD)
 
-
-def start_node(slots: int, temp: str, metrics_port: int) -> QuietNode:
-    parameters = RayParams(
-        node_ip_address=LOOPBACK,
-        num_cpus=slots,
-        temp_dir=temp,
-        object_store_memory=200 << 20,  # tensors never pass through it
-        include_dashboard=True,
-        dashboard_host=LOOPBACK,
-        dashboard_port=reserve_port(),
-        metrics_export_port=metrics_port or None,
-        dashboard_agent_listen_port=0,  # if another Ray has the usual one, no log can be read
-        no_monitor=True,
-        include_log_monitor=False,  # it sends logs to drivers, and the dashboard reads the files
-        _system_config={k: v for k, v in SETTINGS.items() if f"RAY_{k}" not in os.environ},
-    )
-    # Any other kind of cluster reports to Ray's makers that its usage statistics are off.
-    return QuietNode(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    node.publish_dashboard(outer)
+    stop()
+    proxy = OnDemandProxy(listener, inner, start, stop, DASHBOARD_IDLE_S)
+    threading.Thread(target=proxy.keep, daemon=True).start()
 
 
 def make_temp() -> str:
@@ -139,15 +81,16 @@ def main(folder: Path, slots: int, server: int, tied: bool, host: str, ports: li
     try:
         dashboard_port, metrics_port = ports
         listener = socket.create_server((host, dashboard_port))
-        node = start_node(slots, temp, metrics_port)
-        node.serve_dashboard(listener)
+        inner = LOOPBACK, reserve_port()
+        node = QuietNode(LOOPBACK, temp, cpus=slots, dashboard=inner, metrics_port=metrics_port)
+        serve_dashboard(node, listener, inner)
         started, token = seconds_after_boot(psutil.Process()), os.environ["RAY_AUTH_TOKEN"]
         head = Head(VERSION, os.getpid(), started, slots, node.gcs_address, token, temp)
         record.write_text(json.dumps(asdict(head)))
         if os.getppid() != server:  # a later server may have found no record, and started another
             return
         os.close(ready)
-        vital = {node.all_processes[name][0].process.pid for name in ("gcs_server", "raylet")}
+        vital = {process.pid for process in node.vital_processes().values()}
         while not vital & reap() and not (tied and os.getppid() != server):
             time.sleep(0.5)
     finally:

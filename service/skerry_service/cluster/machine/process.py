@@ -10,31 +10,21 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from subprocess import TimeoutExpired
-from typing import Any
 
-from ray._private.accelerators import get_accelerator_manager_for_resource
-from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 
 from skerry.cluster import DEFAULT_BLOCK
 from skerry.faults import SkerryError
 from skerry_service.cluster.head_process import (
     PR_SET_CHILD_SUBREAPER,
-    SETTINGS,
-    QuietNode,
     end_descendants,
     make_temp,
     reap,
 )
 from skerry_service.cluster.machine.options import STOPS, NodeOptions
+from skerry_worker.node.ray_private import QuietNode, visible_gpus
 
 LEAVE_S = 10.0
-VITAL = ("gcs_server", "raylet")
-
-
-class MachineNode(QuietNode):
-    def start_api_server(self, **_: Any) -> None:
-        """Announces no dashboard. `start_dashboard` does, if there is to be one."""
 
 
 def run(options: NodeOptions, address: str) -> str:
@@ -65,8 +55,8 @@ def _live(options: NodeOptions, address: str, temp: str) -> str:
         ) from None
     except Exception as error:  # Ray raises plain ones
         return f"Ray did not start: {str(error).strip().rstrip('.')}."
-    processes = {name: started[0].process for name, started in node.all_processes.items()}
-    vital = {processes[name].pid: name for name in VITAL if name in processes}
+    processes = node.vital_processes()
+    vital = {process.pid: name for name, process in processes.items()}
     try:
         _announce(node, options)
         while not (dead := vital.keys() & reap()):
@@ -91,62 +81,39 @@ def _raise_limits() -> None:
 
 def _require_gpus(wanted: int | None) -> None:
     """Ray would offer GPUs that are not there."""
-    if wanted:
-        manager = get_accelerator_manager_for_resource("GPU")
-        found = manager.get_current_node_num_accelerators()
-        if (visible := manager.get_current_process_visible_accelerator_ids()) is not None:
-            found = min(found, len(visible))
-        if wanted > found:
-            raise SkerryError(
-                f"--gpus is {wanted}, but this process sees {found}. "
-                "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-            )
+    if wanted and wanted > (found := visible_gpus()):
+        raise SkerryError(
+            f"--gpus is {wanted}, but this process sees {found}. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
 
 
-def _start(options: NodeOptions, address: str, temp: str) -> MachineNode:
+def _start(options: NodeOptions, address: str, temp: str) -> QuietNode:
     # A head outside the blocks would become one of its own, perhaps without a GPU.
     default = 0 if options.head and not options.block else None
-    parameters = RayParams(
-        node_ip_address=address,
-        node_name=address,
+    return QuietNode(
+        address,
+        temp,
+        cpus=default if options.slots is None else options.slots,
+        gpus=default if options.gpus is None else options.gpus,
         labels=options.labels,
-        num_cpus=default if options.slots is None else options.slots,
-        num_gpus=default if options.gpus is None else options.gpus,
-        temp_dir=temp,
-        object_store_memory=200 << 20,  # tensors never pass through it
-        dashboard_agent_listen_port=options.health_port or 0,
-        metrics_export_port=options.metrics_port,
-        include_log_monitor=False,  # it serves drivers, and Skerry's reads logs from storage
-        **(_head_parameters(options) if options.head else {"gcs_address": options.address}),
-    )
-    # Any other kind of head reports to Ray's makers that its usage statistics are off.
-    return MachineNode(
-        parameters, head=options.head, shutdown_at_exit=False, ray_init_cluster=options.head
+        joins=None if options.head else options.address,
+        head_port=options.head_port,
+        dashboard=options.dashboard_address,
+        health_port=options.health_port,
+        metrics_port=options.metrics_port,
     )
 
 
-def _head_parameters(options: NodeOptions) -> dict[str, Any]:
-    host, port = options.dashboard_address
-    return {
-        "gcs_server_port": options.head_port,
-        "dashboard_host": host,
-        "dashboard_port": port,
-        "no_monitor": True,
-        "_system_config": {k: v for k, v in SETTINGS.items() if f"RAY_{k}" not in os.environ},
-    }
-
-
-def _announce(node: MachineNode, options: NodeOptions) -> None:
-    resources = node.get_resource_and_label_spec()
-    offer = f"GPUs: {resources.num_gpus}, CPU slots: {resources.num_cpus}"
-    if resources.num_gpus or resources.num_cpus:
+def _announce(node: QuietNode, options: NodeOptions) -> None:
+    gpus, cpus = node.devices()
+    offer = f"GPUs: {gpus}, CPU slots: {cpus}"
+    if gpus or cpus:
         offer = f"Block {options.block or DEFAULT_BLOCK}, {offer}"
     if options.head:
         print(f"Ray's head is at {node.gcs_address}. {offer}", flush=True)
     else:
         print(f"Joined {options.address} as {node.node_ip_address}. {offer}", flush=True)
-    print(f"Ray's logs are in {node.get_logs_dir_path()}", flush=True)
-    if options.head and options.dashboard:
-        node.start_dashboard()
-        if node.webui_url:
-            print(f"Ray's dashboard is at http://{node.webui_url}", flush=True)
+    print(f"Ray's logs are in {node.log_folder()}", flush=True)
+    if options.head and options.dashboard and (address := node.start_dashboard()):
+        print(f"Ray's dashboard is at http://{address}", flush=True)

@@ -3,12 +3,11 @@
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
-from ray._private.worker import global_worker
 from ray.util import metrics
 
 from skerry_worker.node.actors.event_queue import Event
+from skerry_worker.node.ray_private import link_as_job_log
 
 Progress = tuple[int, float | None]
 """The job's last step, and its loss."""
@@ -32,12 +31,9 @@ def show(text: str) -> None:
 
 
 def show_as_log_of(job_id: str) -> None:
-    """Makes this actor's log the one on the job's own page, which looks for it by this name."""
+    """Makes this actor's log the one on the job's own page."""
     with suppress(OSError, ValueError):
-        log = Path(global_worker.get_err_file_path())
-        link = log.with_name(f"job-driver-{job_id}.log")
-        link.unlink(missing_ok=True)
-        link.symlink_to(log.name)
+        link_as_job_log(job_id)
 
 
 class Ticker:

@@ -1,0 +1,151 @@
+"""Each private call to Ray, on the Ray of a running service, judged by what Ray shows publicly."""
+
+import json
+import multiprocessing
+import re
+import socket
+import sys
+import time
+from base64 import b64decode
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import ray
+
+from skerry_service.cluster.head import QUIET, Head, credentials
+from skerry_worker.node import ray_private
+from tests.cluster.jobs import ROOT, eventually
+
+
+def connect(address):
+    ray.init(address, log_to_driver=False)
+
+
+@pytest.fixture(scope="module")
+def head(service):
+    service.api.get("/cluster").raise_for_status()
+    return Head.find(service.home / "ray")
+
+
+@pytest.fixture(scope="module")
+def driver(head):
+    """Calls a function in a driver of that Ray, which this process must not become."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:  # Ray reads these when it is imported
+            for name, value in (QUIET | credentials(head.token) | {"PYTHONPATH": ROOT}).items():
+                patch.setenv(name, value)
+            pool.submit(connect, head.address).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture(scope="module")
+def dashboard(head, driver):
+    url = f"http://{driver(ray_private.dashboard_address)}"
+    headers = {"Authorization": f"Bearer {head.token}"}
+    with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
+        yield lambda path: client.get(path).raise_for_status().json()
+
+
+def public_nodes():
+    return ray.nodes()
+
+
+def free_both_ways():
+    return ray_private.free_resources(), ray.available_resources()
+
+
+def test_nodes_and_their_resources_are_those_that_ray_lists(driver, head):
+    [node], [public] = driver(ray_private.all_nodes), driver(public_nodes)
+    assert node == ray_private.RayNode(
+        id=public["NodeID"],
+        address=public["NodeManagerAddress"],
+        port=public["NodeManagerPort"],
+        cpus=head.slots,
+        gpus=public["Resources"].get("GPU", 0),
+        labels=public["Labels"],
+        alive=True,
+        lost_at=None,
+        managed=False,
+    )
+    assert driver(ray_private.total_resources)[node.id]["CPU"] == head.slots
+    eventually(lambda: (both := driver(free_both_ways))[0] == {node.id: both[1]})
+
+
+def use_tables():
+    table, other = ray_private.Table("trial", "a-"), ray_private.Table("trial", "b-")
+    for key, value in ("kept", "old"), ("kept", "nÿ"), ("k", "gone"):
+        table.put(key, value)
+    other.put("kept", "apart")
+    table.remove("k")
+    return table.keys(), table.get("kept"), table.get("k")
+
+
+def test_a_table_keeps_the_last_text_of_each_key(driver):
+    assert driver(use_tables) == (["kept"], "nÿ", None)
+
+
+def add_job(job_id):
+    def say():
+        ray_private.link_as_job_log(job_id)
+        print("said by a worker", file=sys.stderr, flush=True)
+
+    ray.get(ray.remote(num_cpus=0)(say).remote())
+    row = {"status": "STOPPED", "entrypoint": "trial", "start_time": time.time_ns() // 10**6}
+    ray_private.job_rows().put(job_id, json.dumps(row))
+
+
+def test_the_dashboard_finds_a_jobs_row_and_its_log(driver, dashboard, head):
+    driver(add_job, "trial")
+    assert dashboard("/api/jobs/trial")["entrypoint"] == "trial"
+    [log] = Path(head.temp).glob("session_latest/logs/job-driver-trial.log")
+    assert "said by a worker" in log.read_text()
+
+
+def test_the_published_dashboard_stays_the_heads_proxy_once_it_runs(driver, dashboard, head):
+    assert dashboard("/api/version")["ray_version"] == ray.__version__
+    listening = [c.laddr for c in psutil.Process(head.pid).net_connections() if not c.raddr]
+    assert driver(ray_private.dashboard_address) in {f"{ip}:{port}" for ip, port in listening}
+
+
+def test_a_node_takes_the_settings_and_its_agents_ports_are_settled(driver, head):
+    [node] = driver(public_nodes)
+    children = {child.name(): child for child in psutil.Process(head.pid).children()}
+    assert children.keys() >= set(ray_private.VITAL)
+    [settings] = [word for word in children["gcs_server"].cmdline() if "config_list" in word]
+    assert json.loads(b64decode(settings.partition("=")[2])).items() >= ray_private.SETTINGS.items()
+    words = " ".join(children["raylet"].cmdline())
+    for option, port in {
+        "--metrics_export_port": node["MetricsExportPort"],
+        "--metrics-agent-port": node["MetricsAgentPort"],
+        "--runtime_env_agent_port": node["RuntimeEnvAgentPort"],
+        "--listen-port": node["DashboardAgentListenPort"],
+    }.items():
+        assert port and f"{option}={port}" in words
+
+
+def test_a_reserved_port_is_kept_for_a_server():
+    port = ray_private.reserve_port()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", port))
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize(("visible", "count"), [("1,3", 2), ("0,1,2,3,4", 4), ("", 0), (None, 4)])
+def test_only_gpus_that_are_there_and_visible_count(monkeypatch, visible, count):
+    manager = ray_private.get_accelerator_manager_for_resource("GPU")
+    monkeypatch.setattr(manager, "get_current_node_num_accelerators", lambda: 4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert ray_private.visible_gpus() == count
+
+
+def test_no_other_module_imports_what_is_private_to_ray():
+    private = re.compile(
+        r"^\s*(from|import) ray(\.\w+)*(\._|\.core|\.experimental| import _)", re.M
+    )
+    files = (file for top in ("service", "worker") for file in Path(ROOT, top).rglob("*.py"))
+    assert [file.name for file in files if private.search(file.read_text())] == ["ray_private.py"]

@@ -1,0 +1,240 @@
+"""Every call and convention of Ray's that is not public. Check these before allowing a new Ray.
+
+Ray has no public calls with timeouts for its control store, and no public way to start a node that
+contacts nothing outside. `import ray` has already loaded all that is imported here.
+"""
+
+import os
+import site
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import Popen
+
+from ray._private import state
+from ray._private.accelerators import get_accelerator_manager_for_resource
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray._private.ray_constants import DASHBOARD_ADDRESS
+from ray._private.worker import global_worker
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    persist_port,
+)
+from ray.core.generated.common_pb2 import NodeDeathInfo
+from ray.core.generated.gcs_pb2 import GcsNodeInfo
+
+TIMEOUT_S = 10
+VITAL = ("gcs_server", "raylet")
+AGENT_PORTS = (
+    "metrics_agent_port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+    "runtime_env_agent_port",
+)
+SETTINGS = {
+    "worker_niceness": 0,  # Ray's default makes training yield to anything else on the machine
+    "kill_worker_timeout_milliseconds": 1000,
+    "enable_worker_prestart": False,  # one interpreter per slot, all at once, would delay the start
+}
+_DASHBOARD, _FOR_USERS, _FOR_AGENTS = b"dashboard", b"webui:url", DASHBOARD_ADDRESS.encode()
+
+
+@dataclass(frozen=True)
+class RayNode:
+    id: str
+    address: str
+    port: int
+    cpus: int
+    gpus: int
+    labels: dict[str, str]
+    alive: bool
+    lost_at: float | None
+    """When Ray gave it up, unless it left in order."""
+    managed: bool
+    """Whether an autoscaler launched it."""
+
+
+def all_nodes() -> list[RayNode]:
+    return [
+        RayNode(
+            id=node.node_id.hex(),
+            address=node.node_manager_address,
+            port=node.node_manager_port,
+            cpus=int(node.resources_total.get("CPU", 0)),
+            gpus=int(node.resources_total.get("GPU", 0)),
+            labels=dict(node.labels),
+            alive=node.state == GcsNodeInfo.ALIVE,
+            lost_at=node.end_time_ms / 1000
+            if node.death_info.reason == NodeDeathInfo.UNEXPECTED_TERMINATION
+            else None,
+            managed=bool(node.node_type_name),
+        )
+        for node in global_worker.gcs_client.get_all_node_info(timeout=TIMEOUT_S).values()
+    ]
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def total_resources() -> dict[str, dict[str, float]]:
+    return state.total_resources_per_node()
+
+
+def dashboard_address() -> str | None:
+    address = global_worker.gcs_client.internal_kv_get(_FOR_USERS, _DASHBOARD, TIMEOUT_S)
+    return address.decode() if address else None
+
+
+class Table:
+    """Text by key, kept by Ray for as long as the cluster lives."""
+
+    def __init__(self, name: str, prefix: str = "") -> None:
+        self._name, self._prefix = name.encode(), prefix.encode()
+        self._store = global_worker.gcs_client
+
+    def get(self, key: str) -> str | None:
+        value = self._store.internal_kv_get(self._key(key), self._name, TIMEOUT_S)
+        return None if value is None else value.decode()
+
+    def put(self, key: str, value: str) -> None:
+        self._store.internal_kv_put(self._key(key), value.encode(), True, self._name, TIMEOUT_S)
+
+    def remove(self, key: str) -> None:
+        self._store.internal_kv_del(self._key(key), False, self._name, TIMEOUT_S)
+
+    def keys(self) -> list[str]:
+        keys = self._store.internal_kv_keys(self._prefix, self._name, TIMEOUT_S)
+        return [key.removeprefix(self._prefix).decode() for key in keys]
+
+    def _key(self, key: str) -> bytes:
+        return self._prefix + key.encode()
+
+
+def job_rows() -> Table:
+    """What the dashboard's Jobs page lists: by a job's id, the JSON of Ray's `JobInfo`."""
+    return Table("job", "_ray_internal_job_info_")
+
+
+def link_as_job_log(job_id: str) -> None:
+    """The job's page in the dashboard then shows this actor's standard error."""
+    log = Path(global_worker.get_err_file_path())
+    link = log.with_name(f"job-driver-{job_id}.log")
+    link.unlink(missing_ok=True)
+    link.symlink_to(log.name)
+
+
+def visible_gpus() -> int:
+    manager = get_accelerator_manager_for_resource("GPU")
+    found = manager.get_current_node_num_accelerators()
+    visible = manager.get_current_process_visible_accelerator_ids()
+    return found if visible is None else min(found, len(visible))
+
+
+class QuietNode(Node):
+    """Starts Ray's processes, but the dashboard only when told, so that no job waits for it.
+
+    It is a head unless it `joins` one. Ray counts the devices, and picks the ports, not given.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        temp: str,
+        *,
+        cpus: int | None,
+        gpus: int | None = None,
+        labels: dict[str, str] | None = None,
+        joins: str | None = None,
+        head_port: int | None = None,
+        dashboard: tuple[str, int],
+        health_port: int | None = None,
+        metrics_port: int | None = None,
+    ) -> None:
+        as_head = {
+            "gcs_server_port": head_port,
+            "dashboard_host": dashboard[0],
+            "dashboard_port": dashboard[1],
+            "no_monitor": True,
+            "_system_config": {k: v for k, v in SETTINGS.items() if f"RAY_{k}" not in os.environ},
+        }
+        parameters = RayParams(
+            node_ip_address=address,
+            node_name=address,
+            labels=labels,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            temp_dir=temp,
+            object_store_memory=200 << 20,  # tensors never pass through it
+            # If another Ray had the usual port, no log could be read.
+            dashboard_agent_listen_port=health_port or 0,
+            metrics_export_port=metrics_port or None,
+            include_log_monitor=False,  # it serves drivers, and Skerry's reads logs from storage
+            **({"gcs_address": joins} if joins else as_head),
+        )
+        # Any other kind of head reports to Ray's makers that its usage statistics are off.
+        head = not joins
+        super().__init__(parameters, head=head, shutdown_at_exit=False, ray_init_cluster=head)
+
+    def start_ray_processes(self) -> None:
+        settle_agent_ports(self)
+        super().start_ray_processes()
+
+    def start_api_server(self, **_: object) -> None:
+        """Where Ray would start the dashboard."""
+
+    def vital_processes(self) -> dict[str, Popen[bytes]]:
+        """Those without which the node is dead, by name."""
+        started = self.all_processes
+        return {name: started[name][0].process for name in VITAL if name in started}
+
+    def devices(self) -> tuple[int, int]:
+        """The GPUs and the CPU slots that it offers."""
+        offer = self.get_resource_and_label_spec()
+        return offer.num_gpus, offer.num_cpus
+
+    def log_folder(self) -> str:
+        return self.get_logs_dir_path()
+
+    def start_dashboard(self, *, strict: bool = False) -> str | None:
+        """Returns its address, which Ray also publishes. Unless `strict`, a failure gives None."""
+        # Unless its home holds this file, the dashboard asks cloud metadata services where it is.
+        Path(self.temp_dir, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=self.temp_dir)
+        os.environ["TMPDIR"] = self.temp_dir  # it makes sockets there too
+        # Ray's start waits for the dashboard to write this.
+        self.get_gcs_client().internal_kv_del(_FOR_AGENTS, False, _DASHBOARD)
+        super().start_api_server(include_dashboard=True, raise_on_failure=strict)
+        return self.webui_url
+
+    def publish_dashboard(self, address: str) -> None:
+        self.get_gcs_client().internal_kv_put(_FOR_USERS, address.encode(), True, _DASHBOARD)
+
+    def release_dashboard(self) -> list[int]:
+        """Returns the dashboard's pid, if it runs, for the caller to end."""
+        # Without an address, the node's agent would log an error every second.
+        address = f"{self._ray_params.dashboard_host}:{self._ray_params.dashboard_port}"
+        self.get_gcs_client().internal_kv_put(_FOR_AGENTS, address.encode(), True, _DASHBOARD)
+        return [started.process.pid for started in self.all_processes.pop("dashboard", [])]
+
+
+def reserve_port() -> int:
+    """Bound but not listening while this process lives, so that only its server will take it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port
+
+
+def settle_agent_ports(node: Node) -> None:
+    """A raylet dies if an agent takes 15 s to report a port, as it may on a busy machine."""
+    parameters = node._ray_params
+    for name in AGENT_PORTS:
+        if not getattr(parameters, name):
+            setattr(parameters, name, reserve_port())
+    # Ray does not pass this one to the raylet, which looks for it in the agent's file.
+    port = parameters.dashboard_agent_listen_port
+    persist_port(node._session_dir, node._node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
