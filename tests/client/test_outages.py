@@ -4,7 +4,8 @@ import pytest
 
 from skerry import UnreachableError
 from skerry.sdk import connection
-from skerry.sdk.stream import EventDecoder
+from skerry.sdk.io import iterate
+from skerry.sdk.stream import decode_events
 from tests.client.specs import never_starts
 
 
@@ -12,11 +13,15 @@ def test_events_decode_the_same_wherever_the_bytes_are_cut():
     stream = (
         ': ping\r\n\r\nid: 1\r\ndata: {"seq": 1, "type": "warning",\r\n'
         'data: "message": "å\u2028"}\r\n\r\n'
-        'data: {"seq": 2, "type": "of a newer service", "x": 1}\n\ndata: {"seq": 3'
+        ': ping\n\ndata: {"seq": 2, "type": "of a newer service", "x": 1}\n\ndata: {"seq": 3'
     ).encode()
+
+    async def halves(cut):
+        yield stream[:cut]
+        yield stream[cut:]
+
     for cut in range(len(stream)):
-        decoder = EventDecoder()
-        warning, newer = *decoder.feed(stream[:cut]), *decoder.feed(stream[cut:])
+        warning, newer = iterate(decode_events(halves(cut)))
         assert (warning.message, newer["x"]) == ("å\u2028", 1)
 
 

@@ -122,7 +122,7 @@ def test_an_upload_streams_on_both_sides(client, service, tmp_path):
     before = peak_kb()
     tracemalloc.start()
     try:
-        [sha256] = finish(sender.Sender(client._client._connection).send("data.train", [file]))
+        [sha256] = finish(sender.Sender(client._async._connection).send("data.train", [file]))
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()

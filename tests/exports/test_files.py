@@ -12,8 +12,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from skerry.events import Event, StepEvent
 from skerry_service.exports.spreadsheet import COLUMNS, csv_chunks
-from skerry_service.exports.tensorboard import TAGS, event_chunks
-from skerry_service.exports.tfrecords import framed
+from skerry_service.exports.tensorboard import TAGS, event_chunks, framed
 from skerry_service.store import steps
 from tests.exports.scrapes import tell
 from tests.service.records import started, step

@@ -14,6 +14,7 @@ MODULES = {
         "fastapi",
         "fastapi_offline",
         "fsspec",
+        "google_crc32c",
         "psutil",
         "ray",
         "sqlalchemy",

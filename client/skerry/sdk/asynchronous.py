@@ -51,6 +51,10 @@ class AsyncJob(JobInfo):
         return await self._update("GET")
 
     async def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
+        """Every event after the `seq` given, live, each once. The last is `end`.
+
+        A dropped connection is made again, and is never taken for the end.
+        """
         path = f"{_job_path(self.id)}/events"
         async with aclosing(stream_events(self._connection, path, after)) as stream:
             async for event in stream:
@@ -59,6 +63,7 @@ class AsyncJob(JobInfo):
                 yield event
 
     async def wait(self, timeout: float | None = None) -> Self:
+        """Return once the job is at rest, whether or not it succeeded."""
         # Polling costs the same for any job, where the stream would replay every step.
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
@@ -72,16 +77,20 @@ class AsyncJob(JobInfo):
             await self._connection.io.sleep(POLL_S)
 
     async def metrics(self) -> list[StepEvent]:
+        """Each step so far, once and in order."""
         return await self._connection.collect(Page[StepEvent], f"{_job_path(self.id)}/metrics")
 
     async def logs(self, rank: int | None = None) -> list[LogLine]:
+        """What the workers have printed so far."""
         path = f"{_job_path(self.id)}/logs"
         return await self._connection.collect(Page[LogLine], path, rank=rank)
 
     async def artifacts(self) -> list[Artifact]:
+        """The traces, and the files of the exported model."""
         return await self._connection.collect(Page[Artifact], f"{_job_path(self.id)}/artifacts")
 
     async def download(self, folder: Target) -> Path | str:
+        """Put the model in a folder or at a URI. Raises `JobError` unless the job succeeded."""
         await self.refresh()
         if self.state != JobState.SUCCEEDED:
             raise JobError(f"There is no model to download: {self._standing()}")
@@ -92,14 +101,17 @@ class AsyncJob(JobInfo):
         return place.at()
 
     async def download_traces(self, folder: Target) -> list[Path | str]:
+        """Put the traces of `train.profile` so far in `folder`, whatever the job's state."""
         traces, place = [each for each in await self.artifacts() if each.is_trace], place_at(folder)
         await download_all(self._connection, f"{_job_path(self.id)}/artifacts", traces, place)
         return [place.at(trace.path) for trace in traces]
 
     async def download_csv(self, file: Target) -> Path | str:
+        """Write each step so far, with the held-out loss, to `file`."""
         return await download_file(self._connection, f"{_job_path(self.id)}/metrics.csv", file)
 
     async def download_tensorboard(self, folder: Target) -> Path | str:
+        """Make `folder` a TensorBoard run of the steps so far. Returns the event file's path."""
         # Always one name, so that a second download does not give TensorBoard each step twice.
         place, name = place_at(folder), f"events.out.tfevents.{quote(self.id, safe='')}"
         await download_into(self._connection, f"{_job_path(self.id)}/metrics.tfevents", place, name)
@@ -109,13 +121,19 @@ class AsyncJob(JobInfo):
         return await self._update("POST", "/cancel")
 
     async def pause(self, timeout: float | None = None) -> Self:
+        """Save the job and free its devices. Returns once that is done."""
         await self._update("POST", "/pause")
         return self if self.state.at_rest else await self.wait(timeout)
 
     async def resume(self, changes: Mapping[str, Any] | None = None) -> Self:
+        """Queue a paused, failed or cancelled job again. Raises `SpecError`.
+
+        `changes`, such as `{"parallel": {"data": 4}}`, are merged into its spec.
+        """
         return await self._update("POST", "/resume", json=dict(changes or {}))
 
     async def delete(self) -> None:
+        """Remove a finished job and its files."""
         await self._connection.send("DELETE", _job_path(self.id))
 
     async def _update(self, method: str, action: str = "", **options: Any) -> Self:
@@ -150,6 +168,10 @@ class AsyncClient:
     async def submit(
         self, spec: SpecLike, *, idempotency_key: str | None = None, upload: bool = True
     ) -> AsyncJob:
+        """Upload the spec's local files and queue the job. Raises `SpecError`.
+
+        The same `idempotency_key` gives the same job. Without `upload`, paths are the cluster's.
+        """
         uploader = Uploader(self._connection) if upload else None
         headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)}
         return self._attach(await self._post(AsyncJob, "/jobs", spec, uploader, headers=headers))
@@ -163,6 +185,11 @@ class AsyncClient:
         rehearse: bool = False,
         upload: bool = True,
     ) -> Plan:
+        """The layout that the spec would get. Nothing trains.
+
+        `cluster`, such as `2x8xH100`, and `link`, such as `10Gbit`, replace the server's own.
+        `rehearse` runs the GPU code on the meta device, for `rehearsed_memory_bytes`.
+        """
         uploader = Uploader(self._connection, data=False, weights=False) if upload else None
         options = {"cluster": cluster, "link": link, "rehearse": rehearse or None}
         given = {name: value for name, value in options.items() if value is not None}
@@ -171,6 +198,7 @@ class AsyncClient:
     async def preview(
         self, spec: SpecLike, *, samples: int = SAMPLES, upload: bool = True
     ) -> DataPreview:
+        """The first samples of each source, with their targets marked. Nothing trains."""
         uploader = Uploader(self._connection, weights=False) if upload else None
         return await self._post(DataPreview, f"/previews?samples={samples}", spec, uploader)
 
@@ -178,13 +206,16 @@ class AsyncClient:
         return self._attach(await self._connection.fetch(AsyncJob, "GET", _job_path(job_id)))
 
     async def jobs(self, state: str | None = None, limit: int | None = None) -> list[AsyncJob]:
+        """Newest first."""
         jobs = await self._connection.collect(Page[AsyncJob], "/jobs", limit, state=state)
         return [self._attach(job) for job in jobs]
 
     async def cluster(self) -> ClusterInfo:
+        """Blocks, nodes, devices, and what is free."""
         return await self._connection.fetch(ClusterInfo, "GET", "/cluster")
 
     async def doctor(self) -> Diagnosis:
+        """Check the cluster's versions, storage, interfaces and links."""
         return await self._connection.fetch(Diagnosis, "POST", "/doctor")
 
     async def create_token(
@@ -195,13 +226,16 @@ class AsyncClient:
         viewer: bool = False,
         max_priority: int | None = None,
     ) -> NewToken:
+        """For admins. The result's `token` cannot be had again."""
         wanted = {"name": name, "admin": admin, "viewer": viewer, "max_priority": max_priority}
         return await self._connection.fetch(NewToken, "POST", "/tokens", json=wanted)
 
     async def tokens(self) -> list[TokenInfo]:
+        """For admins."""
         return await self._connection.collect(Page[TokenInfo], "/tokens")
 
     async def revoke_token(self, name: str) -> TokenInfo:
+        """For admins. The token's jobs go on."""
         return await self._connection.fetch(TokenInfo, "DELETE", _path("token", name))
 
     def _attach(self, job: AsyncJob) -> AsyncJob:

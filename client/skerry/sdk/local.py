@@ -31,7 +31,7 @@ def given_fields(spec: SpecLike) -> dict[str, Any]:
     return JobSpec.parse(data).model_dump(mode="json", exclude_unset=True)
 
 
-def _set_fields(spec: JobSpec) -> dict[str, Any]:
+def _set_fields(spec: JobSpec) -> dict[str, object]:
     # By section, since `spec.optimizer.lr = ...` does not mark `optimizer` itself as set.
     return {
         name: {key: value for key, value in part if key in part.model_fields_set}

@@ -1,51 +1,47 @@
 """A job's events as one unbroken stream, over however many connections it takes."""
 
-import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import httpx
+from httpx_sse import EventSource
 
 from skerry.events import EndEvent, Event, parse_event
 from skerry.sdk.connection import Connection, Patience
 from skerry.sdk.errors import ApiError, UnreachableError
+from skerry.sdk.io import Reply
 
 # The service pings a quiet stream, so a longer silence means that the connection is dead.
 SILENCE = httpx.Timeout(60, connect=10)
 
 
-class EventDecoder:
-    """Server-sent events from bytes cut anywhere. An event cut short is never given out."""
-
-    def __init__(self) -> None:
-        self._rest = b""
-        self._data: list[bytes] = []
-
-    def feed(self, chunk: bytes) -> Iterator[Event]:
-        *lines, self._rest = (self._rest + chunk).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line.removeprefix(b"data:"))
-            elif not line.strip() and self._data:
-                data, self._data = b"\n".join(self._data), []
-                yield parse_event(json.loads(data))
+async def decode_events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[Event, None]:
+    """From bytes cut anywhere. An event cut short is never given out."""
+    # A response of its own, since a blocking client's cannot be read asynchronously.
+    response = httpx.Response(200, headers={"Content-Type": "text/event-stream"}, content=chunks)
+    async for message in EventSource(response).aiter_sse():
+        if message.data:
+            yield parse_event(message.json())
 
 
 async def stream_events(
     connection: Connection, path: str, after: int
 ) -> AsyncGenerator[Event, None]:
     patience = Patience(connection.io, connection.reconnect_s)
+
+    async def heard(reply: Reply) -> AsyncIterator[bytes]:
+        async for chunk in reply.chunks:
+            patience.reset()  # a ping counts too
+            yield chunk
+
     while True:
-        decoder = EventDecoder()
         headers = {"Last-Event-ID": str(after)} if after else {}
         try:
             async with connection.open("GET", path, headers=headers, timeout=SILENCE) as reply:
-                async for chunk in reply.chunks:
-                    patience.reset()
-                    for event in decoder.feed(chunk):
-                        yield event
-                        if isinstance(event, EndEvent):
-                            return
-                        after = event.seq or after
+                async for event in decode_events(heard(reply)):
+                    yield event
+                    if isinstance(event, EndEvent):
+                        return
+                    after = event.seq or after
             raise UnreachableError(f"{connection.settings.url} keeps closing the event stream.")
         except (UnreachableError, ApiError) as error:
             await patience.pause(error)

@@ -20,7 +20,6 @@ from pydantic import (
 from pydantic_core import ErrorDetails, InitErrorDetails
 
 from skerry.faults import Fault, SpecError
-from skerry.spec.files import read_spec
 from skerry.spec.limits import LIMITS
 from skerry.spec.rules import DEGREES, RULES, broken_rules
 from skerry.spec.sections import (
@@ -91,6 +90,8 @@ class JobSpec(Section):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read YAML or JSON, then apply overrides such as `train.steps=10`. Raises `SpecError`."""
+        from skerry.spec.files import read_spec  # late, since workers read no YAML
+
         data, faults = read_spec(path, overrides)
         try:
             spec = cls.parse(data)

@@ -42,7 +42,7 @@ def parse_json(body: bytes) -> tuple[Any, list[Fault]]:
     return document, list(_faults(document, (), count(1)))
 
 
-class _Map(dict[str, Any]):
+class _Map(dict[str, object]):
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
         self.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]

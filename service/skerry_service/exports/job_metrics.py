@@ -4,11 +4,11 @@ import math
 import threading
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
 
 from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from skerry.events import Event, StepEvent
 from skerry_service.store import Job, Store
 from skerry_service.store.census import RECENT_STEPS, Census, Record, Standing
 
@@ -98,25 +98,25 @@ def _of_a_live_job(job: Job, record: Record) -> Iterator[Sample]:
     yield "step", job.step, {}
     if job.steps:
         yield "steps", job.steps, {}
-    if evaluation := record.last("eval"):
-        yield "eval_loss", evaluation["loss"], {}
-    if checkpoint := record.last("checkpoint"):
+    if evaluation := record.evaluation:
+        yield "eval_loss", evaluation.loss, {}
+    if checkpoint := record.checkpoint:
         yield "last_checkpoint_timestamp_seconds", _timestamp(checkpoint), {}
-        yield "last_checkpoint_step", checkpoint["step"], {}
-    if step := record.last("step"):
+        yield "last_checkpoint_step", checkpoint.step, {}
+    if step := record.step:
         yield "nonfinite_steps", sum(record.nonfinite), {}
         yield from _of_a_step(step)
 
 
-def _of_a_step(step: dict[str, Any]) -> Iterator[Sample]:
+def _of_a_step(step: StepEvent) -> Iterator[Sample]:
     yield "last_step_timestamp_seconds", _timestamp(step), {}
-    yield "loss", step["loss"], {}
-    yield "grad_norm", step["grad_norm"], {}
-    yield "learning_rate", step["lr"], {}
-    yield "tokens_per_second", step["tokens_per_s"], {}
-    yield "peak_memory_bytes", step["peak_memory_bytes"], {}
-    if step["mfu"] is not None:
-        yield "mfu_ratio", step["mfu"], {}
+    yield "loss", step.loss, {}
+    yield "grad_norm", step.grad_norm, {}
+    yield "learning_rate", step.lr, {}
+    yield "tokens_per_second", step.tokens_per_s, {}
+    yield "peak_memory_bytes", step.peak_memory_bytes, {}
+    if step.mfu is not None:
+        yield "mfu_ratio", step.mfu, {}
     for part in ("data", "compute", "comm_wait", "update"):
         yield "step_seconds", step[f"{part}_s"], {"part": part}
     for network in ("in_block", "cross_block"):
@@ -128,5 +128,5 @@ def _labels(job: Job) -> dict[str, str]:
     return {"job_id": job.id, "name": job.name, "owner": job.owner}
 
 
-def _timestamp(event: dict[str, Any]) -> float:
-    return datetime.fromisoformat(event["time"]).timestamp()
+def _timestamp(event: Event) -> float | None:
+    return event.time.timestamp() if event.time else None

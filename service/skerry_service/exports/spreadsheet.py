@@ -8,29 +8,15 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, islice
 
-from skerry_service.store.steps import Step
+from skerry_service.store.steps import FIGURES, Step
 
-FIGURES = (
-    "lr",
-    "tokens",
-    "tokens_per_s",
-    "step_s",
-    "data_s",
-    "compute_s",
-    "comm_wait_s",
-    "update_s",
-    "in_block_bytes",
-    "cross_block_bytes",
-    "peak_memory_bytes",
-)
-COLUMNS = ("step", "time", "attempt", "loss", "eval_loss", "grad_norm", *FIGURES, "mfu")
+COLUMNS = ("step", "time", "attempt", "loss", "eval_loss", "grad_norm", *FIGURES)
 
 
 def csv_chunks(batches: Iterable[list[Step]]) -> Iterator[str]:
     rest = iter(batches)
     first = list(islice(rest, 2))  # step 0 may be a batch of its own
-    events = (step.event for batch in first for step in batch if step.event)
-    metrics = next(events, {}).get("metrics", {})
+    metrics = next((step.metrics for batch in first for step in batch if step.figures), ())
     columns = [*COLUMNS, *(prefix + name for name in metrics for prefix in ("", "eval_"))]
     yield _line(columns)
     for batch in chain(first, rest):
@@ -38,19 +24,11 @@ def csv_chunks(batches: Iterable[list[Step]]) -> Iterator[str]:
 
 
 def _cells(step: Step) -> dict[str, str]:
-    number, event, evaluation = step
-    numbers = {"step": number, **step.results}
-    if evaluation:
+    numbers = {"step": step.number, **step.results, **step.figures}
+    if evaluation := step.evaluation:
         results = {"loss": evaluation.loss, **evaluation.metrics}
         numbers |= {f"eval_{name}": value for name, value in results.items()}
-    if event:
-        time = datetime.fromisoformat(event["time"])
-        names = "attempt", *FIGURES, "mfu"
-        numbers |= {name: event[name] for name in names if event[name] is not None}
-    else:
-        assert evaluation and evaluation.time
-        time = evaluation.time
-    return {name: _number(value) for name, value in numbers.items()} | {"time": _time(time)}
+    return {name: _number(value) for name, value in numbers.items()} | {"time": _time(step.time)}
 
 
 def _number(value: float | None) -> str:

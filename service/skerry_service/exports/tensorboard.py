@@ -1,6 +1,7 @@
 """A job's steps as a TensorBoard event file.
 
-The file takes three small protobuf messages, which are written here as bytes:
+The file takes three small protobuf messages, which are written here as bytes, since tensorboardX
+would import torch:
 
     Event   {double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5}
     Summary {repeated Value value = 1}
@@ -13,7 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import cache
 
-from skerry_service.exports.tfrecords import framed
+from google_crc32c import value as crc32c
+
 from skerry_service.store.steps import Step
 
 TAGS = {
@@ -41,12 +43,22 @@ def event_chunks(created: datetime, batches: Iterable[list[Step]]) -> Iterator[b
         yield framed([event for step in batch for event in _events(step)])
 
 
+def framed(records: Iterable[bytes]) -> bytes:
+    """As TFRecords: each one's length and then its bytes, both with a checksum after them."""
+    parts = (part for record in records for part in (struct.pack("<Q", len(record)), record))
+    return b"".join([part + _masked(crc32c(part)) for part in parts])
+
+
+def _masked(crc: int) -> bytes:
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 def _events(step: Step) -> Iterator[bytes]:
-    number, event, evaluation = step
-    if event:
+    number, evaluation = step.number, step.evaluation
+    if figures := step.figures:
         values = {f"train/{name}": value for name, value in step.results.items()}
-        values |= {tag: event[name] for name, tag in TAGS.items() if event[name] is not None}
-        yield _scalars(datetime.fromisoformat(event["time"]), number, values)
+        values |= {tag: figures[name] for name, tag in TAGS.items() if name in figures}
+        yield _scalars(step.time, number, values)
     if evaluation and evaluation.time:
         results = {"loss": evaluation.loss, **evaluation.metrics}
         yield _scalars(evaluation.time, number, {f"eval/{k}": v for k, v in results.items()})

@@ -7,12 +7,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
 
-from pydantic_core import from_json
 from sqlalchemy import ColumnElement, and_, bindparam, func, select
 from sqlalchemy.orm import Session, load_only
 
+from skerry.events import CheckpointEvent, EvalEvent, StateEvent, StepEvent
 from skerry.job import JobState
 from skerry_service.store.tables import Job, JobEvent
 
@@ -39,15 +38,14 @@ class Record:
     """What a job's events come to, up to `seq`."""
 
     seq: int = 0
-    state: str | None = None
+    state: JobState | None = None
     state_since: datetime | None = None
     recoveries: int = 0
-    latest: dict[str, str] = field(default_factory=dict)
-    """The JSON of the last event of each type."""
+    step: StepEvent | None = None
+    """The last one, as are the next two."""
+    evaluation: EvalEvent | None = None
+    checkpoint: CheckpointEvent | None = None
     nonfinite: deque[bool] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
-
-    def last(self, event_type: str) -> dict[str, Any] | None:
-        return from_json(self.latest[event_type]) if event_type in self.latest else None
 
     def catch_up(self, session: Session, job: Job) -> None:
         if job.last_seq <= self.seq:
@@ -61,17 +59,18 @@ class Record:
         self.seq = job.last_seq
 
     def _take(self, event_type: str, text: str) -> None:
-        self.latest[event_type] = text
         if event_type == "recovery":
             self.recoveries += 1
+        elif event_type == "eval":
+            self.evaluation = EvalEvent.model_validate_json(text)
+        elif event_type == "checkpoint":
+            self.checkpoint = CheckpointEvent.model_validate_json(text)
         elif event_type == "step":
-            event = from_json(text)
+            step = self.step = StepEvent.model_validate_json(text)
             # A step without a target has no loss either, and is no fault.
-            self.nonfinite.append(
-                event["tokens"] > 0 and None in (event["loss"], event["grad_norm"])
-            )
-        elif event_type == "state" and (event := from_json(text))["state"] != self.state:
-            self.state, self.state_since = event["state"], datetime.fromisoformat(event["time"])
+            self.nonfinite.append(step.tokens > 0 and None in (step.loss, step.grad_norm))
+        elif (event := StateEvent.model_validate_json(text)).state != self.state:
+            self.state, self.state_since = event.state, event.time
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ The first request for a job reads all of its events. Later ones read only those 
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from pydantic_core import from_json
 from sqlalchemy import select
@@ -86,21 +86,23 @@ class History:
         )
         self._milestones_seen = 0
 
-    def take(self, event: dict[str, Any]) -> None:
-        self.seq = event["seq"]
-        match event["type"]:
-            case "step":
-                self.steps.add(event)
-                self.evals.undo_after(event["step"] - 1)
-            case "eval":
-                self.evals.add(event)
-            case "state" | "checkpoint" | "recovery" | "warning" as kind:
-                step = event.get("step", event.get("from_step", self.steps.last_step))
-                text = event.get("reason") or event.get("cause") or event.get("message")
-                self._milestones[kind].append(Milestone(**event | {"step": step, "text": text}))
-                self._milestones_seen += 1
-                if kind == "recovery":
-                    self.undo_after(step)
+    def take(self, texts: Iterable[str]) -> None:
+        """Stored events. They are read as plain data, since models take five times as long."""
+        for event in from_json(f"[{','.join(texts)}]"):
+            self.seq = event["seq"]
+            match event["type"]:
+                case "step":
+                    self.steps.add(event)
+                    self.evals.undo_after(event["step"] - 1)
+                case "eval":
+                    self.evals.add(event)
+                case "state" | "checkpoint" | "recovery" | "warning" as kind:
+                    step = event.get("step", event.get("from_step", self.steps.last_step))
+                    text = event.get("reason") or event.get("cause") or event.get("message")
+                    self._milestones[kind].append(Milestone(**event | {"step": step, "text": text}))
+                    self._milestones_seen += 1
+                    if kind == "recovery":
+                        self.undo_after(step)
 
     def undo_after(self, step: int) -> None:
         self.steps.undo_after(step)
@@ -155,7 +157,5 @@ class Series:
             for after in range(history.seq, now.last_seq, _BATCH):
                 batch = JobEvent.seq.between(after + 1, min(after + _BATCH, now.last_seq))
                 query = select(JobEvent.json).where(JobEvent.job == job.number, batch)
-                texts = session.connection().scalars(query.order_by(JobEvent.seq)).all()
-                for event in from_json(f"[{','.join(texts)}]"):
-                    history.take(event)
+                history.take(session.connection().scalars(query.order_by(JobEvent.seq)).all())
         history.undo_after(now.step)  # a resume can fall back on a checkpoint with no event

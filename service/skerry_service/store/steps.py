@@ -1,7 +1,8 @@
 """All of a job's steps with their evaluations, a batch at a time."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import NamedTuple
 
 from pydantic_core import from_json
 from sqlalchemy import select
@@ -11,28 +12,41 @@ from skerry_service.store.jobs import Store
 from skerry_service.store.tables import Job, JobEvent
 
 BATCH = 2000
+FIGURES = (
+    "lr",
+    "tokens",
+    "tokens_per_s",
+    "step_s",
+    "data_s",
+    "compute_s",
+    "comm_wait_s",
+    "update_s",
+    "in_block_bytes",
+    "cross_block_bytes",
+    "peak_memory_bytes",
+    "mfu",
+)
+_MEASURED = ("attempt", *FIGURES)
 
 
 class Step(NamedTuple):
-    number: int
-    event: dict[str, Any] | None
-    """As plain data, since a model would double an export's time. Step 0 has none."""
-    evaluation: EvalEvent | None
+    """Not a `StepEvent`, whose validation would add half to an export's time."""
 
-    @property
-    def results(self) -> dict[str, float | None]:
-        """The loss, the gradient norm and the metrics. A step without a target measured none."""
-        event = self.event
-        if not event or not event["tokens"]:
-            return {}
-        return {"loss": event["loss"], "grad_norm": event["grad_norm"], **event.get("metrics", {})}
+    number: int
+    time: datetime
+    figures: dict[str, float]
+    """The attempt, and those of `FIGURES` that were measured. Step 0 has none."""
+    metrics: Iterable[str]
+    results: dict[str, float | None]
+    """The loss, the gradient norm and the metrics. A step without a target measured none."""
+    evaluation: EvalEvent | None
 
 
 def read_steps(store: Store, job: Job) -> Iterator[list[Step]]:
     """The steps of `Store.metrics`, up to where `job` stands. No connection is held in between."""
     evaluations = _evaluations(store, job)
-    if 0 in evaluations:
-        yield [Step(0, None, evaluations[0])]
+    if (first := evaluations.get(0)) and first.time:
+        yield [Step(0, first.time, {}, (), {}, first)]
     done = 0
     while done < job.step and (events := store.metrics(job.id, done, min(BATCH, job.step - done))):
         batch = []
@@ -41,7 +55,11 @@ def read_steps(store: Store, job: Job) -> Iterator[list[Step]]:
             evaluation = evaluations.get(done)
             if evaluation and evaluation.seq < event["seq"]:
                 evaluation = None  # of weights that a fall back has undone
-            batch.append(Step(done, event, evaluation))
+            time, metrics = datetime.fromisoformat(event["time"]), event.get("metrics", {})
+            figures = {name: event[name] for name in _MEASURED if event[name] is not None}
+            results = {"loss": event["loss"], "grad_norm": event["grad_norm"], **metrics}
+            results = results if event["tokens"] else {}
+            batch.append(Step(done, time, figures, metrics.keys(), results, evaluation))
         yield batch
 
 

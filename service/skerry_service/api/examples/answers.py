@@ -4,9 +4,6 @@ import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import from_json
-
 from skerry import events
 from skerry.access import Limits, NewToken, TokenInfo
 from skerry.cluster import Block, Check, ClusterInfo, Diagnosis, Node
@@ -98,7 +95,7 @@ def stream() -> list[events.Event]:
     return [*stored, events.EndEvent(state=JobState.CANCELLED, time=_TIME)]
 
 
-def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
+def by_operation() -> dict[str, object]:
     job, ada = _job(), TokenInfo(name="ada", max_priority=0, created_at=_TIME)
     assert job.plan
 
@@ -117,8 +114,7 @@ def by_operation() -> dict[str, BaseModel | dict[str, Any] | str]:
         StoredEvent(e.seq, e.type, e.get("step"), e.model_dump_json()) for e in stream() if e.seq
     ]
     history = History()
-    for event in stored:
-        history.take(from_json(event.json))
+    history.take(event.json for event in stored)
     return {
         "submit_job": idle(JobState.QUEUED, **waiting | new),
         "plan_job": job.plan,

@@ -1,7 +1,8 @@
 """What to send. Each works as it stands."""
 
 import hashlib
-from typing import Any
+
+from fastapi.openapi.models import Example
 
 JOB_ID = "job-4f1c9a07be"
 CORPUS = " ".join(["A skerry is a small rocky island, too small to live on."] * 8)
@@ -17,7 +18,7 @@ _LLAMA = {
     "num_attention_heads": 4,
 }
 _UPLOAD_FIRST = "Its data is the example of `PUT /v1/files/{sha256}`: send that first."
-SPECS: dict[str, dict[str, Any]] = {
+SPECS: dict[str, Example] = {
     "new": {
         "summary": "A new model that trains in seconds",
         "description": _UPLOAD_FIRST,
@@ -52,7 +53,7 @@ SPECS: dict[str, dict[str, Any]] = {
         },
     },
 }
-CHANGES: dict[str, dict[str, Any]] = {
+CHANGES: dict[str, Example] = {
     "none": {"summary": "As it was", "value": {}},
     "wider": {"summary": "On four replicas", "value": {"parallel": {"data": 4}}},
     "longer": {
