@@ -78,3 +78,8 @@ def test_everything_that_the_extras_name_is_pinned():
     pinned = {canonicalize_name(line.partition("==")[0]) for line in lines if "==" in line}
     named = sum(PROJECT["optional-dependencies"].values(), PROJECT["dependencies"])
     assert {canonicalize_name(Requirement(line).name) for line in named} - pinned == {"skerry"}
+
+
+def test_the_spec_loads_without_yaml_or_the_sdk_since_workers_import_it():
+    code = "import sys, skerry.spec; print({'yaml', 'httpx', 'skerry.sdk'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skerry import SpecError
-from skerry.sdk import sender
+from skerry.sdk import uploads
 from skerry.sdk.io import finish
 from tests.client.specs import never_starts, tiny
 from tests.data.sources import files_of
@@ -85,7 +85,7 @@ def test_a_link_out_of_a_data_folder_is_refused(client, shelf, corpus):
 def test_a_folder_that_the_service_has_costs_no_request_for_each_file(
     proxied, proxy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("skerry.sdk.sender.ASKED_AT_ONCE", 8)
+    monkeypatch.setattr("skerry.sdk.uploads.ASKED_AT_ONCE", 8)
     for number in range(20):
         (tmp_path / f"{number}.txt").write_text(f"{tmp_path} {number // 2}")
     for _ in range(2):
@@ -98,14 +98,14 @@ def test_a_folder_that_the_service_has_costs_no_request_for_each_file(
 def test_a_file_that_changes_while_it_is_sent_is_named(client, tmp_path, monkeypatch, text):
     (file := tmp_path / "a.txt").write_text(f"{tmp_path} first")
     os.utime(file, (0, 0))
-    measure = sender._measure
+    measure = uploads._measure
 
     def measure_then_change(content):
         measured = measure(content)
         file.write_text(f"{tmp_path} {text}")
         return measured
 
-    monkeypatch.setattr(sender, "_measure", measure_then_change)
+    monkeypatch.setattr(uploads, "_measure", measure_then_change)
     with pytest.raises(SpecError, match=r"data\.train: .*a\.txt changed while it was sent"):
         client.submit(never_starts(file))
 
@@ -122,7 +122,7 @@ def test_an_upload_streams_on_both_sides(client, service, tmp_path):
     before = peak_kb()
     tracemalloc.start()
     try:
-        [sha256] = finish(sender.Sender(client._async._connection).send("data.train", [file]))
+        [sha256] = finish(uploads.Sender(client._async._connection).send("data.train", [file]))
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()

@@ -7,24 +7,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from skerry.cli import (
-    cluster,
-    dashboard,
-    data,
-    jobs,
-    metrics,
-    node,
-    plan,
-    run,
-    schema,
-    serve,
-    token,
-    verify,
-    web,
-)
+from skerry.cli import browser, cluster, data, jobs, metrics, node, plan, run, serve, token, verify
 from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
+from skerry.spec.schema import job_schema_text
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -34,6 +21,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def schema() -> None:
+    """Print the spec's JSON Schema, with which an editor completes and checks a spec."""
+    print(job_schema_text(), end="")
+
+
 for command in (
     run.run,
     verify.verify,
@@ -42,7 +35,7 @@ for command in (
     jobs.submit,
     plan.plan,
     data.data,
-    schema.schema,
+    schema,
     jobs.ls,
     jobs.show,
     jobs.watch,
@@ -55,8 +48,8 @@ for command in (
     jobs.rm,
     cluster.cluster,
     cluster.doctor,
-    web.web,
-    dashboard.dashboard,
+    browser.web,
+    browser.dashboard,
 ):
     app.command()(command)
 app.add_typer(token.app, name="token")

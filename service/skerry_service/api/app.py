@@ -15,7 +15,6 @@ from skerry_service.api import (
     openapi,
     outputs,
     page,
-    previews,
     problems,
     prometheus,
     public,
@@ -39,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
 
     app.include_router(public.router)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)], responses=problems.RESPONSES)
-    for routes in (jobs, previews, outputs, charts, exports, files, cluster, access):
+    for routes in (jobs, outputs, charts, exports, files, cluster, access):
         v1.include_router(routes.router)
     app.include_router(v1)
     prometheus.install(app, service)

@@ -7,8 +7,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from skerry.access import TokenInfo
 from skerry.spec import JobSpec
-from skerry_service.api.bodies import parse_json
-from skerry_service.api.parameters import Body, TheService
+from skerry_service.api.parameters import Body, TheService, parse_json
 from skerry_service.errors import Forbidden, NoSuchJob
 from skerry_service.rights import Right, right_to
 

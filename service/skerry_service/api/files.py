@@ -8,10 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 
 from skerry.faults import SpecError
 from skerry.job import Page
-from skerry_service.api.bodies import chunks
 from skerry_service.api.callers import Caller
 from skerry_service.api.examples import requests
-from skerry_service.api.parameters import Body, TheService, body_of, strict_json
+from skerry_service.api.parameters import Body, TheService, body_of, chunks, strict_json
 from skerry_service.api.problems import may_give
 from skerry_service.sources import SHA256
 from skerry_service.storage import CHUNK_BYTES

@@ -1,4 +1,4 @@
-"""Making, finding, stopping and resuming jobs."""
+"""Trying, making, finding, stopping and resuming jobs."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from skerry.job import JobInfo, JobState, Page
 from skerry.plan import Plan
+from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview
 from skerry_service.api.callers import Caller, Spec
 from skerry_service.api.listed import job_info, job_json, page_json
 from skerry_service.api.parameters import (
@@ -109,6 +110,21 @@ def resume_job(job_id: str, changes: Changes, caller: Caller, service: TheServic
 def delete_job(job_id: str, service: TheService) -> None:
     """Remove a finished job with its events, logs, checkpoints and model."""
     service.delete(job_id)
+
+
+@router.post("/previews", openapi_extra=SPEC_BODY, responses=may_give(503))
+def preview_data(
+    spec: Spec,
+    caller: Caller,
+    service: TheService,
+    samples: Annotated[int, Query(ge=0, le=MAX_SAMPLES, description="Of each source.")] = SAMPLES,
+) -> DataPreview:
+    """The first samples of each source, with their targets marked. No job is made."""
+    service.admission_for(caller).uploads(spec)  # refuses what the spec may not reach
+    try:
+        return service.cluster.preview(spec, samples)
+    finally:
+        service.admission.confine(spec, has_data=False)  # a link may have changed meanwhile
 
 
 async def _stopped(service: Service, stop: Callable[[str], Job], job_id: str) -> JobInfo:

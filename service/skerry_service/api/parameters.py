@@ -1,14 +1,71 @@
-"""What several routes take."""
+"""What several routes take. Bodies are bounded, and as JSON strict."""
 
+import json
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
 from typing import Annotated, Any
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, HTTPException, Query, Request
 
-from skerry.faults import SpecError
-from skerry.spec.syntax import MAX_BYTES
-from skerry_service.api.bodies import chunks, parse_json
+from skerry.faults import Fault, SpecError
+from skerry.spec.syntax import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from skerry_service.api.examples.requests import CHANGES, SPECS
 from skerry_service.service import Service
+
+
+async def chunks(request: Request, limit: int, advice: str) -> AsyncIterator[bytes]:
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes. {advice}")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > limit:
+            raise too_large
+        yield chunk
+
+
+def parse_json(body: bytes) -> tuple[Any, list[Fault]]:
+    """The document, and those faults of its text that leave the rest worth checking."""
+    try:
+        document = json.loads(body, object_pairs_hook=_Map)
+        json.dumps(document, ensure_ascii=False).encode()  # an escape can be half a character
+    except json.JSONDecodeError as error:
+        message = f"not JSON: {error.msg}, at column {error.colno}. Send JSON."
+        raise SpecError.at(f"body:{error.lineno}", message) from None
+    except UnicodeError:
+        raise SpecError.at("body", "not valid Unicode. Send UTF-8.") from None
+    except ValueError:
+        raise SpecError.at("body", "a number has too many digits.") from None
+    except RecursionError:
+        raise SpecError.at("body", f"nested more than {MAX_DEPTH} deep.") from None
+    return document, list(_faults(document, (), count(1)))
+
+
+class _Map(dict[str, object]):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]
+
+
+def _faults(value: Any, path: tuple[str, ...], values: Iterator[int]) -> Iterator[Fault]:
+    if next(values) > MAX_VALUES:
+        advice = "Name many files by a folder or a glob."
+        raise SpecError.at("body", f"it holds more than {MAX_VALUES:,} values. {advice}")
+    if len(path) > MAX_DEPTH:
+        raise SpecError.at(".".join(path[:3]), f"nested more than {MAX_DEPTH} deep.")
+    if isinstance(value, _Map):
+        for key in value.repeated:
+            yield Fault(field=".".join((*path, key)), message="this key is given twice. Keep one.")
+        for key, item in value.items():
+            yield from _faults(item, (*path, key), values)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _faults(item, (*path, str(index)), values)
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield Fault(field=".".join(path), message=f"{value} is not a number that JSON has.")
 
 
 def body_of(schema: dict[str, Any], *, required: bool = True, **notes: Any) -> dict[str, Any]:
