@@ -9,7 +9,8 @@ from typing import Any
 from skerry.faults import Fault, SpecError
 from skerry.spec.paths import anchor
 from skerry.spec.rules import DEGREES
-from skerry.spec.syntax import MAX_BYTES, MAX_DEPTH, bare_value, parse
+from skerry.spec.syntax import bare_value, parse
+from skerry.spec.values import MAX_BYTES, MAX_DEPTH
 
 
 def read_spec(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple[Any, list[Fault]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skerry.spec.syntax import MAX_VALUES
+from skerry.spec.values import MAX_VALUES
 
 DATA_FIELDS = ("data.train", "data.eval")
 MODEL_FIELDS = ("model.name", "model.tokenizer")

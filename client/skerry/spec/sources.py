@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from skerry.spec.syntax import MAX_VALUES
-from skerry.spec.values import Amount, Text, expects, fault, one_of
+from skerry.spec.values import MAX_VALUES, Amount, Text, expects, fault, one_of
 
 SHAPES = (
     ("text",),

@@ -10,10 +10,7 @@ from typing import Any
 import yaml
 
 from skerry.faults import Fault, SpecError
-
-MAX_BYTES = 2**20
-MAX_DEPTH = 32
-MAX_VALUES = 50_000
+from skerry.spec.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
 KeyPath = tuple[str, ...]
 

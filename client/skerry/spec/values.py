@@ -6,6 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
 
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+"""The bounds of a spec's text, in a file or in a request."""
+
 Auto = Literal["auto"]
 
 

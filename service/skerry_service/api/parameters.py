@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import Depends, HTTPException, Query, Request
 
 from skerry.faults import Fault, SpecError
-from skerry.spec.syntax import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from skerry.spec.values import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from skerry_service.api.examples.requests import CHANGES, SPECS
 from skerry_service.service import Service
 
