@@ -6,7 +6,7 @@ import random
 from contextlib import suppress
 from types import SimpleNamespace
 
-from sqlalchemy import event, select, update
+from sqlalchemy import event, select, text
 from sqlalchemy.orm import sessionmaker
 
 from skerry.job import JobState, Worker
@@ -115,5 +115,6 @@ def test_a_plan_from_an_earlier_version_gets_the_fields_that_it_lacks(tmp_path):
     with open_database(f"sqlite:///{tmp_path}/skerry.db") as database:
         Store(database.engine).create(SPEC, "Waiting.")
         with database.engine.begin() as connection:
-            connection.execute(update(Job).values(plan=PLAN.model_dump(exclude={"alternatives"})))
+            old = PLAN.model_dump_json(exclude={"alternatives"})
+            connection.execute(text("UPDATE jobs SET plan = :old"), {"old": old})
         assert listed(Store(database.engine))[0]["plan"]["alternatives"] == []
