@@ -1,8 +1,9 @@
-"""A call on a thread that, unlike an executor's, does not hold up the server's exit."""
+"""Calls on threads that, unlike an executor's, do not hold up the server's exit."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,3 +20,21 @@ def in_background(name: str, call: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return future
+
+
+@contextmanager
+def every(seconds: float, *chores: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, does them at once and then again and again. They must not raise."""
+    stopping = threading.Event()
+
+    def repeat() -> None:
+        while not stopping.is_set():
+            for chore in chores:
+                chore()
+            stopping.wait(seconds)
+
+    in_background("chores", repeat)
+    try:
+        yield
+    finally:
+        stopping.set()

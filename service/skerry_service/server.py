@@ -22,6 +22,7 @@ from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
 from skerry.storage import node_cache
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
+from skerry_service.background import every
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.errors import StartError
 from skerry_service.feed import Feed
@@ -37,6 +38,7 @@ __all__ = ["Server", "StartError", "embedded", "serve"]
 
 _HTTP_START_S = 30
 _HTTP_DRAIN_S = 5
+_CHORES_S = 5.0
 _LEASE_CHECK_S = 2
 
 
@@ -158,7 +160,7 @@ def _running(options: _Options) -> Iterator[Server]:
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
         service = Service(store, feed, storage, cluster, admission, scheduler, options.limits)
-        stack.enter_context(service.token_cache.sweeping())
+        stack.enter_context(every(_CHORES_S, store.reserve.top_up, scheduler.token_cache.catch_up))
         stack.enter_context(_http(service, listener))
 
         host = f"[{options.host}]" if ":" in options.host else options.host

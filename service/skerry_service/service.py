@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from skerry.access import Limits, TokenInfo
@@ -20,7 +20,6 @@ from skerry_service.storage import Incoming, Storage
 from skerry_service.store import Job, Store
 from skerry_service.store.lifecycle import check_resumable, steps_under
 from skerry_service.store.transitions import FINISHED
-from skerry_service.token_cache import TokenCache
 
 
 def _check_priority(spec: JobSpec, caller: TokenInfo) -> None:
@@ -49,10 +48,6 @@ class Service:
     """
     _resting: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a job from being resumed while its files are deleted."""
-
-    @cached_property
-    def token_cache(self) -> TokenCache:
-        return TokenCache(self.store, self.storage.uri, self._uploads)
 
     def admission_for(self, caller: TokenInfo) -> Admission:
         return self.admission.with_uploads(partial(self.store.uploaders.open_to, caller))
@@ -118,8 +113,7 @@ class Service:
                 raise Conflict(f"Job {job.id} is {job.state}. Cancel it first.")
             self.storage.delete_job(job.id)
             self.store.delete(job.id)
-            with self._uploads:
-                self.token_cache.delete_job(job)
+            self.scheduler.token_cache.delete_job(job)
 
     def keep_upload(self, sha256: str, incoming: Incoming, caller: TokenInfo) -> None:
         incoming.verify()  # only the bytes themselves make an owner
@@ -149,7 +143,7 @@ class Service:
             if job_id := self.store.needing(sha256, leaving):
                 raise Conflict(f"Job {job_id} needs this upload. Wait for its end, or cancel it.")
             if leaving == owners:
-                self.token_cache.delete_upload(sha256)
+                self.scheduler.token_cache.delete_upload(sha256)
                 self.storage.delete_upload(sha256)
             self.store.uploaders.remove(sha256, leaving)
 

@@ -18,7 +18,6 @@ from skerry.storage import join, names, open_file, publish, remove
 from skerry_service.store import Store
 from skerry_service.store.tables import Job, JobUpload
 
-RETRY_S = 5.0
 RECORD = "deleted.json"
 _DONE = Job.state == JobState.SUCCEEDED
 """Any other job can go on, and does so from its samples alone."""
@@ -27,9 +26,9 @@ log = logging.getLogger(__name__)
 
 
 class TokenCache:
-    def __init__(self, store: Store, storage: str, queueing: threading.Lock) -> None:
-        """No job may join the queue while `queueing` is held. Hold it to call `delete_*`."""
-        self._store, self._queueing = store, queueing
+    def __init__(self, store: Store, storage: str) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._preparations = 0
         self._tokens, self._jobs = join(storage, "tokens"), join(storage, "jobs")
         self._doomed: set[str] = set()
         """Entries of deleted data that are still there."""
@@ -37,6 +36,8 @@ class TokenCache:
         """Whether there has been a deletion since the last sweep."""
         self._holders: list[str] = []
         """The jobs for whose sake the last sweep left doomed entries."""
+        with suppress(FileNotFoundError, ValueError), open_file(join(self._tokens, RECORD)) as file:
+            self._doomed, self._due = set(json.load(file)), True  # an earlier server's
 
     def delete_upload(self, sha256: str) -> None:
         users = select(JobUpload.job).where(JobUpload.sha256 == sha256)
@@ -47,38 +48,34 @@ class TokenCache:
         self._doom(_keys_of(job.dataset) - self._keys())
 
     @contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Meanwhile, finishes the deletions that had to wait, an earlier server's too."""
-        with suppress(FileNotFoundError, ValueError), open_file(join(self._tokens, RECORD)) as file:
-            self._doomed, self._due = set(json.load(file)), True
-        stopping = threading.Event()
-
-        def watch() -> None:
-            while not stopping.wait(RETRY_S):
-                self.catch_up()
-
-        threading.Thread(target=watch, name="token-cache", daemon=True).start()
+    def preparing(self) -> Iterator[None]:
+        """A preparation may count on any part or entry, and names none until it ends."""
+        with self._lock:
+            self._preparations += 1
         try:
             yield
         finally:
-            stopping.set()
+            with self._lock:
+                self._preparations -= 1
+            self.catch_up()
 
     def catch_up(self) -> None:
+        """Finishes the deletions that had to wait."""
         try:
-            with self._queueing:
+            with self._lock:
                 if self._due or (self._holders and self._any(Job.id.in_(self._holders), _DONE)):
                     self._sweep()
         except Exception as error:  # each fsspec backend and database has errors of its own
             log.warning("Deleted data's tokens cannot be removed yet: %s", error)
 
     def _doom(self, keys: set[str]) -> None:
-        self._doomed, self._due = self._doomed | keys, True
-        self._record()
-        self._sweep()
+        with self._lock:
+            self._doomed, self._due = self._doomed | keys, True
+            self._record()
+            self._sweep()
 
     def _sweep(self) -> None:
-        # A preparation may count on any part or entry, and names none until it ends.
-        if self._any(Job.state == JobState.QUEUED, Job.dataset.is_(None)):
+        if self._preparations:
             return
         resumable = self._datasets(~_DONE)
         needed = set[str]().union(*resumable.values())

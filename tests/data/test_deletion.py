@@ -1,7 +1,6 @@
 """Deleted data leaves the token cache, as soon as no job can go on from it."""
 
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ def store(tmp_path):
 
 @pytest.fixture
 def new_cache(store, storage):
-    return lambda: TokenCache(store, storage, threading.Lock())
+    return lambda: TokenCache(store, storage)
 
 
 @pytest.fixture
@@ -94,12 +93,15 @@ def test_a_job_that_can_go_on_keeps_its_samples_until_it_has(store, job, new_cac
 
 def test_a_deletion_waits_for_a_preparation_even_across_a_restart(store, job, new_cache, holds):
     _, sha256 = job(b"secret")
-    preparing = store.create(SPEC, "Waiting.").id
-    new_cache().delete_upload(sha256)
-    assert holds(b"secret")
-    end(store, preparing, JobState.CANCELLED)
-    with (cache := new_cache()).sweeping():
-        cache.catch_up()
+    store.create(SPEC, "Waiting for room, which holds nothing up.")
+    with (cache := new_cache()).preparing():
+        cache.delete_upload(sha256)
+        assert holds(b"secret")
+        new_cache().catch_up()  # as the next server would
+        assert not holds(b"secret")
+    _, sha256 = job(b"secret")
+    with cache.preparing():
+        cache.delete_upload(sha256)
     assert not holds(b"secret")
 
 

@@ -14,10 +14,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from skerry import storage
+from skerry.messages.tasks import Bounds
 from skerry.sdk.local import folder_files
 from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.corpus.tokens.tokenizer import CHATML, load_tokenizer
+from skerry_worker.runtime.export import folder as export_folder
 from skerry_worker.runtime.export import shards
 from skerry_worker.runtime.export.config import exported_config
 from skerry_worker.runtime.export.files import write_files
@@ -138,6 +140,10 @@ def _with_a_full_disk_at_first(request, emit):
     is_a_writer = loop.mesh.pipeline.index == 1
     with full if is_a_writer else nullcontext(), pytest.raises(OSError, match="No space left"):
         export(loop.trainer, loop.blueprint, request.output)
+    unsaved = Exception("No space left on device (os error 28)")  # a tokenizer's temporary file
+    with mock.patch.object(export_folder, "write_files", side_effect=unsaved):
+        with pytest.raises(storage.StorageError, match="No space left"):
+            export(loop.trainer, loop.blueprint, request.output)
     assert not Path(request.output, "config.json").exists()
     export(loop.trainer, loop.blueprint, request.output)
 
@@ -228,6 +234,13 @@ def test_other_files_are_copied_but_no_weights_code_or_links_out(source, tmp_pat
     output = files_of(source, source)
     assert AutoTokenizer.from_pretrained(output).encode("a<|user|>") == [97, 258]
     assert read(output, "generation_config.json") == {"eos_token_id": 256, "top_k": 3}
+
+
+def test_links_that_stay_inside_the_data_roots_are_followed(source, tmp_path, monkeypatch):
+    (tmp_path / "terms").write_text("terms")
+    (source / "LICENSE").symlink_to(tmp_path / "terms")
+    monkeypatch.setattr("skerry_worker.corpus.files.roots._bounds", Bounds([str(tmp_path)], []))
+    assert contents(files_of(source, source))["LICENSE"] == b"terms"
 
 
 def test_an_upload_gives_the_same_files_as_its_folder(source, tmp_path, monkeypatch):

@@ -2,12 +2,14 @@
 
 import json
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from skerry.messages.tasks import Bounds
 from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
@@ -111,6 +113,20 @@ def test_shards_beside_a_single_file_are_refused(tmp_path):
         probe(model | {"name": str(tmp_path)})
 
 
+def test_a_second_set_of_weights_shows_through_the_data_roots_too(lab, tmp_path):
+    job = lab.job(model=saved(tmp_path, tiny("llama"), max_shard_size="30KB"))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(RankError, match="two sets of weights"):
+        run_ranks(replace(job, bounds=Bounds([str(tmp_path)], [])), tasks.run)
+
+
+def test_a_job_does_not_go_on_under_a_config_that_has_changed(lab, tmp_path):
+    job = lab.job(model=altered(tmp_path, tiny("llama")))
+    altered(tmp_path, tiny("llama"), hidden_act="relu")
+    with pytest.raises(RankError, match="model: its config or tokenizer has changed on disk"):
+        run_ranks(job, tasks.run)
+
+
 def test_a_class_of_the_models_own_is_refused_unless_the_spec_gives_it_up(tmp_path):
     model = altered(tmp_path, tiny("llama"), auto_map={"AutoModelForCausalLM": "own.LoopedLlama"})
     with pytest.raises(InputError, match=r"own.LoopedLlama.* model.config.auto_map: null"):
@@ -190,6 +206,7 @@ def test_replicas_that_would_start_apart_are_refused(lab, tmp_path, difference):
         altered(tmp_path / "b", tiny("llama"), {"model.norm.weight": torch.ones(48)})
     else:
         altered(tmp_path / "b", tiny("llama"), rms_norm_eps=0.1)
+        job.dataset.model_digest = None  # as for a job that the first release prepared
     with pytest.raises(RankError, match=r"model.name: rank 1 on .* rank 3 .* different weights"):
         run_ranks(job, _last_rank_finds_other_files)
 

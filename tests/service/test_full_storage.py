@@ -1,6 +1,7 @@
 """A real file system that fills up, or turns read-only, under running jobs."""
 
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -120,3 +121,27 @@ def test_read_only_storage_is_named_and_nothing_is_lost(jobs, service):
     jobs.cancel(job_id)
     assert_unbroken(list(jobs.events(job_id)))
     jobs.api.delete(f"/files/{upload}").raise_for_status()
+
+
+def test_a_database_on_a_full_disk_still_records_what_happens(tmp_path):
+    require_rigs()
+    script = f"""
+from contextlib import suppress
+from skerry.job import JobState
+from skerry_service.store import Store, open_database
+from tests.service.records import reports, started, step
+
+with open_database("sqlite:///{tmp_path}/skerry.db") as database:
+    store = Store(database.engine)
+    store.reserve.top_up()
+    with suppress(OSError), open("{tmp_path}/filler", "wb", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+    job_id = started(store)
+    for first in range(1, 5000, 10):
+        store.relay(job_id, 1, reports((n + 1, step(n)) for n in range(first, first + 10)))
+    store.reserve.top_up()
+    print(store.head_for(job_id, JobState.PAUSED, save=True).step)
+"""
+    command = ["unshare", "--mount", "sh", "-c", MOUNT.replace("8m", "32m"), tmp_path]
+    assert subprocess.check_output([*command, sys.executable, "-c", script]) == b"5000\n"

@@ -1,8 +1,9 @@
 """Commands that submit a job, or look at and act on one."""
 
 import json
-from contextlib import suppress
+import time
 from datetime import UTC, datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +27,7 @@ from skerry.cli.terminal import (
 from skerry.faults import SkerryError
 from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
-from skerry.sdk.errors import JobError, WaitTimeoutError
+from skerry.sdk.errors import ApiError, JobError, WaitTimeoutError
 from skerry.spec import JobSpec
 
 
@@ -135,11 +136,18 @@ def pause_and_tell(job: Job) -> None:
     told = None
     with waiting("Saving"):
         while True:
-            with suppress(WaitTimeoutError):
+            try:
                 job.pause(timeout=2)
                 return
-            if job.reason and job.reason != told:
-                terminal(stderr=True).print(plain(told := job.reason, "yellow"))
+            except WaitTimeoutError:
+                reason = job.reason
+            except ApiError as error:
+                if error.status != HTTPStatus.INSUFFICIENT_STORAGE:
+                    raise
+                reason = error.detail
+                time.sleep(2)
+            if reason and reason != told:
+                terminal(stderr=True).print(plain(told := reason, "yellow"))
 
 
 def download(

@@ -1,5 +1,6 @@
 """`skerry run`: a service of its own for one job. And `skerry resume`, which can start it again."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,8 @@ from skerry.cli.terminal import plain, terminal, waiting
 from skerry.faults import SkerryError, SpecError
 from skerry.job import JobState
 from skerry.sdk.blocking import Client, Job
-from skerry.sdk.places import Target, place_at
+from skerry.sdk.local import is_path
+from skerry.sdk.places import Target, located, place_at
 from skerry.spec.changes import apply_changes
 from skerry.spec.files import read_changes
 
@@ -29,6 +31,9 @@ def run(
     job_spec = read_local_spec(spec, overrides or ())
     if fault := _unwritable(output or "out"):
         raise SpecError.at("--output", fault)
+    for source in filter(is_path, (job_spec.model.name, job_spec.model.tokenizer)):
+        if output and os.path.realpath(located(output)) == os.path.realpath(str(source)):
+            raise SpecError.at("--output", f"the job reads its model from {source}. Name another.")
     require("run", "service", "worker")  # before a folder is made for it
     with KeptRun.new() as kept, local_service("run", fewest_workers(job_spec), kept.home) as client:
         with waiting("Reading the model"):
@@ -78,7 +83,8 @@ def _see_through(job: Job, kept: KeptRun, output: Target, as_json: bool) -> None
         with suppress(SkerryError):
             pause_and_tell(job)
             notes.print(plain(f"Job {job.id} is {job.state} at step {job.step}."))
-        kept.note(job, output)
+        with suppress(OSError):  # the first note will do
+            kept.note(job, output)
         raise
     except Exit:
         # Shown now, since `skerry logs` has no service to ask afterwards.

@@ -26,6 +26,8 @@ class Dataset(Response):
     """None where the held-out samples, if any, are among the sources'."""
     shuffle_seed: int | None
     warnings: list[str]
+    model_digest: str | None = None
+    """Of the folders that it was tokenized for, which must stay as they were."""
 
     @property
     def cache_keys(self) -> set[str]:

@@ -1,5 +1,6 @@
 """Every error as an RFC 9457 problem document."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -80,6 +81,7 @@ def install(app: FastAPI) -> None:
     for kind in (
         *expected,
         StorageError,
+        OperationalError,
         RequestValidationError,
         HTTPException,
         ClientDisconnect,
@@ -118,6 +120,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             return _problem(507, redact(_NO_WRITES.format(error)))
         case OperationalError() if "disk is full" in str(error.orig):  # SQLite's
             return _problem(507, _NO_WRITES.format(error.orig))
+        case OperationalError():  # the others are logged where they go unhandled
+            logging.getLogger(__name__).error("The database failed", exc_info=error)
     return _problem(500, _FAILED)
 
 

@@ -15,6 +15,7 @@ from skerry_service.scheduling.sizing import Planner, needs_speeds
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
 from skerry_service.store.tables import SpecDocument
+from skerry_service.token_cache import TokenCache
 
 PREPARING = "Its data is being prepared."
 MAX_STARTING = 8
@@ -32,12 +33,13 @@ class Preparation:
         self,
         store: Store,
         cluster: Cluster,
+        token_cache: TokenCache,
         tasks: Tasks,
         stopping: threading.Event,
         confine: Confine,
     ) -> None:
         self._store, self._cluster, self._tasks, self._stopping = store, cluster, tasks, stopping
-        self._confine = confine
+        self._token_cache, self._confine = token_cache, confine
         self._planners: dict[str, tuple[SpecDocument, Planner]] = {}
         """With the spec that each is for, since a resume can change it."""
         self._began: dict[tuple[str, bool], float] = {}
@@ -82,11 +84,7 @@ class Preparation:
             shape = self._cluster.probe(spec, job.id)
             speeds = self._cluster.speeds(spec.resources.device) if needs_speeds(spec) else Speeds()
             if job.dataset is None and self._wanted(job):
-                try:
-                    dataset = self._cluster.prepare(spec, job.id, partial(self._tell, job.id))
-                finally:  # a link may have changed meanwhile, and an error can quote a file
-                    self._confine(spec, False)
-                self._store.set_dataset(job.id, dataset)
+                self._tokenize(job.id, spec)
             self._planners[job.id] = job.spec, Planner(spec, shape, speeds)
         except ClusterError as error:
             if self._wanted(job):
@@ -97,6 +95,14 @@ class Preparation:
             if self._wanted(job):
                 context = "" if isinstance(error, SpecError) else "The job could not be prepared: "
                 self._store.head_for(job.id, JobState.FAILED, f"{context}{error}")
+
+    def _tokenize(self, job_id: str, spec: JobSpec) -> None:
+        with self._token_cache.preparing():
+            try:
+                dataset = self._cluster.prepare(spec, job_id, partial(self._tell, job_id))
+            finally:  # a link may have changed meanwhile, and an error can quote a file
+                self._confine(spec, False)
+            self._store.set_dataset(job_id, dataset)
 
     def _tell(self, job_id: str, progress: Progress) -> None:
         # In whole percent, since each new reason is an event.

@@ -25,6 +25,7 @@ from skerry_service.scheduling.sizing import Planner
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
+from skerry_service.token_cache import TokenCache
 
 STOPPED = "The server was stopped, and its Ray with it. Resume the job to go on."
 REJOIN_S = 30.0
@@ -49,7 +50,10 @@ class Scheduler:
         self._awake, self._closing, self._stopping = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         self._tasks = Tasks(on_done=self.wake)
-        self._preparation = Preparation(store, cluster, self._tasks, self._closing, confine)
+        self.token_cache = TokenCache(store, storage.uri)
+        self._preparation = Preparation(
+            store, cluster, self.token_cache, self._tasks, self._closing, confine
+        )
         self._demand = Counter(cpu=0)  # so the first pass withdraws what a killed server asked for
         self._strays = True
         """Whether Ray may hold a supervisor of a job that is not placed."""

@@ -22,6 +22,7 @@ from skerry_service.rights import may_name
 from skerry_service.store import lifecycle
 from skerry_service.store.journal import Journal, StoredEvent
 from skerry_service.store.listing import Listing
+from skerry_service.store.reserve import Reserve
 from skerry_service.store.series import Series
 from skerry_service.store.summaries import Summaries
 from skerry_service.store.tables import Job, JobEvent, JobUpload
@@ -46,6 +47,7 @@ class Store:
         self._writing = threading.Lock()
         self.tokens = Tokens(self._sessions, self._writing)
         self.uploaders = Uploaders(self._sessions, self._writing)
+        self.reserve = Reserve(engine, self._writing)
         self.listing = Listing(self._sessions)
         self.series = Series(self._sessions)
         self.summaries = Summaries(self._sessions)

@@ -15,6 +15,7 @@ from skerry.spec import JobSpec
 from skerry.spec.sections import DataSpec, ModelSpec
 from skerry_worker.corpus.files.data_file import DataFile, Notes, Reading
 from skerry_worker.corpus.files.find import Stream, find_streams
+from skerry_worker.corpus.files.model_folder import folder_digest
 from skerry_worker.corpus.formats import parts
 from skerry_worker.corpus.samples.cache import VERSION, CachedPart, CachedSamples, Index, key_of
 from skerry_worker.corpus.samples.held_out import Split, samples_at_the_end
@@ -126,6 +127,7 @@ def finish(streams: Sealed[list[Packing]], spec: JobSpec, storage: str) -> Datas
         eval_key=eval_key,
         shuffle_seed=spec.train.seed if data.shuffle else None,
         warnings=warnings,
+        model_digest=folder_digest(spec.model, storage),
         **totals._asdict(),
     )
 

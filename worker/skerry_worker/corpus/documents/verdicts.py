@@ -1,7 +1,6 @@
 """Whether a row's marks forbid learning its answer."""
 
 import re
-import reprlib
 from contextlib import suppress
 
 from skerry_worker.corpus.documents import marks
@@ -58,7 +57,7 @@ def if_condemned(
         ):
             continue
         if marks.condemns(name, value, _last_answer(document)):
-            return Bad(f"{name!r} is {reprlib.repr(value)}, which marks the answer as bad")
+            return Bad(f"{name!r} marks the answer as bad")
         if marks.is_unread_score(name, value):
             advice = "Remove the rows that it grades too low."
             cells.note("score", f"an answer is trained if {name!r} is above 0. {advice}")

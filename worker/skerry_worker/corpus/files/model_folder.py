@@ -78,7 +78,7 @@ def model_folder(
     if not weights:
         return folder
     files = weight_files(folder, name, field)
-    folder = provide([*wanted, *map(escape, files)])
+    folder = provide([*wanted, WEIGHTS, *map(escape, files)])  # so that a second set shows
     for file in files:
         if not (folder / file).is_file():
             raise InputError(
@@ -97,14 +97,34 @@ def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Pat
     homes = [Path(name).resolve()]
     if homes[0].parent.name == "snapshots":  # the Hub's cache, whose files are all links
         homes.append(homes[0].parents[1] / "blobs")
-    is_fetched = not Path(name).is_absolute()
+    is_checked = folder != Path(name)  # fetched, or held against the data roots
     return {
         path.relative_to(folder).as_posix(): path
         for pattern in patterns
         for path in sorted(folder.glob(pattern))
         if path.is_file() and not path.name.startswith(".")
-        if is_fetched or any(map(path.resolve().is_relative_to, homes))
+        if is_checked or any(map(path.resolve().is_relative_to, homes))
     }
+
+
+def folder_digest(model: ModelSpec, storage: str) -> str | None:
+    """Of the config and the tokenizer in folders. Unlike a commit or an upload, those change."""
+    digest, found = hashlib.sha256(), False
+    for field, name in ("model.name", model.name), ("model.tokenizer", model.tokenizer):
+        if name and Path(name).is_absolute():
+            folder, found = model_folder(name, storage, field=field, weights=False), True
+            for path in (path for each in TOKENIZER_FILES for path in sorted(folder.glob(each))):
+                digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest() if found else None
+
+
+def check_unchanged(model: ModelSpec, storage: str, digest: str | None) -> None:
+    if digest and digest != folder_digest(model, storage):
+        raise InputError(
+            "model",
+            "its config or tokenizer has changed on disk since the job's data was prepared. Put "
+            "the earlier files back and resume the job, or submit a new one.",
+        )
 
 
 def weight_files(folder: Path, name: str, field: str) -> list[str]:

@@ -54,7 +54,8 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
 def _failing_together(world: ControlGroup) -> Iterator[None]:
     fault = None
     try:
-        yield
+        with storage.writing():  # temporary files may be on the same full disk
+            yield
     except OSError as error:
         fault = error
     if first := next(filter(None, world.gather_objects(fault)), None):

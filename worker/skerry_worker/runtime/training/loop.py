@@ -15,6 +15,7 @@ from skerry.messages.child import Command
 from skerry.messages.reports import Emit, Ready, Rendezvous, Waiting
 from skerry.messages.tasks import Train, Trained
 from skerry.storage import StorageError
+from skerry_worker.corpus.files.model_folder import check_unchanged
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError, PeerError
 from skerry_worker.runtime.bootstrap.environment import configure
@@ -65,6 +66,7 @@ class Loop:
         self.steps = task.dataset.steps
         if self.spec.train.deterministic:
             torch.use_deterministic_algorithms(True)
+        check_unchanged(self.spec.model, task.storage, task.dataset.model_digest)
         self.blueprint = Blueprint.read(self.spec.model, task.storage)
         samples = partial(Samples, task.dataset, task.storage)
         self.trainer = trainer = Trainer(
@@ -174,6 +176,7 @@ class Loop:
         return self.checkpointer.finish()
 
     def _export(self) -> str | None:
+        check_unchanged(self.spec.model, self.task.storage, self.task.dataset.model_digest)
         try:
             export(self.trainer, self.blueprint, self.task.output)
         except StorageError as error:
