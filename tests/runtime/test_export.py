@@ -141,9 +141,9 @@ def _with_a_full_disk_at_first(request, emit):
     with full if is_a_writer else nullcontext(), pytest.raises(OSError, match="No space left"):
         export(loop.trainer, loop.blueprint, request.output)
     unsaved = Exception("No space left on device (os error 28)")  # a tokenizer's temporary file
-    with mock.patch.object(export_folder, "write_files", side_effect=unsaved):
-        with pytest.raises(storage.StorageError, match="No space left"):
-            export(loop.trainer, loop.blueprint, request.output)
+    full = mock.patch.object(export_folder, "write_files", side_effect=unsaved)
+    with full, pytest.raises(storage.StorageError, match="No space left"):
+        export(loop.trainer, loop.blueprint, request.output)
     assert not Path(request.output, "config.json").exists()
     export(loop.trainer, loop.blueprint, request.output)
 
