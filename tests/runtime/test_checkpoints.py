@@ -25,9 +25,9 @@ from skerry.plan import Degrees
 from skerry_worker import tasks
 from skerry_worker.runtime.checkpoint import checkpointer as checkpointer
 from skerry_worker.runtime.checkpoint import state
-from skerry_worker.runtime.checkpoint.boxes import boxes_of
 from skerry_worker.runtime.checkpoint.checkpointer import COST_RATIO, guessed_cost_s, superseded
 from skerry_worker.runtime.checkpoint.folder import Folder
+from skerry_worker.runtime.checkpoint.state import boxes_of
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.training import loop as training_loop

@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.causal_runs import CausalRuns
 from skerry_worker.runtime.models.fused import fuse
-from skerry_worker.runtime.mp.linear import Matrix, RowLinear
+from skerry_worker.runtime.mp.linear import Matrix, RowParallelLinear
 
 WIDE = 24
 
@@ -55,7 +55,7 @@ def mlps():
     split = copy.deepcopy(stock)
     weight, alone = split[1].down_proj.weight, Group("tensor", [0], 0, ["a"], meter=None)
     weight.grad = torch.zeros_like(weight)
-    split[1].down_proj = RowLinear(Matrix(weight), None, alone)
+    split[1].down_proj = RowParallelLinear(Matrix(weight), None, alone)
     return stock, fuse(split)
 
 

@@ -12,7 +12,7 @@ from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.training.loop import start
-from skerry_worker.runtime.training.rates import learning_rate
+from skerry_worker.runtime.training.lr_schedule import learning_rate
 from tests.runtime.lab import RankError
 from tests.runtime.models import tiny
 from tests.runtime.tracing import settle

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from skerry import JobSpec, SpecError
@@ -15,9 +16,11 @@ from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES
+from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.rehearsal import step
 from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
 from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from tests.runtime.models import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding")
 LARGE = Path(__file__).parents[2] / "examples" / "large"
@@ -59,6 +62,23 @@ def assert_activations_agree(job, gap=0.1):
 @pytest.mark.parametrize("family", [*FAMILIES, "cohere"])
 def test_the_planner_knows_what_each_family_keeps(lab, family):
     assert_activations_agree(medium(lab, family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_planner_counts_exactly_what_an_mlp_keeps(lab, family):
+    job = planned(lab, lab.spec(model={"config": tiny(family)}), "1xH200")
+    shape, kept = measure(blueprint := Blueprint.read(job.spec.model, "/")), {}
+    mlp = step.lone_trainer(job.spec, job.plan, blueprint, 0, MetaBackend()).model.layers[0].mlp
+
+    def keep(tensor):
+        if tensor.shape[-1] == shape.mlp:
+            kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor
+
+    x = torch.empty(1, 7, shape.hidden, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with saved_tensors_hooks(keep, lambda same: same):
+        mlp(x)
+    assert sum(storage.nbytes() for storage in kept.values()) == shape.kept_mlp * shape.mlp * 7 * 2
 
 
 @pytest.mark.parametrize(

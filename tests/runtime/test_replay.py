@@ -14,7 +14,7 @@ from skerry_service.planning import Speeds
 from skerry_service.planning.planner import UNMEASURED
 from skerry_worker import tasks
 from skerry_worker.node.actors.hangs import Watchdog
-from skerry_worker.runtime.pipeline import executor, timetable
+from skerry_worker.runtime.pipeline import executor
 from tests.planning.cases import cluster
 from tests.runtime.matrix import FACTORS
 from tests.runtime.replay import Deadlock, record_all, replay
@@ -78,8 +78,8 @@ def test_no_full_pipeline_deadlocks_from_one_step_into_the_next(lab, degrees):
 def test_the_replay_finds_receives_that_are_posted_too_soon(lab, monkeypatch):
     def expecting_all(self):
         expect, self._expect = self._expect, lambda _: None
-        for tick in timetable.timetable(self.shape, len(self.microbatches), self.training):
-            for consumer in filter(None, map(self.shape.consumer, filter(None, tick))):
+        for tick in executor.schedule(self.shape, len(self.microbatches), self.training):
+            for consumer in filter(None, (a.consumer(self.shape.stages) for a in tick if a)):
                 if consumer.stage in self.pipeline.stages:
                     expect(consumer)
         return run(self)

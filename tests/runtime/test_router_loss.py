@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.router_loss import RouterLoss
+from skerry_worker.runtime.objectives.router_loss import RouterLoss
 from tests.runtime.test_model_files import altered, blueprint_of, probe
 from tests.runtime.test_models import LAYERS, saved
 

@@ -5,8 +5,7 @@ import time
 from skerry_worker import tasks
 from skerry_worker.runtime.comm.gloo import GlooGroup
 from skerry_worker.runtime.training.loop import start
-from skerry_worker.runtime.training.slow_link import SlowLink
-from skerry_worker.runtime.training.stragglers import Stragglers
+from skerry_worker.runtime.training.slowness import SlowLink, Stragglers
 
 
 def test_a_rank_that_is_always_slow_is_named_once(lab):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from skerry_worker.runtime.comm import window
+from skerry_worker.runtime.comm import gloo
 from skerry_worker.runtime.comm.gloo import GlooGroup
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.models import SIZES, tiny
@@ -57,8 +57,8 @@ def test_a_tensor_pair_that_cannot_share_memory_uses_its_sockets(lab, rank):
 
 def _without_window(rank, request, emit):
     if request.rank == rank:
-        window.os = mock.Mock(wraps=os, O_RDWR=os.O_RDWR)
-        window.os.memfd_create.side_effect = window.os.open.side_effect = PermissionError
+        gloo.os = mock.Mock(wraps=os, O_RDWR=os.O_RDWR)
+        gloo.os.memfd_create.side_effect = gloo.os.open.side_effect = PermissionError
     return _largest_message(request, emit)
 
 
@@ -168,8 +168,8 @@ def _nudged(request, emit):
     optimizer.end_step()
     with torch.no_grad():
         norm += nudge
-    state.exp_avg_sq.add_(nudge / optimizer.settings.betas[1])
-    state.exp_avg.add_(nudge / optimizer.settings.betas[0])
+    state.exp_avg_sq.add_(nudge / optimizer.adam.betas[1])
+    state.exp_avg.add_(nudge / optimizer.adam.betas[0])
     optimizer.update(lr=0, grad_scale=1)
     assert state.exp_avg[0].item() == pytest.approx(state.exp_avg_sq[0].item())
     found["sync_param"] = norm[0].item(), 1 + nudge

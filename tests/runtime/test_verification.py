@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skerry_worker.runtime import reference, verification
-from skerry_worker.runtime.training.assembly import DTYPES
+from skerry_worker.runtime.devices import DTYPES
 from tests.runtime.models import tiny
 
 

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from skerry.plan import Degrees
+from skerry.rules.batches import largest_share, microbatch_samples, replica_share
+from skerry.rules.ranges import ceil_div, width
 from skerry_service.planning.workload import Workload
 
 
@@ -23,10 +25,6 @@ class Microbatches(NamedTuple):
         return self.number * self.tokens == self.step_tokens
 
 
-def ceil_div(amount: int, parts: int) -> int:
-    return -(-amount // parts)
-
-
 def row_tokens(work: Workload, degrees: Degrees) -> int:
     """A rank's share of a sample."""
     return ceil_div(work.spec.data.seq_len, degrees.sequence)
@@ -34,17 +32,17 @@ def row_tokens(work: Workload, degrees: Degrees) -> int:
 
 def replica_samples(work: Workload, degrees: Degrees) -> list[int]:
     """By data index."""
-    batch, data = work.spec.train.global_batch_size, degrees.data
-    return [(index + 1) * batch // data - index * batch // data for index in range(data)]
+    batch = work.spec.train.global_batch_size
+    return [width(replica_share(batch, degrees, index)) for index in range(degrees.data)]
 
 
 def microbatch_options(work: Workload, degrees: Degrees) -> list[Microbatches]:
     """The size that the user gave, or else those worth weighing, from the smallest."""
     train, sequence, row = work.spec.train, degrees.sequence, row_tokens(work, degrees)
-    samples = ceil_div(train.global_batch_size, degrees.data)
+    samples = largest_share(train.global_batch_size, degrees)
 
     def cut(size: int | float) -> Microbatches:
-        rows = min(round(size * sequence), samples)
+        rows = microbatch_samples(size, train.global_batch_size, degrees)
         return Microbatches(size, ceil_div(samples, rows), rows * row, samples * row, sequence > 1)
 
     if train.device_microbatch_size != "auto":

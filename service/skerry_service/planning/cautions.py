@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from skerry.cluster import Node
 from skerry.plan import Group
+from skerry.rules.batches import largest_share
 from skerry.spec.sections import MpSpec
-from skerry_service.planning.batches import ceil_div
 from skerry_service.planning.blocks import devices
 from skerry_service.planning.search import Candidate
 
@@ -38,7 +38,7 @@ def _waste(chosen: Candidate, groups: list[Group]) -> Iterator[str]:
             f"parallel.data {degrees.data} is more than train.global_batch_size {batch}, "
             "so some replicas have no sample. Raise the batch, or use fewer workers."
         )
-    samples, size = ceil_div(batch, degrees.data), work.spec.train.device_microbatch_size
+    samples, size = largest_share(batch, degrees), work.spec.train.device_microbatch_size
     if size != "auto" and round(size * degrees.sequence) > samples:
         yield (
             f"train.device_microbatch_size {size} asks for {round(size * degrees.sequence)} "

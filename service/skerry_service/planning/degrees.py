@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from skerry.faults import Fault, SpecError
 from skerry.plan import Degrees
+from skerry.rules.replicas import bucket_elements
 from skerry.spec.rules import DEGREES
-from skerry_service.planning.hardware import MIB
 from skerry_service.planning.workload import Workload
 
 SPLITS = ("tensor", "pipeline", "sequence")
@@ -35,7 +35,7 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
             f"positions. Write {shape.max_positions} or less.",
         )
     if (cap := spec.distopt.bucket_cap_mb) != "auto":
-        buckets = shape.parameters // max(int(cap * MIB) // 4, 64)  # the runtime makes none smaller
+        buckets = shape.parameters // bucket_elements(cap)
         if buckets > MOST_BUCKETS:
             yield Fault(
                 field="distopt.bucket_cap_mb",

@@ -1,5 +1,6 @@
 """What GPUs can do, from NVIDIA's data sheets."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -55,6 +56,11 @@ MACHINES = {
 def peak_flops(gpu_name: str | None) -> float | None:
     peaks = (peak * 1e12 for name, peak in PEAK_TFLOPS.items() if _is_a(name, gpu_name))
     return next(peaks, None)
+
+
+def slowest_flops(gpu_names: Iterable[str | None]) -> float | None:
+    """What the slowest of the known ones sustains. A job's ranks all wait for it."""
+    return min((SUSTAINED * peak for peak in map(peak_flops, gpu_names) if peak), default=None)
 
 
 def has_bf16(gpu_name: str | None) -> bool:

@@ -1,10 +1,10 @@
 """The process groups of a layout."""
 
 from collections.abc import Iterator
-from fractions import Fraction
 from itertools import product
 
 from skerry.plan import Group
+from skerry.rules.replicas import twin_segments
 from skerry.spec.sections import NetworkSpec
 from skerry_service.planning.layout import Layout
 
@@ -32,16 +32,11 @@ def _members(layout: Layout, tied: bool) -> Iterator[tuple[str, list[int]]]:
         yield "pipeline", [rank(d, p, s, t) for p in stages]
         if tied and len(stages) > 1:
             yield "embedding", [rank(d, 0, s, t), rank(d, stages[-1], s, t)]
-    shards = [island.copies for island in layout.islands]
-    for kind, sets in (("shard", shards), ("twin", _twins(shards))):
+    shards = [shard.copies for shard in layout.shard_groups]
+    twins = [
+        [copies[owner] for copies, owner in zip(shards, segment.owners, strict=True)]
+        for segment in twin_segments([len(copies) for copies in shards])
+    ]
+    for kind, sets in (("shard", shards), ("twin", twins)):
         for p, t, copies in product(stages, tensor, sets):
             yield kind, [layout.rank_in_copy(copy, p, t) for copy in copies]
-
-
-def _twins(shards: list[list[int]]) -> list[list[int]]:
-    """Cut [0, 1) wherever any shard begins. For each segment, its owner in each island."""
-    cuts = sorted({Fraction(i, n) for n in set(map(len, shards)) for i in range(n)})
-    return [
-        [copies[cut.numerator * len(copies) // cut.denominator] for copies in shards]
-        for cut in cuts
-    ]

@@ -48,8 +48,6 @@ class Hardware:
     """Parameters that AdamW updates."""
     largest_bucket_mib: int
     """Each bucket costs launches and a collective's latency, and a 16-bit wire a copy of it."""
-    loss_logits: int
-    """Logits that the chunked loss holds at once."""
     runtime_bytes: int
     """What a rank takes before it holds a model."""
 
@@ -69,7 +67,6 @@ DEFAULTS: dict[Device, Hardware] = {
         microbatch_tokens=2048,
         updates_per_s=4e8,
         largest_bucket_mib=128,
-        loss_logits=2**24,
         runtime_bytes=400 * MIB,
     ),
     "cuda": Hardware(
@@ -86,7 +83,6 @@ DEFAULTS: dict[Device, Hardware] = {
         microbatch_tokens=16384,
         updates_per_s=4e10,
         largest_bucket_mib=1024,
-        loss_logits=2**29,
         runtime_bytes=2048 * MIB,
     ),
 }

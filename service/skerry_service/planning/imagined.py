@@ -9,7 +9,7 @@ from skerry.messages.shape import ModelShape
 from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.planning.facts import Speeds
-from skerry_service.planning.gpus import MACHINES, SUSTAINED, peak_flops
+from skerry_service.planning.gpus import MACHINES, slowest_flops
 from skerry_service.planning.hardware import MIB
 from skerry_service.planning.planner import plan
 
@@ -91,7 +91,7 @@ def _slowest(nodes: list[Node], speeds: Speeds) -> Speeds:
     names = {str(node.gpu_name) for node in nodes}
     return replace(
         speeds,
-        flops=SUSTAINED * min(peak_flops(name) or 0 for name in names),
+        flops=slowest_flops(names),
         in_node=1e9 * min(MACHINES[name].in_node for name in names),
         in_block=1e9 * min(MACHINES[name].in_block for name in names),
     )

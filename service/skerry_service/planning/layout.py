@@ -57,8 +57,11 @@ class Seating:
         return all(end % size == 0 for end in self.run_ends)
 
 
-class Island(NamedTuple):
-    """Copies of the model that lie on the same blocks, rank for rank."""
+class ShardGroup(NamedTuple):
+    """Copies of the model that lie on the same blocks, rank for rank.
+
+    The ranks that hold one piece in these copies divide its gradient.
+    """
 
     copies: list[int]
     """Each is data index x sequence degree + sequence index."""
@@ -112,7 +115,7 @@ class Layout:
         return product(range(d.data), range(d.pipeline), range(d.sequence), range(d.tensor))
 
     @cached_property
-    def islands(self) -> list[Island]:
+    def shard_groups(self) -> list[ShardGroup]:
         d, blocks = self.degrees, self.seating.blocks
         found: dict[tuple[str, ...], list[int]] = {}
         if self.straddles:
@@ -126,18 +129,18 @@ class Layout:
             for data in range(d.data):
                 where = blocks[data * per_data : data * per_data + span : per_stage]
                 found.setdefault(where, []).extend(range(data * copies, (data + 1) * copies))
-        return [Island(copies, where) for where, copies in found.items()]
+        return [ShardGroup(copies, where) for where, copies in found.items()]
 
     @cached_property
     def slow_edges(self) -> frozenset[int]:
         """The pipeline indices whose next lies in another block. The first follows the last."""
         return frozenset(
             position // self.lanes
-            for _, blocks in self.islands
+            for _, blocks in self.shard_groups
             for position, block in enumerate(blocks)
             if block != blocks[(position + self.lanes) % len(blocks)]
         )
 
     @cached_property
-    def island_sizes(self) -> set[int]:
-        return {len(island.copies) for island in self.islands}
+    def shard_sizes(self) -> set[int]:
+        return {len(shard.copies) for shard in self.shard_groups}

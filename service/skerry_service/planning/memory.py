@@ -1,9 +1,10 @@
 """What each rank holds."""
 
 from collections import Counter
-from itertools import accumulate
 
-from skerry_service.planning.batches import Microbatches, ceil_div
+from skerry.rules.batches import loss_chunks
+from skerry.rules.pipeline import PipelineShape
+from skerry_service.planning.batches import Microbatches
 from skerry_service.planning.layout import Layout
 from skerry_service.planning.pieces import Pieces
 from skerry_service.planning.workload import Workload
@@ -12,14 +13,16 @@ MESSAGES = 5
 """Hidden states that a stage holds on their way in or out, beside those that it works on."""
 
 
-def sharers(work: Workload, island_size: int, islands: int) -> int:
+def sharers(work: Workload, shard_size: int, shard_groups: int) -> int:
     """How many ranks divide a piece's optimizer state."""
-    return {"none": 1, "block": island_size, "all": island_size * islands}[work.spec.distopt.shard]
+    return {"none": 1, "block": shard_size, "all": shard_size * shard_groups}[
+        work.spec.distopt.shard
+    ]
 
 
 def state_bytes(work: Workload, parameters: int, sharers: int) -> int:
     """Whole weights and fp32 gradients; moments, and masters where needed, of the owned part."""
-    masters = 4 if min(work.value_bytes, work.param_sync_bytes) < 4 else 0
+    masters = 4 if work.dtypes.needs_masters else 0
     return parameters * (work.value_bytes + 4) + parameters * (8 + masters) // sharers
 
 
@@ -34,8 +37,8 @@ def working_bytes(pieces: Pieces, batches: Microbatches, slow_edges: frozenset[i
         scratch += saved
     if work.precision == "bf16" and work.device == "cpu":  # a gradient, before it is added in fp32
         scratch += 2 * work.shape.hidden * max(part.vocab, part.mlp)
-    working = []
-    for index, ahead in enumerate(_leads(pieces, batches.number, slow_edges)):
+    working, shape = [], PipelineShape(pieces.pipeline, len(pieces.stages), slow_edges)
+    for index, ahead in enumerate(shape.leads(batches.number)):
         in_flight = min(batches.number * pieces.turns, 1 + ahead)
         layers = pieces.layers[index] * (hidden if recomputes else saved) / pieces.turns
         messages = hidden * min(batches.number - 1, MESSAGES) * (pieces.pipeline > 1)
@@ -70,15 +73,8 @@ def _loss_bytes(pieces: Pieces, batches: Microbatches) -> float:
     """A chunk of logits in fp32, a copy where they are capped, and their gradient in bf16."""
     work, logits = pieces.workload, batches.tokens * pieces.slices[-1].vocab
     each = 4 + 4 * work.shape.caps_logits + 2 * (work.precision == "bf16")
-    return each * logits / ceil_div(logits, work.hardware.loss_logits)
-
-
-def _leads(pieces: Pieces, microbatches: int, slow_edges: frozenset[int]) -> list[int]:
-    """The forward passes that each pipeline index runs ahead, as the runtime's timetable has it."""
-    stages, turns = pieces.pipeline, pieces.turns
-    rounds = max(1, microbatches // (stages + len(slow_edges)))
-    edges = [3 if edge in slow_edges else turns for edge in reversed(range(stages - 1))]
-    return [*accumulate(edges, initial=(turns - 1) * ceil_div(microbatches, rounds))][::-1]
+    on_gpu = work.device == "cuda"
+    return each * logits / loss_chunks(batches.tokens, work.shape.vocab, pieces.tensor, on_gpu)
 
 
 def peak_bytes(
@@ -96,12 +92,12 @@ def rank_bytes(pieces: Pieces, layout: Layout, batches: Microbatches) -> dict[in
     """State and peak, by rank."""
     work, working = pieces.workload, working_bytes(pieces, batches, layout.slow_edges)
     held = {}
-    for island in layout.islands:
-        shared_by = sharers(work, len(island.copies), len(layout.islands))
+    for shard in layout.shard_groups:
+        shared_by = sharers(work, len(shard.copies), len(layout.shard_groups))
         for stage, row in enumerate(pieces.parameters):
             for index, parameters in enumerate(row):
                 state = state_bytes(work, parameters, shared_by)
-                for copy in island.copies:
+                for copy in shard.copies:
                     held[layout.rank_in_copy(copy, stage, index)] = state, state + working[stage]
     return held
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from skerry.messages.shape import ModelShape
+from skerry.rules import heads
+from skerry.rules.ranges import share, width
 from skerry_service.planning.workload import Workload
 
 
@@ -28,10 +30,8 @@ class Pieces:
 
     @cached_property
     def splits_kv(self) -> bool:
-        """Keys and values are split only if no two ranks' queries share one."""
         shape = self.workload.shape
-        group = max(1, shape.heads // max(1, shape.kv_heads))
-        return all(i * shape.heads // self.tensor % group == 0 for i in range(self.tensor))
+        return heads.splits_kv(shape.heads, shape.kv_heads, self.tensor)
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -105,22 +105,21 @@ class Pieces:
 
 def _slice(shape: ModelShape, tensor: int, index: int, splits_kv: bool) -> Slice:
     def part(size: int) -> int:
-        return (index + 1) * size // tensor - index * size // tensor
+        return width(share(size, index, tensor))
 
-    def share(amount: int, size: int) -> int:
+    def scaled(amount: int, size: int) -> int:
         return amount * part(size) // size if size else amount
 
     kv_parameters = shape.layer_kv_parameters
     if splits_kv:
-        kv_heads = share(shape.kv_heads, shape.heads)
-        kv_parameters = share(kv_parameters, shape.heads)
-    else:  # The one that all of the rank's queries use, or else a copy for each query.
-        first, group = index * shape.heads // tensor, shape.heads // shape.kv_heads
-        kv_heads = 1 if first % group + part(shape.heads) <= group else part(shape.heads)
+        kv_heads = scaled(shape.kv_heads, shape.heads)
+        kv_parameters = scaled(kv_parameters, shape.heads)
+    else:
+        kv_heads = len(heads.kv_heads_in_use(shape.heads, shape.kv_heads, index, tensor))
     parameters = (
-        share(shape.layer_query_parameters, shape.heads)
+        scaled(shape.layer_query_parameters, shape.heads)
         + kv_parameters
-        + share(shape.layer_mlp_parameters, shape.mlp)
+        + scaled(shape.layer_mlp_parameters, shape.mlp)
         + shape.layer_replicated_parameters
     )
     return Slice(part(shape.heads), kv_heads, part(shape.mlp), part(shape.vocab), parameters)

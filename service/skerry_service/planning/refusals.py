@@ -3,21 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from skerry.faults import SkerryError, SpecError
 from skerry_service.planning.blocks import Blocks, free_devices
 from skerry_service.planning.degrees import SPLITS
 from skerry_service.planning.hardware import Device
 from skerry_service.planning.search import Candidate, Search, capacity
-from skerry_service.planning.workload import Workload
+from skerry_service.planning.workload import Change, Workload
 
 LARGEST_ADVISED = 1024
 """Devices in the imagined cluster on which a layout is sought when the real one holds none."""
 
-_SMALL_BATCHES = {"train.device_microbatch_size": "auto"}
+_SMALL_BATCHES: Change = {"train.device_microbatch_size": "auto"}
 _RECOMPUTED = _SMALL_BATCHES | {"train.activation_checkpointing": True}
-SAVINGS: list[dict[str, Any]] = [
+SAVINGS: list[Change] = [
     _SMALL_BATCHES,
     _RECOMPUTED,
     _RECOMPUTED | {"distopt.shard": "all"},
@@ -93,7 +92,7 @@ def _advice(search: Search, workers: int) -> Iterator[str]:
 def _other_layouts(work: Workload, blocks: Blocks, enlarged: bool) -> Iterator[str]:
     fixed = {} if work.shape.splittable else dict.fromkeys(SPLITS, 1)
 
-    def smallest(saving: dict[str, Any]) -> list[Candidate]:
+    def smallest(saving: Change) -> list[Candidate]:
         return Search(work.changed(saving)[0], fixed, blocks).on_fewest_workers()
 
     if not smallest(SAVINGS[-1]):  # Then the others, which save less, need no search.

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from skerry_service.planning.blocks import Blocks
 from skerry_service.planning.search import Candidate, Search
+from skerry_service.planning.workload import Change
 
 BOUND = 1.5
 """A step that the link makes so many times as long is bound by it."""
@@ -32,7 +32,7 @@ def link_warnings(chosen: Candidate, blocks: Blocks) -> Iterator[str]:
 def _remedies(chosen: Candidate, blocks: Blocks) -> Iterator[tuple[float, str]]:
     """Each with the estimated gain in tokens a second."""
     work, degrees = chosen.pieces.workload, chosen.layout.degrees
-    changes: list[dict[str, Any]] = [
+    changes: list[Change] = [
         {"distopt.cross_block_dtype": "bf16"},
         {"distopt.shard": "all", "distopt.overlap_param_sync": True},
         {"train.pipeline_schedule": "1f1b"},

@@ -19,7 +19,7 @@ class Timing:
         self.pieces, self.layout = pieces, layout
         self.work, self.hardware = pieces.workload, pieces.workload.hardware
         self.traffic = Traffic(pieces, layout)
-        self.sharers = sharers(self.work, min(layout.island_sizes), len(layout.islands))
+        self.sharers = sharers(self.work, min(layout.shard_sizes), len(layout.shard_groups))
         self.core_share = min(1, self.hardware.cores / layout.degrees.workers)
 
     def step_s(self, batches: Microbatches) -> float:
@@ -46,7 +46,7 @@ class Timing:
         given, hardware = self.work.spec.distopt.bucket_cap_mb, self.hardware
         if given != "auto":
             return given
-        in_transit = hardware.latency_s * self._shard_link / max(self.layout.island_sizes)
+        in_transit = hardware.latency_s * self._shard_link / max(self.layout.shard_sizes)
         buckets = constants.BUCKETS
         if "twin" in self.traffic.kinds:
             buckets = constants.BUCKETS_ACROSS_BLOCKS
@@ -116,12 +116,12 @@ class Timing:
     def _sync_s(self) -> tuple[float, float]:
         """To reduce the gradients, and to gather the parameters."""
         work, hardware, layout = self.work, self.hardware, self.layout
-        members, islands = max(layout.island_sizes), len(layout.islands)
+        members, shard_groups = max(layout.shard_sizes), len(layout.shard_groups)
         buckets = self._buckets
         per_byte = self.pieces.largest * (1 - 1 / members) / self._shard_link
         waits = buckets * hardware.latency_s * math.log2(members)
         reduce = per_byte * work.grad_sync_bytes + waits
-        lap = buckets * (islands - 1) * hardware.cross_block_latency_s
+        lap = buckets * (shard_groups - 1) * hardware.cross_block_latency_s
         across = self.traffic.reduce.busiest / hardware.cross_block + 2 * lap
         # One bucket crosses while the next is reduced in the block.
         reduce = max(reduce, across) + min(reduce, across) / buckets

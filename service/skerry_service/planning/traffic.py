@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, product
 
+from skerry.rules.heads import traded_heads
 from skerry_service.planning.batches import replica_samples, row_tokens
 from skerry_service.planning.layout import Layout
 from skerry_service.planning.memory import sharers
@@ -44,7 +45,7 @@ class Uplinks:
 class Traffic:
     """Kept apart by when it flows, which decides what can hide it.
 
-    Shard groups have no part here: an island has each piece in one block.
+    Shard groups have no part here: each lies in one block.
     """
 
     def __init__(self, pieces: Pieces, layout: Layout) -> None:
@@ -64,7 +65,9 @@ class Traffic:
         """However shards cut a piece, its twin groups' segments add up to the piece."""
         work, lanes = pieces.workload, layout.lanes
         collective = Uplinks.exchange if work.device == "cpu" else Uplinks.ring
-        for position, twins in enumerate(zip(*(i.blocks for i in layout.islands), strict=True)):
+        for position, twins in enumerate(
+            zip(*(shard.blocks for shard in layout.shard_groups), strict=True)
+        ):
             stage, lane = divmod(position, lanes)
             parameters = sum(pieces.parameters[stage][lane::lanes])
             if work.spec.distopt.shard == "all":
@@ -76,8 +79,8 @@ class Traffic:
     def _copied_parameters(self, pieces: Pieces, layout: Layout) -> None:
         """Each holder of a tied embedding, or of whole keys and values, sums what it owns."""
         work, shape, lanes = pieces.workload, pieces.workload.shape, layout.lanes
-        for copies, blocks in layout.islands:
-            size = 2 * 4 * len(copies) / sharers(work, len(copies), len(layout.islands))
+        for copies, blocks in layout.shard_groups:
+            size = 2 * 4 * len(copies) / sharers(work, len(copies), len(layout.shard_groups))
             if shape.tied and pieces.pipeline > 1:
                 for lane in range(lanes):
                     rows = sum(part.vocab for part in pieces.slices[lane::lanes])
@@ -92,7 +95,7 @@ class Traffic:
         work, degrees, lanes = pieces.workload, layout.degrees, layout.lanes
         samples = replica_samples(work, degrees)
         row = row_tokens(work, degrees) * work.shape.hidden * work.value_bytes
-        for copies, blocks in layout.islands:
+        for copies, blocks in layout.shard_groups:
             rows = sum(samples[copy // degrees.sequence] for copy in copies)
             size = row * rows / lanes  # a tensor group's ranks each send a share
             for lane in range(lanes):
@@ -127,9 +130,6 @@ def tensor_reductions(pieces: Pieces, stage: int) -> int:
 def traded_bytes(pieces: Pieces, part: Slice, ranks: int) -> int:
     """A token's queries, keys, values and output in a layer's all-to-alls, over all passes."""
     work = pieces.workload
-    heads = part.heads + -part.heads % ranks
-    # Keys and values are repeated until each rank gets whole ones, at most to one a query.
-    repeated = range(part.kv_heads, part.heads, part.kv_heads)
-    kv_heads = next((n for n in repeated if part.heads % n == 0 and n % ranks == 0), heads)
-    values = 2 * (heads + kv_heads) * work.shape.head_dim
+    repeats, blank = traded_heads(part.heads, part.kv_heads, ranks)
+    values = 2 * (part.heads + part.kv_heads * repeats + 2 * blank) * work.shape.head_dim
     return values * work.value_bytes * (work.forward_passes + 1)

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Self
 
 from skerry.cluster import Node
 from skerry.messages.shape import ModelShape
+from skerry.rules.replicas import Dtypes, Precision
 from skerry.spec import JobSpec
 from skerry_service.planning.facts import Speeds
-from skerry_service.planning.gpus import SUSTAINED, has_bf16, peak_flops
+from skerry_service.planning.gpus import has_bf16, slowest_flops
 from skerry_service.planning.hardware import Device, Hardware, hardware
 
 BYTES = {"fp32": 4, "bf16": 2}
+
+Change = dict[str, str | int | bool]
+"""Settings of a spec, by their dotted paths."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Workload:
     spec: JobSpec
     shape: ModelShape
     device: Device
-    precision: Literal["fp32", "bf16"]
+    precision: Precision
     hardware: Hardware
 
     @classmethod
@@ -31,11 +35,10 @@ class Workload:
         if precision == "auto":
             is_fast = device == "cuda" and any(map(has_bf16, names or [None]))
             precision = "bf16" if is_fast else "fp32"
-        if not speeds.flops and (peaks := list(filter(None, map(peak_flops, names)))):
-            speeds = replace(speeds, flops=SUSTAINED * min(peaks))
+        speeds = replace(speeds, flops=speeds.flops or slowest_flops(names))
         return cls(spec, shape, device, precision, hardware(device, speeds))
 
-    def changed(self, change: dict[str, Any]) -> tuple[Self, str]:
+    def changed(self, change: Change) -> tuple[Self, str]:
         """With these settings, and those of them that are news, in words."""
         spec, news = self.spec.model_copy(deep=True), []
         for path, value in change.items():
@@ -46,21 +49,25 @@ class Workload:
         return replace(self, spec=spec), ", ".join(news)
 
     @cached_property
+    def dtypes(self) -> Dtypes:
+        return Dtypes.of(self.spec.distopt, self.precision)
+
+    @cached_property
     def value_bytes(self) -> int:
         """Of a parameter or an activation."""
         return BYTES[self.precision]
 
     @cached_property
     def grad_sync_bytes(self) -> int:
-        return BYTES[self.spec.distopt.grad_sync_dtype]
+        return BYTES[self.dtypes.grad_sync]
 
     @cached_property
     def twin_sync_bytes(self) -> int:
-        return BYTES[self.spec.distopt.cross_block_dtype or self.spec.distopt.grad_sync_dtype]
+        return BYTES[self.dtypes.cross_block]
 
     @cached_property
     def param_sync_bytes(self) -> int:
-        return BYTES[self.spec.distopt.param_sync_dtype or self.precision]
+        return BYTES[self.dtypes.param_sync]
 
     @cached_property
     def forward_passes(self) -> int:

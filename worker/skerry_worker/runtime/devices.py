@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
 
 def is_gpu(place: Tensor | torch.device) -> bool:
     """The meta device counts as one, so that a rehearsal takes the GPU's way."""

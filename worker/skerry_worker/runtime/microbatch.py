@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from skerry.rules.ranges import share
 from skerry_worker.corpus.tokens.words import IGNORED_LABEL
 from skerry_worker.runtime.devices import upload
-from skerry_worker.runtime.ranges import share
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Lane, StreamLane
 from skerry_worker.runtime.comm.meter import CudaMeter, Meter
 from skerry_worker.runtime.comm.nccl import NcclGroup
+from skerry_worker.runtime.private import torch_calls
 
 ABORT_S = 10.0
 """Half of the least patience that a supervisor has with a rank that it has told to abort."""
@@ -87,8 +88,7 @@ class CudaBackend:
         torch.cuda.current_stream(self.device).synchronize()
 
     def has_failed(self, group: dist.ProcessGroup) -> bool:
-        backend: Any = group._get_backend(self.device)
-        return backend.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+        return torch_calls.has_nccl_error(group, self.device)
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from fractions import Fraction
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from skerry.plan import Plan
+from skerry.rules.replicas import ALIGNMENT, twin_segments
 from skerry.spec.sections import NetworkSpec
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend
@@ -192,20 +192,20 @@ class Mesh:
 
     def _replicas(self) -> Replicas:
         shards = [group.ranks for group in self.plan.groups if group.kind == "shard"]
-        places = {rank: (at, len(shard)) for shard in shards for at, rank in enumerate(shard)}
-        twins, island = [], (0, 1)
-        for planned, group in self.groups.items():
-            if group.kind == "twin":
-                island = planned.ranks.index(self.rank), group.size
-                spans = [places.get(rank, (0, 1)) for rank in group.ranks]
-                start = max(Fraction(at, count) for at, count in spans)
-                twins.append(Twins(group, start, min(Fraction(at + 1, n) for at, n in spans)))
-        granule = 64 * math.lcm(*map(len, shards)) * island[1]
+        sizes = {rank: len(shard) for shard in shards for rank in shard}
+        mine = {planned: group for planned, group in self.groups.items() if planned.kind == "twin"}
+        # Each twin group has a member of every shard group, in one order.
+        members = next(iter(mine)).ranks if mine else (self.rank,)
+        shard, index = self._only("shard"), members.index(self.rank)
+        segments = twin_segments([sizes.get(rank, 1) for rank in members]) if mine else []
+        covered = (segment for segment in segments if segment.owners[index] == shard.index)
+        twins = [Twins(g, s.start, s.stop) for g, s in zip(mine.values(), covered, strict=True)]
+        granule = ALIGNMENT * math.lcm(*map(len, shards)) * len(members)
         return Replicas(
-            self._only("shard"),
+            shard,
             twins,
-            island,
-            granule if granule <= LARGEST_GRANULE else 64,
+            (index, len(members)),
+            granule if granule <= LARGEST_GRANULE else ALIGNMENT,
             self.backend.lane("in-block"),
             self.backend.lane("cross-block"),
         )

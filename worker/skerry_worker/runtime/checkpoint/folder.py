@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
@@ -15,13 +16,32 @@ from torch import Tensor
 
 from skerry import storage
 from skerry.events import StepEvent
+from skerry.rules.ranges import overlap, shifted, width
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.checkpoint.boxes import Box
 
 VERSION = 1
 INDEX = "index.json"
 COMMITTED = "COMMITTED"
 NAME = re.compile(r"attempt-(\d+)-step-(\d+)(-rescue)?")
+
+
+class Box(NamedTuple):
+    """A place in a whole tensor, seen as a matrix: its first dimension by all the others."""
+
+    rows: slice
+    columns: slice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return width(self.rows), width(self.columns)
+
+    def meet(self, other: "Box") -> "Box | None":
+        common = Box(overlap(self.rows, other.rows), overlap(self.columns, other.columns))
+        return common if all(common.shape) else None
+
+    def within(self, outer: "Box") -> tuple[slice, slice]:
+        """As an index into a tensor that holds `outer`."""
+        return shifted(self.rows, -outer.rows.start), shifted(self.columns, -outer.columns.start)
 
 
 class Entry(BaseModel):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from skerry_worker.runtime.checkpoint.boxes import Box, boxes_of
+from skerry.rules.ranges import shifted, width
 from skerry_worker.runtime.checkpoint.folder import (
+    Box,
     Entry,
     Folder,
     IncompleteError,
@@ -19,7 +20,6 @@ from skerry_worker.runtime.checkpoint.folder import (
 from skerry_worker.runtime.distopt.buckets import State
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.models.pieces import Piece
-from skerry_worker.runtime.ranges import width
 
 # Survivors cannot know who else is left, so several write each shard. All would be wasteful.
 RESCUE_COPIES = 3
@@ -57,7 +57,7 @@ class Shards:
     def _to_write(self, rescue: bool) -> Iterator[tuple[Piece, State]]:
         """Where several replicas hold a bucket's state, they take turns."""
         by_parameter = {piece.parameter: piece for piece in self.pieces}
-        duplicates = self.optimizer.replicas.duplicates(self.optimizer.settings.shard)
+        duplicates = self.optimizer.replicas.duplicates(self.optimizer.distopt.shard)
         for number, bucket in enumerate(self.optimizer.buckets):
             writes = _is_writer(number, duplicates, RESCUE_COPIES if rescue else 1)
             if writes and (rescue or bucket.sharing.counted):
@@ -109,6 +109,26 @@ def _is_writer(bucket: int, duplicates: list[tuple[int, int]], copies: int) -> b
         if turn * copies % count >= copies:
             return False
     return True
+
+
+def boxes_of(piece: Piece, run: slice) -> Iterator[tuple[slice, Box]]:
+    """A run of a flattened piece is at most three boxes: a row's end, whole rows, a row's start.
+
+    Each comes with the part of the run that it holds.
+    """
+    shape = piece.parameter.shape
+    length = shape[1:].numel() if shape else 1
+    top, left = (0, piece.run.start) if piece.dim else (piece.run.start, 0)
+    at = run.start
+    while at < run.stop:
+        row, column = divmod(at, length)
+        rows = max(1, (run.stop - at) // length) if column == 0 else 1
+        columns = min(length - column, run.stop - at)
+        box = Box(
+            shifted(slice(row, row + rows), top), shifted(slice(column, column + columns), left)
+        )
+        yield shifted(slice(at, at + rows * columns), -run.start), box
+        at += rows * columns
 
 
 def _views(piece: Piece, state: State) -> Iterator[tuple[Box, list[Tensor]]]:

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from skerry.rules.ranges import share
 from skerry_worker.errors import PeerError, is_out_of_memory
 from skerry_worker.runtime.comm.meter import Meter
-from skerry_worker.runtime.ranges import share
 
 # Torch 2.13 deprecates the names that 2.11 has.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

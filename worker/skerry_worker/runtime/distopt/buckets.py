@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from skerry.rules.ranges import ceil_div, overlap, shifted, width
+from skerry.rules.replicas import ALIGNMENT
 from skerry_worker.runtime.comm.lanes import Ticket
-from skerry_worker.runtime.ranges import overlap, shifted, width
-
-# Matrix kernels want their operands to start on a multiple of 128 bytes.
-ALIGNMENT = 64
 
 Hook = Callable[[Tensor], None]
 
@@ -102,4 +100,4 @@ def make_buckets(
 
 
 def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return ceil_div(number, multiple) * multiple

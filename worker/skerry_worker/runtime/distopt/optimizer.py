@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,25 +10,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim.adamw import adamw
 
+from skerry.plan import Plan
+from skerry.rules.ranges import overlap, shifted, width
+from skerry.rules.replicas import Dtypes, bucket_elements
+from skerry.spec import JobSpec
 from skerry_worker.runtime.comm.lanes import Ticket
+from skerry_worker.runtime.devices import DTYPES
 from skerry_worker.runtime.distopt.buckets import Bucket, Sharing, State, make_buckets
-from skerry_worker.runtime.distopt.replicas import Replicas, Sharding
-from skerry_worker.runtime.ranges import width
-
-
-@dataclass(frozen=True)
-class Settings:
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    overlap_grad_sync: bool
-    overlap_param_sync: bool
-    bucket_cap_mb: float
-    shard: Sharding
-    dtype: torch.dtype
-    grad_sync_dtype: torch.dtype
-    param_sync_dtype: torch.dtype
-    cross_block_dtype: torch.dtype
+from skerry_worker.runtime.distopt.exchange import Exchange
+from skerry_worker.runtime.distopt.replicas import Replicas
 
 
 class DistributedAdamW:
@@ -41,25 +30,28 @@ class DistributedAdamW:
     def __init__(
         self,
         parameters: Sequence[tuple[nn.Parameter, Sharing]],
-        settings: Settings,
+        spec: JobSpec,
+        plan: Plan,
         replicas: Replicas,
+        exchange: Exchange,
         device: torch.device,
     ) -> None:
         """`parameters` are in the order of their use. Give each its value with `load`."""
-        self.settings = settings
-        self.replicas = replicas
-        self.device = device
+        self.adam, self.distopt = spec.optimizer, spec.distopt
+        self.replicas, self.exchange, self.device = replicas, exchange, device
+        dtypes = Dtypes.of(spec.distopt, plan.precision)
+        self._grad_wire, self._param_wire = DTYPES[dtypes.grad_sync], DTYPES[dtypes.param_sync]
         self.updates = 0
         self.reader: Ticket | None = None
         """A task that reads the state beside the compute. The next update waits for it."""
-        cap = int(settings.bucket_cap_mb * 2**20) // 4
-        self.buckets = make_buckets(parameters, cap, replicas.granule, settings.dtype, device)
+        cap, dtype = bucket_elements(plan.bucket_cap_mb), DTYPES[dtypes.compute]
+        self.buckets = make_buckets(parameters, cap, replicas.granule, dtype, device)
         self._buckets_of: dict[nn.Parameter, list[Bucket]] = {p: [] for p, _ in parameters}
-        self._separate_master = torch.bfloat16 in (settings.dtype, settings.param_sync_dtype)
+        self._separate_master = dtypes.needs_masters
         # A reduced gradient is exact in this type, so gathering it rounds no replica's differently.
-        self._last_wire = settings.cross_block_dtype if replicas.twins else settings.grad_sync_dtype
+        self._last_wire = exchange.dtype if replicas.twins else self._grad_wire
         for bucket in self.buckets:
-            runs = replicas.owned(len(bucket.values), settings.shard)
+            runs = replicas.owned(len(bucket.values), spec.distopt.shard)
             bucket.states = [self._new_state(bucket, run) for run in runs if width(run)]
             for parameter in bucket.members:
                 self._buckets_of[parameter].append(bucket)
@@ -86,7 +78,7 @@ class DistributedAdamW:
     @contextmanager
     def last_backward(self) -> Iterator[None]:
         """Gradients that are computed in here are final, so their buckets can leave at once."""
-        self._in_last_backward = self.settings.overlap_grad_sync
+        self._in_last_backward = self.distopt.overlap_grad_sync
         try:
             yield
         finally:
@@ -96,10 +88,10 @@ class DistributedAdamW:
         """Complete the reduction. Returns this rank's share of the squared gradient norm."""
         while self._unsent:
             self._start_reduce(self._unsent.pop())
-        if self.settings.shard == "none":
+        if self.distopt.shard == "none":
             for bucket in reversed(self.buckets):
                 bucket.ticket = self.replicas.start_gather(
-                    bucket.grad, "block", self._last_wire, after=bucket.ticket
+                    bucket.grad, self._last_wire, bucket.ticket
                 )
         squares = []
         for bucket in reversed(self.buckets):
@@ -126,7 +118,7 @@ class DistributedAdamW:
 
     def end_step(self) -> None:
         self._discard_gradients()
-        if not self.settings.overlap_param_sync:
+        if not self.distopt.overlap_param_sync:
             self.finish_parameters()
 
     def wait_for(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -145,6 +137,22 @@ class DistributedAdamW:
         for bucket in self.buckets:
             self._start_gather(bucket)
         self.finish_parameters()
+
+    def masters(self, parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
+        """Their whole fp32 values, from the shards of all replicas."""
+        found = {p: p.new_empty(p.shape, dtype=torch.float32) for p in parameters}
+        for bucket in self.buckets:
+            if members := bucket.members.keys() & found.keys():
+                flat = torch.zeros_like(bucket.values, dtype=torch.float32)
+                for state in bucket.states:
+                    flat[state.run] = state.master
+                if ticket := self._gathering(flat, flat.dtype):
+                    ticket.wait()
+                for parameter in members:
+                    place = bucket.members[parameter]
+                    run = overlap(place, slice(0, len(flat)))
+                    found[parameter].view(-1)[shifted(run, -place.start)] = flat[run]
+        return found
 
     def free_gradients(self) -> None:
         """Training is over."""
@@ -179,14 +187,12 @@ class DistributedAdamW:
             self._start_reduce(self._unsent.pop())
 
     def _start_reduce(self, bucket: Bucket) -> None:
-        settings = self.settings
         self._wait(bucket)
-        bucket.ticket = self.replicas.start_reduce(
-            bucket.grad, settings.shard, settings.grad_sync_dtype, settings.cross_block_dtype
-        )
+        in_block = self.replicas.start_reduce(bucket.grad, self._grad_wire)
+        bucket.ticket = self.exchange.start_gradients(bucket, after=in_block)
 
     def _update(self, bucket: Bucket, state: State, lr: float, divisor: Tensor) -> None:
-        settings, sharing = self.settings, bucket.sharing
+        adam, sharing = self.adam, bucket.sharing
         adamw(
             [state.master],
             [bucket.grad[state.run]],
@@ -197,11 +203,11 @@ class DistributedAdamW:
             fused=True,
             grad_scale=divisor,
             amsgrad=False,
-            beta1=settings.betas[0],
-            beta2=settings.betas[1],
+            beta1=adam.betas[0],
+            beta2=adam.betas[1],
             lr=lr,
-            weight_decay=settings.weight_decay if bucket.decays else 0.0,
-            eps=settings.eps,
+            weight_decay=adam.weight_decay if bucket.decays else 0.0,
+            eps=adam.eps,
             maximize=False,
         )
         if sharing.on_value:
@@ -211,12 +217,18 @@ class DistributedAdamW:
             sharing.on_moment(state.exp_avg_sq)
 
     def _start_gather(self, bucket: Bucket) -> None:
-        wire = self.settings.param_sync_dtype
+        wire = self._param_wire
         if self._separate_master:
             for state in bucket.states:  # rounded here too, so that the owner has what others get
                 exact = wire == bucket.values.dtype
                 bucket.values[state.run].copy_(state.master if exact else state.master.to(wire))
-        bucket.ticket = self.replicas.start_gather(bucket.values, self.settings.shard, wire)
+        bucket.ticket = self._gathering(bucket.values, wire)
+
+    def _gathering(self, flat: Tensor, wire: torch.dtype) -> Ticket | None:
+        """Make whole a bucket of which this rank holds what it updates."""
+        across = self.exchange.start_values(flat, wire)
+        is_whole = self.distopt.shard == "none"
+        return across if is_whole else self.replicas.start_gather(flat, wire, across)
 
     def _wait(self, bucket: Bucket) -> None:
         if ticket := bucket.ticket:

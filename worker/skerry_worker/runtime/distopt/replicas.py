@@ -13,11 +13,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from skerry.rules.ranges import between, share, shifted, width
 from skerry_worker.runtime.comm.group import Group, Pending
 from skerry_worker.runtime.comm.lanes import Ending, Lane, Ticket
-from skerry_worker.runtime.ranges import between, share, shifted, width
 
 Sharding = Literal["block", "all", "none"]
+Collective = Callable[[Tensor], Pending | None]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Replicas:
     shard: Group
     twins: list[Twins]
     """They tile this rank's shard. There are several where blocks are unequal."""
-    island: tuple[int, int]
+    shard_group: tuple[int, int]
     """The index of its shard group among those of the replicas, and their number."""
     granule: int
     """A multiple of this is divided evenly by every replica's groups."""
@@ -59,45 +60,27 @@ class Replicas:
     def duplicates(self, sharding: Sharding) -> list[tuple[int, int]]:
         """For each way in which others hold the same state: this rank's index, and the number."""
         in_block = self.shard.index, self.shard.size
-        return {"none": [self.island, in_block], "block": [self.island], "all": []}[sharding]
+        across = self.shard_group
+        return {"none": [across, in_block], "block": [across], "all": []}[sharding]
 
-    def start_reduce(
-        self, grad: Tensor, sharding: Sharding, wire: torch.dtype, cross_wire: torch.dtype
-    ) -> Ticket | None:
-        """Sum over all replicas into this rank's shard, or into its part of it with `all`."""
-        ticket = self._in_block("reduce_scatter", grad, wire, after=None)
-        collective = "reduce_scatter" if sharding == "all" else "start_all_reduce"
-        return self._cross_block(collective, grad, cross_wire, after=ticket)
+    def start_reduce(self, grad: Tensor, wire: torch.dtype) -> Ticket | None:
+        """Sum over the block's replicas, into this rank's shard."""
+        return self._start(self.shard.reduce_scatter, grad, wire, after=None)
 
-    def start_gather(
-        self, flat: Tensor, sharding: Sharding, wire: torch.dtype, after: Ticket | None = None
-    ) -> Ticket | None:
-        """Make whole a bucket of which this rank holds what it owns under `sharding`."""
-        if sharding == "all":
-            after = self._cross_block("all_gather", flat, wire, after)
-        return after if sharding == "none" else self._in_block("all_gather", flat, wire, after)
+    def start_gather(self, flat: Tensor, wire: torch.dtype, after: Ticket | None) -> Ticket | None:
+        """Make whole a bucket of which this rank holds its shard."""
+        return self._start(self.shard.all_gather, flat, wire, after)
 
-    def _in_block(
-        self, collective: str, flat: Tensor, wire: torch.dtype, after: Ticket | None
+    def _start(
+        self, collective: Collective, flat: Tensor, wire: torch.dtype, after: Ticket | None
     ) -> Ticket | None:
         if self.shard.size == 1:
             return after
-        task = partial(_on_wire, getattr(self.shard, collective), flat, wire)
-        return self.in_block.submit(task, after)
-
-    def _cross_block(
-        self, collective: str, flat: Tensor, wire: torch.dtype, after: Ticket | None
-    ) -> Ticket | None:
-        for twins in self.twins:
-            segment = flat[between(len(flat), twins.start, twins.stop)]
-            task = partial(_on_wire, getattr(twins.group, collective), segment, wire)
-            after = self.cross_block.submit(task, after)
-        return after
+        return self.in_block.submit(partial(on_wire, collective, flat, wire), after)
 
 
-def _on_wire(
-    collective: Callable[[Tensor], Pending | None], flat: Tensor, wire: torch.dtype
-) -> Ending | None:
+def on_wire(collective: Collective, flat: Tensor, wire: torch.dtype) -> Ending | None:
+    """A lane's task, which runs `collective` on `flat` as it is in the type `wire`."""
     sent = flat.to(wire)
     pending = collective(sent)
 

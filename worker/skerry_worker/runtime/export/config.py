@@ -9,6 +9,7 @@ import torch
 
 from skerry_worker.corpus.files.untrusted import without_loaders
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.private.transformers_calls import config_from_json
 
 Settings = dict[str, Any]
 
@@ -48,9 +49,8 @@ def _as_written(blueprint: Blueprint) -> Settings:
 
 
 def _read(blueprint: Blueprint, settings: Settings) -> Any:
-    config_class = type(blueprint.config)
     with suppress(Exception):  # configs validate with exceptions of many kinds
-        return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
+        return config_from_json(type(blueprint.config), copy.deepcopy(settings))
     return None
 
 

@@ -67,7 +67,7 @@ def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) ->
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             with publish(file.relative_to(folder).as_posix()) as path:
                 shutil.copyfile(file, path)
-    architecture, dtype = type(trainer.model.module).__name__, trainer.optimizer.settings.dtype
+    architecture, dtype = type(trainer.model.module).__name__, trainer.parameters.dtype
     with publish(CONFIG) as path:
         config = exported_config(blueprint, architecture, dtype)
         path.write_text(json.dumps(config, indent=2) + "\n")

@@ -9,23 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import _TYPES
-from torch import Tensor, nn
+from torch import Tensor
 
+from skerry.rules.ranges import width
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.runtime.comm.control import ControlGroup
 from skerry_worker.runtime.comm.group import Group
-from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
-from skerry_worker.runtime.export.tensors import Contents, Unit, contents, convert
+from skerry_worker.runtime.export.tensors import Contents, Unit, contents
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.stored import Stored
-from skerry_worker.runtime.ranges import overlap, shifted, width
+from skerry_worker.runtime.private.transformers_calls import SAFETENSORS_TYPES, as_stored
 from skerry_worker.runtime.training.trainer import Trainer
 
 LARGEST_FILE = 4 * 2**30
 CHUNK_BYTES = 2**24
-SPELLINGS = {dtype: spelling for spelling, dtype in _TYPES.items()}
 
 Publish = Callable[[str], AbstractContextManager[Path]]
 """A file's name in the export, to the local path at which to write it."""
@@ -47,9 +45,9 @@ class Part(NamedTuple):
 
 def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> None:
     """Every rank calls this. In one copy of the model, each stage's first rank writes its files."""
-    mesh, dtype = trainer.mesh, trainer.optimizer.settings.dtype
+    mesh, dtype = trainer.mesh, trainer.parameters.dtype
     pieces: dict[str, list[Piece]] = defaultdict(list)
-    for piece in trainer.model.pieces:
+    for piece in trainer.parameters.trained:
         if piece.copies != "tied" or mesh.pipeline.index == 0:
             pieces[piece.name].append(piece)
     trained = {name for stage in mesh.pipeline.gather_objects(list(pieces)) for name in stage}
@@ -60,13 +58,10 @@ def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> N
         for unit in mesh.world.from_first(lambda: planned.units)
         if unit.names[0] in pieces or (unit.names[0] not in trained and mesh.pipeline.index == 0)
     ]
-    in_fp32 = [name for unit in units if unit.is_fp32 for name in unit.names if name in pieces]
-    exact = _masters(trainer.optimizer, [p.parameter for name in in_fp32 for p in pieces[name]])
+    in_fp32 = {name for unit in units if unit.is_fp32 for name in unit.names if name in pieces}
+    value = trainer.parameters.whole_values(in_fp32)
     if mesh.place.data or mesh.place.sequence:
         return
-
-    def value(piece: Piece) -> Tensor:
-        return exact.get(piece.parameter, piece.parameter).detach()
 
     runs = mesh.tensor.gather_objects({n: [p.run for p in same] for n, same in pieces.items()})
     if mesh.tensor.index > 0:
@@ -85,7 +80,7 @@ def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> N
 
     def chunks(unit: Unit) -> Iterator[tuple[str, Any]]:
         made = {name: whole(name) for name in unit.names}
-        made = convert(skeleton, made, planned.rules) if unit.is_converted else made
+        made = as_stored(skeleton, made, planned.rules) if unit.is_converted else made
         for key, name in unit.keys.items():
             flat = made[name].to(unit.tensors[key].dtype).contiguous().view(-1)
             yield key, flat.view(torch.uint8).numpy().data
@@ -101,27 +96,6 @@ def write_weights(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> N
         for part in parts if mesh.tensor.size > 1 else ():
             deque(part.chunks, maxlen=0)  # the others of the group are still sending theirs
         raise
-
-
-def _masters(
-    optimizer: DistributedAdamW, parameters: list[nn.Parameter]
-) -> dict[nn.Parameter, Tensor]:
-    """The fp32 values of those that compute in bf16, from the shards of all their replicas."""
-    found = {p: p.new_empty(p.shape, dtype=torch.float32) for p in parameters if p.itemsize < 4}
-    for bucket in optimizer.buckets:
-        if members := bucket.members.keys() & found.keys():
-            flat = torch.zeros_like(bucket.values, dtype=torch.float32)
-            for state in bucket.states:
-                flat[state.run] = state.master
-            if ticket := optimizer.replicas.start_gather(
-                flat, optimizer.settings.shard, flat.dtype
-            ):
-                ticket.wait()
-            for parameter in members:
-                place = bucket.members[parameter]
-                run = overlap(place, slice(0, len(flat)))
-                found[parameter].view(-1)[shifted(run, -place.start)] = flat[run]
-    return found
 
 
 def _assemble(
@@ -147,7 +121,7 @@ def _is_split(piece: Piece) -> bool:
 
 
 def _entry(tensor: Tensor) -> Entry:
-    return Entry(SPELLINGS[tensor.dtype], list(tensor.shape), tensor.nbytes)
+    return Entry(SAFETENSORS_TYPES[tensor.dtype], list(tensor.shape), tensor.nbytes)
 
 
 def _copy(key: str, stored: Stored) -> Iterator[tuple[str, Any]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.export.config import source_config
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.stored import Stored, StoredNames, Target, stored_tensors
+from skerry_worker.runtime.private.transformers_calls import as_stored, kept_in_fp32, natural_order
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Unit:
 
     names: list[str]
     keys: dict[str, str]
-    """For each key in the files: one of `names`, or what `convert` makes of them."""
+    """For each key in the files: one of `names`, or what `as_stored` makes of them."""
     tensors: dict[str, Tensor]
     """By key, on the meta device."""
     is_converted: bool = False
@@ -76,7 +76,7 @@ def contents(blueprint: Blueprint, trained: set[str], dtype: torch.dtype) -> Con
         unit.keys = dict(zip(keys, unit.keys.values(), strict=True))
         found.units.append(unit)
 
-    exact = _kept_in_fp32(stored)
+    exact = _stored_in_fp32(stored)
     for unit in found.units:
         unit.tensors |= {key: unit.tensors[key].float() for key in exact & unit.keys.keys()}
     left_out = written | _cut_off(blueprint, stored.keys() - source.targets.keys())
@@ -84,17 +84,11 @@ def contents(blueprint: Blueprint, trained: set[str], dtype: torch.dtype) -> Con
     return found
 
 
-def convert(skeleton: Any, tensors: dict[str, Tensor], rules: list[Any] | None) -> dict[str, Any]:
-    """As `save_pretrained` would store them. Without `rules`, as it does for a new model."""
-    skeleton._weight_conversions = rules
-    return revert_weight_conversion(skeleton, tensors)
-
-
 def _converted(
     skeleton: Any, state: dict[str, Tensor], names: list[str], rules: list[Any] | None
 ) -> list[Unit]:
     """A tensor that is only renamed is a unit. The others make one for each layer."""
-    made = convert(skeleton, {name: state[name] for name in names}, rules)
+    made = as_stored(skeleton, {name: state[name] for name in names}, rules)
     same = {id(tensor): key for key, tensor in made.items()}
     units, layers = [], defaultdict(list)
     for name in names:
@@ -103,8 +97,8 @@ def _converted(
         else:
             layers[_layer(name)].append(name)
     for together in layers.values():
-        made = convert(skeleton, {name: state[name] for name in together}, rules)
-        keys = sorted(made, key=dot_natural_key)
+        made = as_stored(skeleton, {name: state[name] for name in together}, rules)
+        keys = sorted(made, key=natural_order)
         units.append(Unit(together, {k: k for k in keys}, {k: made[k] for k in keys}, True))
     return units
 
@@ -115,14 +109,14 @@ def _layer(name: str) -> str:
 
 def _typed_state(skeleton: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """In the types that transformers gives a model of `dtype`: a router, say, may stay fp32."""
-    exact = [re.compile(glob.replace("*", ".*")) for glob in skeleton._get_dtype_plan(dtype)]
+    exact = [re.compile(glob.replace("*", ".*")) for glob in kept_in_fp32(skeleton, dtype)]
     return {
         name: tensor.float() if any(pattern.search(name) for pattern in exact) else tensor
         for name, tensor in skeleton.state_dict().items()
     }
 
 
-def _kept_in_fp32(stored: dict[str, Stored]) -> set[str]:
+def _stored_in_fp32(stored: dict[str, Stored]) -> set[str]:
     """The tensors that a narrower source holds in fp32, which its makers did for a reason."""
     elements: Counter[str] = Counter()
     for tensor in stored.values():

@@ -13,8 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from skerry_worker.runtime.microbatch import Documents
 from skerry_worker.runtime.models import causal_runs
-
-aten: Any = torch.ops.aten
+from skerry_worker.runtime.private import torch_calls
 
 # From this mean length, a CPU kernel for each document beats one kernel with a mask.
 LONG_DOCUMENT = 128
@@ -94,7 +93,7 @@ class GpuKernels(StockKernels):
     ) -> Tensor:
         """The operator behind `varlen_attn`, which offers no dropout."""
         bounds, longest = self.documents.bounds, self.documents.longest
-        output, *_ = aten._flash_attention_forward(
+        output, *_ = torch_calls.packed_flash_attention(
             *map(_packed, (q, k, v)),
             cum_seq_q=bounds,
             cum_seq_k=bounds,
@@ -111,7 +110,7 @@ class GpuKernels(StockKernels):
 
     def _efficient(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         bounds, longest, causal = self.documents.bounds, self.documents.longest, 1
-        output, *_ = aten._efficient_attention_forward(
+        output, *_ = torch_calls.packed_efficient_attention(
             *(_packed(_for_each_query(x, q)).contiguous()[None] for x in (q, k, v)),
             bias=None,
             cu_seqlens_q=bounds,

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from skerry_worker.runtime.devices import is_gpu
-
-aten: Any = torch.ops.aten
+from skerry_worker.runtime.private import torch_calls
 
 RUN, LONGEST = 64, 2048
 
@@ -28,7 +27,7 @@ class CausalRuns(Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float) -> Tensor:
         out, ctx.normalizers = torch.empty_like(q), []
         for run, seen, rows in _runs(q, mask):
-            out[run], normalizer = aten._scaled_dot_product_flash_attention_for_cpu(
+            out[run], normalizer = torch_calls.cpu_attention(
                 q[run], k[seen], v[seen], attn_mask=rows, scale=scale
             )
             ctx.normalizers.append(normalizer)
@@ -43,7 +42,7 @@ class CausalRuns(Function):
         grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
         for (run, seen, rows), normalizer in zip(_runs(q, ctx.mask), ctx.normalizers, strict=True):
             tensors = grad[run], q[run], k[seen], v[seen], out[run], normalizer
-            grad_q[run], of_k, of_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad_q[run], of_k, of_v = torch_calls.cpu_attention_backward(
                 *tensors, 0.0, False, attn_mask=rows, scale=ctx.scale
             )
             grad_k[seen].add_(of_k)

@@ -10,7 +10,8 @@ from torch.autograd import Function
 from torch.nn.functional import gelu, rms_norm, silu
 
 from skerry_worker.runtime.devices import is_gpu
-from skerry_worker.runtime.mp.linear import Matrix, RowLinear
+from skerry_worker.runtime.mp.linear import Matrix, RowParallelLinear
+from skerry_worker.runtime.private import torch_calls
 
 aten: Any = torch.ops.aten
 
@@ -22,7 +23,7 @@ class _Normalize(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.to(weight.dtype)
         if is_gpu(x):
-            output, scale = aten._fused_rms_norm(wide, weight.shape, weight, eps)
+            output, scale = torch_calls.fused_rms_norm(wide, weight.shape, weight, eps)
         else:  # which has no fused kernel
             norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
             scale = norm.square_().div_(len(weight)).add_(eps).rsqrt_()
@@ -36,7 +37,8 @@ class _Normalize(Function):
         x, grad = x.to(weight.dtype), grad.to(weight.dtype)
         if is_gpu(x):
             both = [True, True]
-            return *aten._fused_rms_norm_backward(grad, x, weight.shape, scale, weight, both), None
+            grads = torch_calls.fused_rms_norm_backward(grad, x, weight.shape, scale, weight, both)
+            return *grads, None
         # LayerNorm's kernel with a mean of zero, less its term for the mean's own gradient.
         grad_x, grad_weight, _ = aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
@@ -105,7 +107,7 @@ class GatedMLP(nn.Module):
     def __init__(self, split: Any, f: Gate) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.f = split.gate_proj, split.up_proj, f
-        self.down_proj: RowLinear = split.down_proj
+        self.down_proj: RowParallelLinear = split.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj

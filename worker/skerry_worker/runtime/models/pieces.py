@@ -1,6 +1,5 @@
 """What a rank holds of a model, in the terms of the whole model's files."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -41,16 +40,14 @@ class RankModel(Protocol):
     layers: list[nn.Module]
     """This rank's decoder layers."""
     pieces: list[Piece]
-    """In the order of their use."""
+    """In the order of their use. They have neither memory nor values yet."""
     stages: dict[int, Stage]
     units: list[tuple[nn.Module, list[nn.Parameter]]]
     """Modules, with the parameters that must be current when each is called."""
     hidden_size: int
-    metrics: list[str]
-    """The names of what its last stage reports beside the loss."""
 
-    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
-        """Call `load` with each piece's exact value: the pretrained one, or a seeded draw."""
+    def initial_value(self, piece: Piece) -> Tensor:
+        """Exact: the pretrained one, or a seeded draw. Ask once for each piece."""
 
     def forget_initial_values(self) -> None:
         """They have been taken, or a checkpoint has made them needless."""

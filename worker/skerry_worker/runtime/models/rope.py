@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry.rules.ranges import share
 from skerry_worker.runtime.comm.group import Members
 from skerry_worker.runtime.devices import upload
 from skerry_worker.runtime.microbatch import Documents
-from skerry_worker.runtime.ranges import share
 
 
 def longest_alike(config: Any, lengths: Sequence[int], limit: int) -> list[int]:

@@ -10,8 +10,9 @@ from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import Axis, Family
 from skerry_worker.runtime.models.fused import gate_of
-from skerry_worker.runtime.models.router_loss import RouterLoss
 from skerry_worker.runtime.models.split import axis_sizes
+from skerry_worker.runtime.objectives.router_loss import RouterLoss
+from skerry_worker.runtime.private.transformers_calls import has_fused_attention
 
 MOST_PARAMETERS = 10**13
 ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
@@ -54,7 +55,7 @@ def measure(blueprint: Blueprint) -> ModelShape:
         caps_scores=bool(getattr(config, "attn_logit_softcapping", None)),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         attention_dropout=any(getattr(config, name, None) for name in ATTENTION_DROPOUT),
-        eager_attention=not (blueprint.family or model._supports_sdpa),
+        eager_attention=not (blueprint.family or has_fused_attention(model)),
         # A guess for a layer of which nothing is known: two norms in fp32, and a gated MLP.
         kept_hidden=8,
         kept_mlp=4,

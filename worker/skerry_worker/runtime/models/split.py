@@ -8,12 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from skerry.rules.heads import kv_heads_in_use, splits_kv
+from skerry.rules.ranges import share, width
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.families import Axis, Family, Outputs
 from skerry_worker.runtime.models.pieces import Copies, Piece
-from skerry_worker.runtime.mp.linear import ColumnLinear, Fan, Matrix, RowLinear
+from skerry_worker.runtime.mp.linear import (
+    ColumnParallelLinear,
+    Matrix,
+    RowParallelLinear,
+    SharedInput,
+)
 from skerry_worker.runtime.mp.norm import SplitRMSNorm
-from skerry_worker.runtime.ranges import share, width
 
 
 def axis_sizes(model: Any, family: Family) -> dict[Axis, int]:
@@ -45,9 +51,7 @@ class Division:
         return self.sizes["query"] // self.sizes["kv"]
 
     def is_whole(self, axis: Axis) -> bool:
-        """Keys and values stay whole where two ranks' query heads would share one of them."""
-        starts = (share(self.sizes["query"], i, self.ranks).start for i in range(self.ranks))
-        return axis == "kv" and any(start % self.per_kv for start in starts)
+        return axis == "kv" and not splits_kv(self.sizes["query"], self.sizes["kv"], self.ranks)
 
     def run(self, axis: Axis) -> slice:
         if self.is_whole(axis):
@@ -61,8 +65,7 @@ class Division:
         """Where keys and values are whole: the heads that this rank's queries attend to."""
         if not self.is_whole("kv"):
             return None
-        heads = [head // self.per_kv for head in range(self.sizes["query"])[self.run("query")]]
-        return heads[:1] if heads[0] == heads[-1] else heads
+        return kv_heads_in_use(self.sizes["query"], self.sizes["kv"], self.index, self.ranks)
 
 
 class Splitter:
@@ -114,14 +117,20 @@ class Splitter:
 
     def _split_pair(self, block: nn.Module, inputs: Outputs, output: str, inner: Axis) -> None:
         """Split the first layers by columns and the last by rows: one all-reduce each way."""
-        fan = Fan(self.group, self.async_allreduce)
+        shared = SharedInput(self.group, self.async_allreduce)
         for name, axes in inputs.items():
-            setattr(block, name, ColumnLinear(self._matrices(getattr(block, name), axes), fan))
+            setattr(
+                block,
+                name,
+                ColumnParallelLinear(self._matrices(getattr(block, name), axes), shared),
+            )
         last = getattr(block, output)
         dim = 1 - output_dim(last)
         weight = self.take(last.weight, dim, self._run(inner, last.weight.shape[dim]))
         bias = None if last.bias is None else self.take(last.bias, copies="replicated")
-        setattr(block, output, RowLinear(Matrix(weight, transposed=dim == 0), bias, self.group))
+        setattr(
+            block, output, RowParallelLinear(Matrix(weight, transposed=dim == 0), bias, self.group)
+        )
 
     def _matrices(self, linear: Any, axes: tuple[Axis, ...]) -> list[Matrix]:
         outputs, sizes = linear.weight.shape[output_dim(linear)], self.division.sizes

@@ -1,6 +1,5 @@
 """One rank's share of a model of a known family."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -9,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skerry.rules.ranges import share
 from skerry_worker.runtime.comm.control import ControlGroup
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.fused import fuse
-from skerry_worker.runtime.models.pieces import Copies
+from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.models.rope import RotaryTables
 from skerry_worker.runtime.models.split import Splitter
 from skerry_worker.runtime.models.stage import DecoderStage, view_of
 from skerry_worker.runtime.models.weights import DrawnWeights, StoredWeights
 from skerry_worker.runtime.mp.linear import Matrix
-from skerry_worker.runtime.mp.vocabulary import VocabularyEmbedding, VocabularyLoss
+from skerry_worker.runtime.mp.vocabulary import OutputLayer, VocabParallelEmbedding
 from skerry_worker.runtime.pipeline.executor import Stage
-from skerry_worker.runtime.ranges import share
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class SplitModel:
         self.blueprint, self.family, self.layout, self.seed = blueprint, family, layout, seed
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
         self.hidden_size = model.config.hidden_size
-        self.metrics: list[str] = []
+        self._weights: StoredWeights | DrawnWeights | None = None
         self._splitter = Splitter(
             model, family, layout.tensor, layout.async_allreduce, layout.device
         )
@@ -65,19 +64,19 @@ class SplitModel:
         used = dict.fromkeys(parameter for _, held in self.units for parameter in held)
         self.pieces = [self._splitter.pieces[parameter] for parameter in used]
 
-    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
-        folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
-        self.blueprint.check_files(skeleton, weights=True)
-        source = (
-            StoredWeights(folder, skeleton)
-            if folder
-            else DrawnWeights(skeleton, self.family, self.seed)
-        )
-        for piece in self.pieces:
-            load(piece.parameter, source.read(piece))
+    def initial_value(self, piece: Piece) -> Tensor:
+        if not self._weights:
+            folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
+            self.blueprint.check_files(skeleton, weights=True)
+            self._weights = (
+                StoredWeights(folder, skeleton)
+                if folder
+                else DrawnWeights(skeleton, self.family, self.seed)
+            )
+        return self._weights.read(piece)
 
     def forget_initial_values(self) -> None:
-        """They are read only on demand."""
+        self._weights = None
 
     def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
         base, layout = self.module.base_model, self.layout
@@ -100,7 +99,7 @@ class SplitModel:
 
     def _take_embeddings(self) -> None:
         stock = self.module.get_input_embeddings()
-        embedding = VocabularyEmbedding(
+        embedding = VocabParallelEmbedding(
             self._splitter.take(stock.weight, 0, self._words, self._table_copies),
             self._words.start,
             self.layout.tensor,
@@ -112,7 +111,7 @@ class SplitModel:
         if self.family.position_table:
             self._keep_whole(self.family.position_table)
 
-    def _take_ending(self) -> tuple[nn.Module, nn.Module]:
+    def _take_ending(self) -> tuple[nn.Module, OutputLayer]:
         norm = self._keep_whole(self.family.final_norm)
         head, take = self.module.get_output_embeddings(), self._splitter.take
         if self._tied and self.layout.pipeline.size == 1:
@@ -120,7 +119,7 @@ class SplitModel:
         else:
             weight = take(head.weight, 0, self._words, self._table_copies)
         bias = None if head.bias is None else take(head.bias, 0, self._words)
-        loss = VocabularyLoss(
+        output = OutputLayer(
             Matrix(weight, bias),
             self._words,
             len(head.weight),
@@ -128,8 +127,8 @@ class SplitModel:
             scale=1 / (self._setting(self.family.logit_divisor) or 1),
             cap=self._setting(self.family.logit_cap),
         )
-        self._modules.append(loss)
-        return norm, loss
+        self._modules.append(output)
+        return norm, output
 
     def _keep_whole(self, name: str) -> nn.Module:
         self._splitter.keep_whole(stock := getattr(self.module.base_model, name))

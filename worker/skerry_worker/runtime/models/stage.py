@@ -3,7 +3,6 @@
 That keeps whatever a family does around its layers: masks by layer type, rotary tables, scales.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,9 @@ from skerry_worker.runtime.microbatch import Documents, Microbatch
 from skerry_worker.runtime.models.attention import Attend, seed_draws
 from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.rope import RotaryTables
-from skerry_worker.runtime.pipeline.executor import Loss
+from skerry_worker.runtime.mp.vocabulary import OutputLayer
+from skerry_worker.runtime.objectives.objective import Outputs
+from skerry_worker.runtime.private import torch_calls
 
 
 class _Elsewhere(nn.Module):
@@ -43,8 +44,7 @@ class _NoPositions(nn.Module):
 
 def view_of(base: Any, family: Family, layers: range, is_first: bool) -> nn.Module:
     """A shallow copy of the base model that runs only `layers`, and no final norm."""
-    view = copy.copy(base)
-    view._modules = dict(base._modules)
+    view = torch_calls.shallow_copy(base)
     kept = [
         layer if number in layers else _Elsewhere()
         for number, layer in enumerate(getattr(base, family.layers))
@@ -64,11 +64,11 @@ class DecoderStage:
     index: int
     view: nn.Module | None
     """None for a later stage that has no layers."""
-    ending: tuple[nn.Module, nn.Module] | None
-    """On the last stage: the final norm, and the output layer with its loss."""
+    ending: tuple[nn.Module, OutputLayer] | None
+    """On the last stage: the final norm, and the output layer."""
     attend: Callable[[Documents], Attend]
 
-    def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor | Loss:
+    def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor | Outputs:
         seed_draws(batch.seed + self.index, batch.ids.device)
         hidden: Any = received
         if self.view is not None:
@@ -86,5 +86,5 @@ class DecoderStage:
             ).last_hidden_state
         if self.ending is None:
             return hidden
-        norm, loss = self.ending
-        return Loss.plain(loss(norm(hidden), batch.labels))
+        norm, head = self.ending
+        return Outputs([norm(hidden).flatten(0, -2)], head)

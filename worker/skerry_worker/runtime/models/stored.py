@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from skerry_worker.corpus.files.model_folder import WEIGHTS, weight_files
 from skerry_worker.errors import InputError
+from skerry_worker.runtime.private.transformers_calls import (
+    conversion_rules,
+    loaded_as,
+    natural_order,
+)
 
 
 class Stored(NamedTuple):
@@ -63,8 +61,8 @@ class StoredNames:
 
     def __init__(self, skeleton: Any, keys: Iterable[str]) -> None:
         self._prefix, self._state = skeleton.base_model_prefix, skeleton.state_dict(keep_vars=True)
-        self._rules = get_model_conversion_mapping(skeleton)
-        targets = {key: self.target(key) for key in sorted(keys, key=dot_natural_key)}
+        self._rules = conversion_rules(skeleton)
+        targets = {key: self.target(key) for key in sorted(keys, key=natural_order)}
         self.targets = {key: to for key, to in targets.items() if to.name in self._state}
         """Of the keys that the model has a use for."""
         self.rules_used = [rule for rule in self._rules if rule.was_used()]
@@ -78,8 +76,6 @@ class StoredNames:
         return self._keys[id(self._state[name])]
 
     def target(self, key: str) -> Target:
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        name, pattern = rename_source_key(key, renamings, converters, self._prefix, self._state)
+        name, pattern = loaded_as(key, self._rules, self._prefix, self._state)
         is_misnamed = name not in self._state and key in self._state
         return Target(key, None) if is_misnamed else Target(name, pattern)

@@ -13,6 +13,7 @@ from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.stored import StoredNames, stored_tensors
+from skerry_worker.runtime.private.transformers_calls import initialize
 
 
 def derive_seed(*parts: object) -> int:
@@ -73,5 +74,5 @@ class DrawnWeights:
             module = copy.deepcopy(self.skeleton.get_submodule(owner)).to_empty(device="cpu")
             torch.default_generator.manual_seed(derive_seed(self.seed, owner))
             with torch.no_grad():
-                self._held = owner, module.apply(self.skeleton._init_weights)
+                self._held = owner, initialize(self.skeleton, module)
         return self._held[1].get_parameter(name.removeprefix(f"{owner}.")).detach()

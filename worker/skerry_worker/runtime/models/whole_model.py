@@ -1,6 +1,6 @@
 """Any other causal model of transformers. Each rank holds all of it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from skerry_worker.corpus.tokens.words import IGNORED_LABEL
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.devices import upload
@@ -18,12 +17,14 @@ from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.files import refuse_dropped
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.rope import forget_earlier_calls, longest_alike
-from skerry_worker.runtime.models.router_loss import METRIC, RouterLoss
 from skerry_worker.runtime.models.trial import try_out
 from skerry_worker.runtime.models.weights import derive_seed, is_stored_in_bf16
 from skerry_worker.runtime.mp.linear import Matrix
-from skerry_worker.runtime.mp.vocabulary import VocabularyLoss
-from skerry_worker.runtime.pipeline.executor import Loss, Stage
+from skerry_worker.runtime.mp.vocabulary import OutputLayer
+from skerry_worker.runtime.objectives.objective import Outputs
+from skerry_worker.runtime.objectives.router_loss import RouterLoss
+from skerry_worker.runtime.pipeline.executor import Stage
+from skerry_worker.runtime.private.transformers_calls import layer_classes
 
 
 def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float32) -> Any:
@@ -66,77 +67,57 @@ class WholeModel:
         is_rehearsal = device.type == "meta"
         self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)
         self.hidden_size = 0  # no hidden state ever leaves the rank
-        self.stages: dict[int, Stage] = {0: self._loss}
-        self._router = RouterLoss.of(model)
-        self.metrics = [METRIC] if self._router else []
+        self.stages: dict[int, Stage] = {0: self._outputs}
+        self._has_routers = RouterLoss.of(model) is not None
         forget_earlier_calls(model)
         unused, head = try_out(model)
         for name in unused:
             model.get_parameter(name).requires_grad_(False)
         for name, wanted in skeleton.named_buffers():
             model.get_buffer(name).data = model.get_buffer(name).to(wanted.dtype)
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._initial = {name: parameter.data for name, parameter in trained.items()}
+        self._initial = {name: parameter.data for name, parameter in model.named_parameters()}
         for parameter in model.parameters():
-            # The optimizer gives those that train their memory.
-            hollow = torch.zeros((), device=device).expand(parameter.shape)
-            parameter.data = hollow if parameter.requires_grad else parameter.data.to(device, dtype)
+            parameter.data = torch.zeros((), device=device).expand(parameter.shape)
         model.to(device)
         if dtype != torch.float32 and blueprint.config.model_type == "xlstm" and not is_rehearsal:
             # Its cells multiply fp32 states by 16-bit inputs.
             model.forward = torch.autocast(device.type, dtype)(model.forward)
-        self._chunked_loss = None
+        self._head = None
         if head:
             layer = model.get_output_embeddings()
             matrix, vocab = Matrix(layer.weight, layer.bias), len(layer.weight)
-            self._chunked_loss = VocabularyLoss(matrix, slice(0, vocab), vocab, alone, *head)
+            self._head = OutputLayer(matrix, slice(0, vocab), vocab, alone, *head)
         self.pieces = [
             Piece(p, name, p.shape, 0, slice(0, len(p) if p.ndim else 1), "none")
-            for name, p in trained.items()
+            for name, p in model.named_parameters()
         ]
-        kinds = model._no_split_modules or ()
+        kinds = layer_classes(model)
         self.layers = [module for module in model.modules() if type(module).__name__ in kinds]
-        self.units = [
-            (layer, [p for p in layer.parameters() if p.requires_grad]) for layer in self.layers
-        ]
+        self.units = [(layer, list(layer.parameters())) for layer in self.layers]
         in_layers = {parameter for _, held in self.units for parameter in held}
-        self.units.append((model, [p for p in trained.values() if p not in in_layers]))
+        self.units.append((model, [p for p in model.parameters() if p not in in_layers]))
 
-    def initial_values(self, load: Callable[[nn.Parameter, Tensor], None]) -> None:
-        for piece in self.pieces:
-            load(piece.parameter, self._initial.pop(piece.name))
+    def initial_value(self, piece: Piece) -> Tensor:
+        return self._initial.pop(piece.name)
 
     def forget_initial_values(self) -> None:
         self._initial.clear()
 
-    def _loss(self, batch: Microbatch, _: Tensor | None) -> Loss:
+    def _outputs(self, batch: Microbatch, _: Tensor | None) -> Outputs:
         seed_draws(batch.seed, batch.ids.device)
         groups = _unpack(batch, self.module.config)
         ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
-        labels = nn.functional.pad(batch.labels.flatten(), (0, 1), value=IGNORED_LABEL)
         tokens = [upload(group, ids.device) for group in groups]
-        passes = [self._forward(ids[rows]) for rows in tokens]
-        targets = [labels[rows].flatten() for rows in tokens]
-        if self._chunked_loss:
-            loss = self._chunked_loss(torch.cat([last for last, _ in passes]), torch.cat(targets))
-        else:
-            losses = [
-                nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
-                for (logits, _), wanted in zip(passes, targets, strict=True)
-            ]
-            loss = torch.stack(losses).double().sum()
-        if not self._router:
-            return Loss.plain(loss)
-        places = torch.cat([group.flatten() for group in groups]).argsort()[: batch.ids.numel()]
-        balance = self._router.summed([output for _, output in passes], places, batch)
-        return Loss(loss + self._router.coefficient * balance, torch.stack([loss, balance]))
+        hidden, passes = zip(*(self._forward(ids[rows]) for rows in tokens), strict=True)
+        routers = _router_logits(passes, groups, batch) if self._has_routers else []
+        return Outputs(list(hidden), self._head, [rows.flatten() for rows in tokens], routers)
 
     def _forward(self, ids: Tensor) -> tuple[Tensor, Any]:
-        """The model's output, after a row for each token: its logits or, for the chunked loss, what
+        """The model's output, after a row for each token: its logits or, with a `_head`, what
         the output layer is called with. That layer then gets to see only a token of each row."""
-        options = {"output_router_logits": True} if self._router else {}
+        options = {"output_router_logits": True} if self._has_routers else {}
         run = partial(self.module, input_ids=ids, use_cache=False, **options)
-        if not self._chunked_loss:
+        if not self._head:
             output = run()
             return output.logits.flatten(0, 1), output
         seen: list[Tensor] = []
@@ -148,6 +129,18 @@ class WholeModel:
         with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
             output = run()
         return seen[0].flatten(0, 1), output
+
+
+def _router_logits(
+    passes: Sequence[Any], groups: list[Tensor], batch: Microbatch
+) -> list[Sequence[Tensor]]:
+    """By layer and sample, from the model's outputs for the rows in `groups`."""
+    places = torch.cat([group.flatten() for group in groups]).argsort()[: batch.ids.numel()]
+    sizes = [max(1, size) for size in batch.sample_tokens]  # one for a sample that is all padding
+    real = [row[:size] for row, size in zip(places.view(batch.ids.shape), sizes, strict=True)]
+    tokens = upload(torch.cat(real), batch.ids.device)
+    layers = zip(*(output.router_logits for output in passes), strict=True)
+    return [torch.cat(parts).index_select(0, tokens).float().split(sizes) for parts in layers]
 
 
 def _unpack(batch: Microbatch, config: Any) -> list[Tensor]:

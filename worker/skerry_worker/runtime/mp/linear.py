@@ -1,6 +1,6 @@
 """Linear layers split by columns (outputs) or by rows (inputs).
 
-Weight gradients are added straight into `.grad`, which must exist. That saves a temporary and a
+Weight gradients are added straight into `.grad`, where there is one. That saves a temporary and a
 pass over memory for each matrix and microbatch.
 """
 
@@ -42,15 +42,16 @@ class Matrix:
 
     def add_weight_gradient(self, grad: Tensor, rows: Tensor) -> None:
         total, (left, right) = self.weight.grad, (rows, grad) if self.transposed else (grad, rows)
-        assert total is not None
+        if self.bias is not None and self.bias.grad is not None:
+            self.bias.grad.add_(grad.sum(0, dtype=torch.float32))
+        if total is None:
+            return
         if total.dtype == grad.dtype:
             total.addmm_(left.T, right)
         elif is_gpu(total):  # whose product of bf16 matrices can end in the fp32 sum
             torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
         else:
             total.add_(left.T @ right)
-        if self.bias is not None and self.bias.grad is not None:
-            self.bias.grad.add_(grad.sum(0, dtype=torch.float32))
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -92,7 +93,7 @@ class _Products(Function):
         return grad_x.view(x.shape), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-class Fan:
+class SharedInput:
     """Column-split layers that read one input, such as query, key and value.
 
     The model calls them one by one. The first call computes them all.
@@ -101,10 +102,10 @@ class Fan:
     def __init__(self, group: Group, async_allreduce: bool) -> None:
         self.group = group
         self.async_allreduce = async_allreduce
-        self.layers: list[ColumnLinear] = []
-        self._outputs: dict[ColumnLinear, list[Tensor]] = {}
+        self.layers: list[ColumnParallelLinear] = []
+        self._outputs: dict[ColumnParallelLinear, list[Tensor]] = {}
 
-    def output(self, layer: "ColumnLinear", x: Tensor) -> list[Tensor]:
+    def output(self, layer: "ColumnParallelLinear", x: Tensor) -> list[Tensor]:
         if layer is self.layers[0]:
             matrices = [matrix for member in self.layers for matrix in member.matrices]
             parameters = [parameter for matrix in matrices for parameter in matrix.parameters]
@@ -115,22 +116,22 @@ class Fan:
         return self._outputs.pop(layer)
 
 
-class ColumnLinear(nn.Module):
+class ColumnParallelLinear(nn.Module):
     """This rank's outputs of a layer. A fused layer has a matrix for each thing that it fuses."""
 
-    def __init__(self, matrices: list[Matrix], fan: Fan) -> None:
+    def __init__(self, matrices: list[Matrix], shared: SharedInput) -> None:
         super().__init__()
-        self.matrices, self.fan = matrices, fan
+        self.matrices, self.shared = matrices, shared
         self.held = nn.ParameterList(p for matrix in matrices for p in matrix.parameters)
-        fan.layers.append(self)
+        shared.layers.append(self)
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.fan.output(self, x)
+        outputs = self.shared.output(self, x)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-class RowLinear(nn.Module):
+class RowParallelLinear(nn.Module):
     """A layer on this rank's inputs. The bias is whole, and added after the ranks' sum."""
 
     def __init__(self, matrix: Matrix, bias: nn.Parameter | None, group: Group) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from skerry.rules.heads import traded_heads
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.mp.collectives import AllToAll
 
@@ -17,13 +18,10 @@ def over_whole_samples(attend: Attention, q: Tensor, k: Tensor, v: Tensor, group
     if group.size == 1:
         return attend(q, k, v)
     ranks, heads, kv_heads = group.size, q.shape[1], k.shape[1]
-    if kv_heads % ranks:
-        # Repeat each key-value head just enough for every rank to get whole ones, if that can be.
-        per_kv = heads // kv_heads
-        fitting = (n for n in range(1, per_kv) if per_kv % n == 0 and kv_heads * n % ranks == 0)
-        repeats = next(fitting, per_kv)
+    repeats, spare = traded_heads(heads, kv_heads, ranks)
+    if repeats > 1:
         k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-    if spare := -heads % ranks:
+    if spare:
         q, k, v = (pad(x, (0, 0, 0, 0, 0, spare)) for x in (q, k, v))
 
     # [ranks, samples, heads of a rank, tokens of a rank, head size], all three in one message

@@ -1,38 +1,26 @@
-"""Follows the timetable on one rank. Sends never hold up the compute."""
+"""Follows the schedule on one rank. Sends never hold up the compute."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from skerry.rules.pipeline import PipelineShape
 from skerry_worker.runtime.comm.group import Group, Members, Pending
 from skerry_worker.runtime.microbatch import Microbatch
-from skerry_worker.runtime.pipeline.timetable import Action, Shape, timetable
+from skerry_worker.runtime.objectives.objective import Loss, Objective, Outputs
+from skerry_worker.runtime.pipeline.schedule import Action, schedule
 
 SENDS_UNDER_WAY = 4
 """In one direction. By then the oldest has long arrived, so waiting only frees its tensor."""
 
 
-class Loss(NamedTuple):
-    """A microbatch's sums over its targets."""
-
-    objective: Tensor
-    """What training lowers."""
-    figures: Tensor
-    """What is reported: the loss, and then each of the model's `metrics`."""
-
-    @classmethod
-    def plain(cls, loss: Tensor) -> "Loss":
-        return cls(loss, loss[None])
-
-
-Stage = Callable[[Microbatch, Tensor | None], Tensor | Loss]
-"""A microbatch and the previous stage's hidden states, to this stage's, or to the loss."""
+Stage = Callable[[Microbatch, Tensor | None], Tensor | Outputs]
+"""A microbatch and the previous stage's hidden states, to this stage's or the outputs."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +34,14 @@ class Edges:
     outgoing: dict[bool, Group]
     incoming: dict[bool, Group]
     slow: frozenset[int]
-    """As in `Shape`."""
+    """As in `PipelineShape`."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
     stages: Mapping[int, Stage]
     """This rank's, by their index in the whole model."""
+    objective: Objective
     group: Members
     edges: Edges
     tensor: Group
@@ -65,11 +54,11 @@ class Pipeline:
     """Called after each pass, as a sign of life."""
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.group.size, self.group.size * len(self.stages), self.edges.slow)
+    def shape(self) -> PipelineShape:
+        return PipelineShape(self.group.size, self.group.size * len(self.stages), self.edges.slow)
 
-    def run(self, microbatches: Sequence[Microbatch], training: bool) -> list[Tensor]:
-        """Returns each microbatch's figures on the last stage's rank, and none on the others."""
+    def run(self, microbatches: Sequence[Microbatch], training: bool) -> list[Loss]:
+        """Returns each microbatch's loss on the last stage's rank, and none on the others."""
         with torch.set_grad_enabled(training):
             return _Pass(self, microbatches, training).run()
 
@@ -83,17 +72,17 @@ class _Pass:
         self.inbox: dict[Action, tuple[Tensor, Pending]] = {}
         self.outboxes: dict[bool, deque[tuple[Tensor, Pending]]] = defaultdict(deque)
         self.graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
-        self.figures: list[Tensor] = []
+        self.losses: list[Loss] = []
 
-    def run(self) -> list[Tensor]:
-        for tick in timetable(self.shape, len(self.microbatches), self.training):
+    def run(self) -> list[Loss]:
+        for tick in schedule(self.shape, len(self.microbatches), self.training):
             result = None
             if mine := tick[self.group.index]:
                 with record_function(str(mine)):
                     result = self._backward(mine) if mine.backward else self._forward(mine)
                 self.pipeline.advanced()
             for action in filter(None, tick):
-                if not (consumer := self.shape.consumer(action)):
+                if not (consumer := action.consumer(self.shape.stages)):
                     continue
                 if action is mine and result is not None:
                     self._send(result, action.backward)
@@ -102,16 +91,18 @@ class _Pass:
         for outbox in self.outboxes.values():
             for _, pending in outbox:
                 pending.wait()
-        return self.figures
+        return self.losses
 
     def _forward(self, action: Action) -> Tensor:
         received = self._receive(action)
         if received is not None:
             received.requires_grad_(self.training)
-        output = self.pipeline.stages[action.stage](self.microbatches[action.microbatch], received)
-        if isinstance(output, Loss):
-            self.figures.append(output.figures.detach())
-            output = output.objective
+        microbatch = self.microbatches[action.microbatch]
+        output = self.pipeline.stages[action.stage](microbatch, received)
+        if isinstance(output, Outputs):
+            loss = self.pipeline.objective(output, microbatch)
+            self.losses.append(loss.detached())
+            output = loss.total
         if self.training:
             self.graphs[action.stage, action.microbatch] = received, output
         return output
@@ -139,7 +130,7 @@ class _Pass:
         self.inbox[action] = whole, edge.exchange([], [message], "receive")
 
     def _receive(self, action: Action) -> Tensor | None:
-        if not self.shape.has_input(action):
+        if not action.has_input(self.shape.stages):
             return None
         whole, pending = self.inbox.pop(action)
         pending.wait()

@@ -2,14 +2,14 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import _scoped_library
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from skerry_worker.runtime.private import torch_calls
 
 aten: Any = torch.ops.aten
 
@@ -17,7 +17,7 @@ BLOCK_BYTES = 512
 """Torch's allocator rounds up to this."""
 
 
-class MetaGpu(TorchDispatchMode):
+class MetaGpu(torch_calls.DispatchMode):
     def __init__(self, resident: Iterable[Tensor] = ()) -> None:
         super().__init__()
         self.held_bytes = self.peak_bytes = 0
@@ -35,10 +35,10 @@ class MetaGpu(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], Tensor) and args[0].is_meta:
-            if operator is aten._local_scalar_dense.default:
+            if operator is torch_calls.ITEM:
                 self.reads += 1
                 return torch.zeros((), dtype=args[0].dtype).item()
-            if operator is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            if operator is torch_calls.COPY and kwargs.get("device") == torch.device("cpu"):
                 self.reads += 1
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         result = self._run(operator, args, kwargs)
@@ -92,8 +92,7 @@ def _described(value: Any) -> Any:
     return type(value), value
 
 
-@contextmanager
-def gpu_kernels() -> Iterator[None]:
+def gpu_kernels() -> AbstractContextManager[None]:
     """Where the meta device would compose an operator of others that keep more than a GPU's."""
 
     def attention(
@@ -106,23 +105,18 @@ def gpu_kernels() -> Iterator[None]:
         **_: Any,
     ) -> Tensor:
         if attn_mask is None and q.dtype == torch.bfloat16:
-            return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal)[0]
+            return torch_calls.flash_attention(q, k, v, dropout_p, is_causal)[0]
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         if attn_mask is not None:
             attn_mask = attn_mask.to(q.dtype).expand(*q.shape[:3], -1)
-        efficient = aten._scaled_dot_product_efficient_attention
-        return efficient(q, k, v, attn_mask, True, dropout_p, is_causal)[0]
+        return torch_calls.efficient_attention(q, k, v, attn_mask, True, dropout_p, is_causal)[0]
 
     def normalize(x: Tensor, shape: list[int], *_: Any) -> tuple[Tensor, Tensor]:
         rows = x.shape[: -len(shape)]
         return torch.empty_like(x), x.new_empty(*rows, *[1] * len(shape), dtype=torch.float32)
 
     def gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> Any:
+        """Torch's own for the meta device mistakes its arguments."""
         return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), None
 
-    with _scoped_library("aten", "IMPL") as library:
-        library.impl("scaled_dot_product_attention", attention, "AutogradMeta")
-        library.impl("_fused_rms_norm", normalize, "AutogradMeta")
-        # Torch's own for the meta device mistakes its arguments.
-        library.impl("_efficient_attention_backward", gradients, "AutogradMeta")
-        yield
+    return torch_calls.meta_kernels(attention, normalize, gradients)

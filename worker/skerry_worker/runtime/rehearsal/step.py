@@ -9,12 +9,12 @@ from torch import Tensor
 
 from skerry.messages.tasks import Rehearse
 from skerry.plan import Plan
+from skerry.rules.ranges import ceil_div
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.backend import Backend
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.pipeline.executor import SENDS_UNDER_WAY
-from skerry_worker.runtime.pipeline.timetable import lead
 from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
 from skerry_worker.runtime.rehearsal.mesh import LoneMesh, MetaBackend
 from skerry_worker.runtime.training.trainer import Signals, Trainer
@@ -54,7 +54,7 @@ def lone_trainer(
 
 def take_step(trainer: Trainer, step: int) -> None:
     totals = trainer.compute_gradients(step, lambda _: Signals())
-    trainer.update(step, replace(totals, loss=0, grad_norm=0, targets=1, metrics={}), lr=0)
+    trainer.update(step, replace(totals, loss=0, grad_norm=0, count=1, metrics={}), lr=0)
 
 
 def peaks(task: Rehearse) -> dict[int, int]:
@@ -104,8 +104,8 @@ def _resident(trainer: Trainer) -> Iterator[Tensor]:
 def _shorten(trainer: Trainer, copies: int) -> None:
     """Once a pipeline is full, further microbatches take no more memory."""
     batches, shape, index = trainer.batches, trainer.pipeline.shape, trainer.mesh.pipeline.index
-    count = -(-batches.global_size // (copies * batches.size))
-    ahead = lead(shape, index, count)
+    count = ceil_div(batches.global_size, copies * batches.size)
+    ahead = shape.leads(count)[index]
     least = ahead + 1 + (SENDS_UNDER_WAY + 2) * (shape.ranks > 1)  # and two on their way in
-    if fewer := next((n for n in range(least, count) if lead(shape, index, n) == ahead), None):
+    if fewer := next((n for n in range(least, count) if shape.leads(n)[index] == ahead), None):
         batches.global_size = fewer * copies * batches.size

@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from skerry.rules.ranges import ceil_div
 from skerry_worker.errors import InputError, is_out_of_memory
 from skerry_worker.runtime.training.heartbeat import Heartbeats
 from skerry_worker.runtime.training.report import Reporter
@@ -100,6 +101,6 @@ class AutoMicrobatch:
         self.trainer.optimizer.restore_parameters()
         self.mesh.world.barrier()  # a second alarm must not cut that short
         batches = self.trainer.batches
-        batches.size = -(-batches.size // 2)
+        batches.size = ceil_div(batches.size, 2)
         self.reporter.warn(f"Out of memory: the microbatch is halved to {batches.size} sample(s).")
         self._arm()

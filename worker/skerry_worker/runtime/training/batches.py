@@ -7,12 +7,13 @@ from typing import Literal, Protocol
 import numpy as np
 import torch
 
+from skerry.rules.batches import microbatch_samples, replica_share
+from skerry.rules.ranges import shifted, width
 from skerry.spec import JobSpec
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.weights import derive_seed
 from skerry_worker.runtime.mp.sync import TensorSync
-from skerry_worker.runtime.ranges import share, shifted, width
 
 
 class Source(Protocol):
@@ -34,9 +35,8 @@ class Batches:
 
     def __post_init__(self) -> None:
         self.global_size = self.spec.train.global_batch_size
-        size = round(self.mesh.plan.device_microbatch_size * self.mesh.sequence.size)
-        most = -(-self.global_size // self.mesh.plan.parallel.data)
-        self.size: int = min(size, most)
+        plan = self.mesh.plan
+        self.size = microbatch_samples(plan.device_microbatch_size, self.global_size, plan.parallel)
         """Samples in a microbatch."""
         # Now, since with remote storage opening them is a download, which no step should wait for.
         self._samples = self.open_samples() if self._reads() else None
@@ -59,8 +59,8 @@ class Batches:
         return self.sync.group.index == 0 or not self.sync.settings.need_broadcast_data
 
     def _mine(self, run: slice) -> slice:
-        copies = self.mesh.plan.parallel.data
-        return shifted(share(width(run), self.mesh.place.data, copies), run.start)
+        mine = replica_share(width(run), self.mesh.plan.parallel, self.mesh.place.data)
+        return shifted(mine, run.start)
 
     def _take(self, run: slice, split: Literal["train", "eval"]) -> list[Microbatch]:
         mesh, spec, mine = self.mesh, self.spec, self._mine(run)

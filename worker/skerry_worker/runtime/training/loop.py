@@ -27,8 +27,8 @@ from skerry_worker.runtime.export.folder import export
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.training.auto_microbatch import AutoMicrobatch
 from skerry_worker.runtime.training.heartbeat import Heartbeats
+from skerry_worker.runtime.training.lr_schedule import learning_rate
 from skerry_worker.runtime.training.profiles import Profiles
-from skerry_worker.runtime.training.rates import learning_rate
 from skerry_worker.runtime.training.report import Reporter
 from skerry_worker.runtime.training.trainer import Signals, Totals, Trainer
 
@@ -71,7 +71,7 @@ class Loop:
             task.spec, self.blueprint, mesh, samples, heartbeats.advance
         )
         self.reporter = Reporter(task, mesh, emit)
-        shards = Shards(trainer.model.pieces, trainer.optimizer)
+        shards = Shards(trainer.parameters.trained, trainer.optimizer)
         self.checkpointer = Checkpointer(task, mesh, shards, self.reporter.send, heartbeats.aborted)
         self.profiles = Profiles(task, mesh, self.reporter.warn)
         self._skips = 0
@@ -132,7 +132,10 @@ class Loop:
                 self.reporter.send(event)
 
     def _greeting(self) -> str:
-        mesh, held = self.mesh, sum(piece.parameter.numel() for piece in self.trainer.model.pieces)
+        mesh, held = (
+            self.mesh,
+            sum(piece.parameter.numel() for piece in self.trainer.parameters.trained),
+        )
         return (
             f"Rank {mesh.rank} of {mesh.world.size} holds {held:,} parameters on {mesh.device} of "
             f"{mesh.place.node}, block {mesh.place.block}. "
@@ -157,7 +160,7 @@ class Loop:
 
     def _conclude(self, paused: bool) -> None:
         self.heartbeats.phase = "saving"
-        self.trainer.optimizer.finish_parameters()
+        self.trainer.parameters.settle()
         self.checkpointer.finish()
         if paused:
             self._until_stored(f"save step {self.heartbeats.step}", self._save)
@@ -227,7 +230,7 @@ class Loop:
 
     def _note_skip(self, step: int, totals: Totals) -> None:
         self._skips = 0 if totals.is_finite else self._skips + 1
-        if not totals.targets:
+        if not totals.count:
             self.reporter.warn(f"Step {step} has no target token. Its update is skipped.")
         if self._skips:
             self.reporter.warn(f"Step {step}'s gradient is not finite. Its update is skipped.")

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile
 
 from skerry import storage
 from skerry.messages.tasks import Train
 from skerry.plan import Rank
 from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.private import torch_calls
 
 TraceEvent = dict[str, Any]
 
@@ -46,7 +46,7 @@ class Profiles:
         on_gpu = self.mesh.device.type == "cuda"
         with profile(
             activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu],
-            experimental_config=_ExperimentalConfig(profile_all_threads=True),  # the lanes too
+            experimental_config=torch_calls.profiling_all_threads(),  # the lanes too
         ) as self._recording:
             self.mesh.world.barrier()  # or the trace would show a wait for a profiler to start
             yield

@@ -12,8 +12,7 @@ from skerry.messages.reports import Emit, RankReport
 from skerry.messages.tasks import Train
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.comm.meter import Usage
-from skerry_worker.runtime.training.slow_link import SlowLink
-from skerry_worker.runtime.training.stragglers import Stragglers
+from skerry_worker.runtime.training.slowness import SlowLink, Stragglers
 from skerry_worker.runtime.training.trainer import Totals
 
 REMEMBERED_STEPS = 200
@@ -101,7 +100,7 @@ class Reporter:
             lr=lr,
             loss=loss,
             metrics=metrics,
-            grad_norm=totals.grad_norm if totals.counts else None,
+            grad_norm=totals.grad_norm if totals.is_usable else None,
             tokens=totals.targets,
             step_s=seconds,
             tokens_per_s=totals.targets / seconds,
@@ -123,6 +122,6 @@ def _table(rows: list[list[float]]) -> Tensor:
 
 
 def _results(totals: Totals) -> tuple[float | None, dict[str, float | None]]:
-    if totals.counts:
+    if totals.is_usable:
         return totals.loss, dict(totals.metrics)
     return None, dict.fromkeys(totals.metrics)

@@ -13,10 +13,11 @@ from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.mp.sync import TensorSync
+from skerry_worker.runtime.objectives.objective import Loss
 from skerry_worker.runtime.pipeline.executor import Pipeline
-from skerry_worker.runtime.training.agreement import check_replicas_agree
-from skerry_worker.runtime.training.assembly import build_model, build_optimizer
+from skerry_worker.runtime.training.assembly import build_exchange, build_model, build_objective
 from skerry_worker.runtime.training.batches import Batches, Source
+from skerry_worker.runtime.training.parameters import Parameters
 
 
 class Signals(NamedTuple):
@@ -32,14 +33,16 @@ class Totals:
 
     loss: float
     grad_norm: float
+    count: int
+    """What the objective divides its sums by."""
     targets: int
     signals: Signals
     metrics: dict[str, float]
 
     @property
-    def counts(self) -> bool:
+    def is_usable(self) -> bool:
         """Whether there is a loss to report and to learn from. Otherwise the step is skipped."""
-        return self.is_finite and self.targets > 0
+        return self.is_finite and self.count > 0
 
     @property
     def is_finite(self) -> bool:
@@ -64,14 +67,17 @@ class Trainer:
         self._update_communicates = syncs and mesh.tensor.size > 1
         self.batches = Batches(spec, mesh, sync, open_samples)
         self.model = build_model(spec, blueprint, mesh)
-        self.optimizer = build_optimizer(spec, self.model, mesh, sync)
+        self.objective = build_objective(self.model)
+        self.parameters = Parameters(self.model, spec, mesh, sync, build_exchange(spec, mesh))
+        self.optimizer = self.parameters.optimizer
         self.pipeline = Pipeline(
             self.model.stages,
+            self.objective,
             mesh.pipeline,
             mesh.edges,
             mesh.tensor,
             self.model.hidden_size,
-            self.optimizer.settings.dtype,
+            self.parameters.dtype,
             self.optimizer.last_backward,
             advanced,
         )
@@ -79,61 +85,56 @@ class Trainer:
 
     def begin(self, restored: tuple[int, int] | None) -> None:
         """From the first weights, or from shards that were restored with (steps, updates)."""
-        if restored:
-            self.steps_done, self.optimizer.updates = restored
-            self.optimizer.restore_parameters()
-        else:
-            self.model.initial_values(self.optimizer.load)
-            self.steps_done = 0
-        self.model.forget_initial_values()
-        values = [bucket.values for bucket in self.optimizer.buckets]
-        check_replicas_agree(self.mesh, values, self.blueprint.config, self.blueprint.field)
+        steps, self.optimizer.updates = restored or (0, 0)
+        self.parameters.begin(self.blueprint, bool(restored))
+        self.steps_done = steps
 
     def compute_gradients(self, step: int, signals: Callable[[int], Signals]) -> Totals:
         """Changes no lasting state, so it can be cut short and done again."""
         with self.meter.during("data"):
             microbatches = self.batches.train(step)
-        figures = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
+        losses = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
         squared_norm = self.optimizer.finish_gradients()
-        return self._totals(self._count(microbatches, figures), squared_norm, signals(step))
+        return self._totals(self._terms(microbatches, losses), squared_norm, signals(step))
 
     def update(self, step: int, totals: Totals, lr: float) -> None:
         self.steps_done = None
         with self.meter.during("update"):
-            if totals.counts:
+            if totals.is_usable:
                 clipping = min(1, self.clip / (totals.grad_norm + 1e-6)) if self.clip else 1
-                self.optimizer.update(lr, grad_scale=clipping / totals.targets)
+                self.optimizer.update(lr, grad_scale=clipping / totals.count)
             if self._update_communicates:  # an aborted collective on a GPU leaves wrong values
                 self.mesh.check()
             self.steps_done = step
             self.optimizer.end_step()
 
     def evaluate(self, samples: int) -> Totals:
-        self.optimizer.finish_parameters()
+        self.parameters.settle()
         self.model.module.eval()
-        counts = self._count([], [])
+        terms = self._terms([], [])
         try:
             for microbatches in self.batches.held_out(samples):
-                counts += self._count(microbatches, self.pipeline.run(microbatches, training=False))
+                terms += self._terms(microbatches, self.pipeline.run(microbatches, training=False))
         finally:
             self.model.module.train()
-        return self._totals(counts, torch.zeros(()), Signals())
+        return self._totals(terms, torch.zeros(()), Signals())
 
-    def _count(self, microbatches: list[Microbatch], figures: list[Tensor]) -> Tensor:
-        """This rank's term of the number of targets, of the summed loss and of each metric."""
-        if not figures or self.mesh.tensor.index > 0:
-            return torch.zeros(2 + len(self.model.metrics), dtype=torch.float64)
-        targets = sum(microbatch.targets for microbatch in microbatches)
-        return torch.cat([torch.tensor([targets]).double(), torch.stack(figures).sum(0).cpu()])
+    def _terms(self, microbatches: list[Microbatch], losses: list[Loss]) -> Tensor:
+        """This rank's term of the targets, the objective's count, the loss and each metric."""
+        if not losses or self.mesh.tensor.index > 0:
+            return torch.zeros(3 + len(self.objective.metrics), dtype=torch.float64)
+        counts = [sum(batch.targets for batch in microbatches), sum(loss.count for loss in losses)]
+        figures = torch.stack([loss.figures for loss in losses]).sum(0)
+        return torch.cat([torch.tensor(counts).double(), figures.cpu()])
 
-    def _totals(self, counts: Tensor, squared_norm: Tensor, signals: Signals) -> Totals:
-        sums = torch.cat([counts, squared_norm.cpu().double()[None], torch.tensor(signals)])
+    def _totals(self, terms: Tensor, squared_norm: Tensor, signals: Signals) -> Totals:
+        sums = torch.cat([terms, squared_norm.cpu().double()[None], torch.tensor(signals)])
         self.mesh.check()
         with self.meter.during("waiting"):
             self.mesh.world.all_reduce(sums)
-        targets, loss, *metrics, squares, save, pause = sums.tolist()
-        count, granted = max(1, targets), Signals(save > 0, pause > 0)
-        means = {
-            name: total / count for name, total in zip(self.model.metrics, metrics, strict=True)
-        }
-        return Totals(loss / count, math.sqrt(squares) / count, int(targets), granted, means)
+        targets, count, loss, *metrics, squares, save, pause = sums.tolist()
+        loss, norm, *metrics = (
+            total / max(1, count) for total in (loss, math.sqrt(squares), *metrics)
+        )
+        named = dict(zip(self.objective.metrics, metrics, strict=True))
+        return Totals(loss, norm, int(count), int(targets), Signals(save > 0, pause > 0), named)

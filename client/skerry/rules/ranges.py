@@ -23,3 +23,7 @@ def overlap(a: slice, b: slice) -> slice:
 
 def shifted(run: slice, by: int) -> slice:
     return slice(run.start + by, run.stop + by)
+
+
+def ceil_div(amount: int, parts: int) -> int:
+    return -(-amount // parts)

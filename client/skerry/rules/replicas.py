@@ -1,0 +1,54 @@
+"""What replicas send each other, and what each keeps."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from skerry.spec.sections import DistoptSpec
+
+Precision = Literal["fp32", "bf16"]
+
+ALIGNMENT = 64
+"""Elements. Matrix kernels want their operands to start on a multiple of 128 bytes."""
+
+
+class Dtypes(NamedTuple):
+    compute: Precision
+    grad_sync: Precision
+    cross_block: Precision
+    param_sync: Precision
+
+    @classmethod
+    def of(cls, distopt: DistoptSpec, precision: Precision) -> "Dtypes":
+        cross_block = distopt.cross_block_dtype or distopt.grad_sync_dtype
+        param_sync = distopt.param_sync_dtype or precision
+        return cls(precision, distopt.grad_sync_dtype, cross_block, param_sync)
+
+    @property
+    def needs_masters(self) -> bool:
+        """Whether the weights are rounded, so that the optimizer keeps them in fp32 as well."""
+        return "bf16" in (self.compute, self.param_sync)
+
+
+class Segment(NamedTuple):
+    """A fraction of every bucket, which one twin group sums across blocks."""
+
+    start: Fraction
+    stop: Fraction
+    owners: list[int]
+    """For each shard group, the index of the member whose shard covers it."""
+
+
+def twin_segments(shard_sizes: Sequence[int]) -> list[Segment]:
+    """Cut [0, 1) wherever a shard begins, in any of the shard groups of these sizes."""
+    cuts = sorted({Fraction(i, size) for size in set(shard_sizes) for i in range(size + 1)})
+    return [
+        Segment(start, stop, [start.numerator * size // start.denominator for size in shard_sizes])
+        for start, stop in pairwise(cuts)
+    ]
+
+
+def bucket_elements(bucket_cap_mb: float) -> int:
+    """The cap counts fp32 gradients."""
+    return max(int(bucket_cap_mb * 2**20) // 4, ALIGNMENT)

@@ -1,0 +1,71 @@
+"""Another objective, exchange or choice of parameters each needs a change in one place."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from skerry_worker import tasks
+from skerry_worker.runtime import reference
+from skerry_worker.runtime.objectives.next_token import NextToken
+from skerry_worker.runtime.objectives.objective import Loss
+from skerry_worker.runtime.training import parameters, trainer
+from tests.runtime.models import tiny
+from tests.runtime.test_models import saved
+
+FROZEN = ("embed_tokens", "layers.1.", "down_proj", "q_proj.weight", "lm_head")
+
+
+class BySample(NextToken):
+    metrics = ["twice"]
+
+    def __call__(self, outputs, batch):
+        loss = super().__call__(outputs, batch)
+        return Loss(loss.total, len(batch.ids), torch.stack([loss.total, 2 * loss.total]))
+
+
+def _by_sample(request, emit):
+    trainer.build_objective = lambda model: BySample()
+    tasks.run(request, emit)
+
+
+def test_an_objective_decides_the_count_and_the_metrics(lab):
+    run = lab.train(_by_sample, parallel={"pipeline": 2}, train={"steps": 1})
+    (step,), expected = run.of("step"), lab.reference(run.job)
+    per_sample = step.tokens / run.job.spec.train.global_batch_size
+    assert [step.loss, step.metrics["twice"] / 2, step.grad_norm] == pytest.approx(
+        [per_sample * x for x in (expected.losses[0], expected.losses[0], expected.grad_norms[0])],
+        rel=1e-4,
+    )
+
+
+def _without_exchange(request, emit):
+    def build(spec, mesh):
+        return replace(exact(spec, mesh), replicas=replace(mesh.replicas, twins=[]))
+
+    exact, trainer.build_exchange = trainer.build_exchange, build
+    tasks.run(request, emit)
+
+
+def test_nothing_crosses_blocks_but_through_the_exchange(lab):
+    sections = {"parallel": {"data": 2}, "distopt": {"shard": "all"}, "train": {"steps": 2}}
+    assert lab.train(_without_exchange, [1, 1], **sections).curve("cross_block_bytes") == [0, 0]
+
+
+def _partly_frozen(request, emit):
+    parameters.trains = lambda piece: not any(part in piece.name for part in FROZEN)
+    tasks.run(request, emit)
+
+
+def test_a_split_model_trains_only_the_chosen_parameters(lab, tmp_path, monkeypatch):
+    def frozen(*arguments):
+        model = initial_model(*arguments)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not any(part in name for part in FROZEN))
+        return model
+
+    model = saved(tmp_path, tiny("qwen2"))
+    initial_model = reference.initial_model
+    monkeypatch.setattr(reference, "initial_model", frozen)
+    sections = {"train": {"steps": 3}, "optimizer": {"clip_grad_norm": 0.1}}
+    lab.assert_reference(lab.train(_partly_frozen, model=model, parallel={"tensor": 2}, **sections))

@@ -1,0 +1,1 @@
+"""What training lowers. A loss is one file here, which `training/assembly.py` chooses."""

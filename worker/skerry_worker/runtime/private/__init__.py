@@ -1,0 +1,1 @@
+"""Every use of what a library keeps private. Check these first when one is upgraded."""

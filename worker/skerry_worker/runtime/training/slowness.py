@@ -1,0 +1,79 @@
+"""Finds what holds a job back: a rank that is always the slow one, or the link between blocks."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median_low
+
+from skerry.plan import Plan
+from skerry.rules.batches import replica_share
+from skerry.rules.ranges import width
+from skerry.rules.replicas import Dtypes
+from skerry.spec import JobSpec
+
+STEPS_IN_A_ROW = 20
+SLOWER, LATE_S = 1.5, 0.02
+"""A straggler takes so many times as long as its peers, and so much longer."""
+SHARE, LOST_S = 1 / 3, 0.1
+"""A slow link costs this share of a step, and so long."""
+
+
+class Stragglers:
+    def __init__(self, plan: Plan, global_batch_size: int) -> None:
+        self.ranks = plan.ranks
+        # Only ranks with the same layers and as many samples have the same work.
+        self._alike: dict[tuple[int, int], list[int]] = {}
+        for place in self.ranks:
+            samples = width(replica_share(global_batch_size, plan.parallel, place.data))
+            self._alike.setdefault((place.pipeline, samples), []).append(place.rank)
+        self._streaks: Counter[int] = Counter()
+        self._named: set[int] = set()
+
+    def observe(self, compute_s: list[float]) -> Iterator[str]:
+        """Takes each rank's time in a step less its waiting. Warns once of each slow rank."""
+        for alike in self._alike.values():
+            usual = median_low(compute_s[rank] for rank in alike)
+            for rank in alike:
+                is_slow = compute_s[rank] > max(SLOWER * usual, usual + LATE_S)
+                self._streaks[rank] = self._streaks[rank] + 1 if is_slow else 0
+                if self._streaks[rank] == STEPS_IN_A_ROW and rank not in self._named:
+                    self._named.add(rank)
+                    yield (
+                        f"Rank {rank} on {self.ranks[rank].node} has been the slow one for "
+                        f"{STEPS_IN_A_ROW} steps: it computes for {compute_s[rank]:.2g} s a step "
+                        f"where its peers take {usual:.2g} s. Check that node's device and load."
+                    )
+
+
+class SlowLink:
+    def __init__(self, spec: JobSpec, plan: Plan) -> None:
+        self._dtypes, degrees = Dtypes.of(spec.distopt, plan.precision), plan.parallel
+        self._crossing = {group.kind for group in plan.groups if group.crosses_blocks}
+        at_once = plan.device_microbatch_size * degrees.sequence * degrees.data
+        microbatches = max(1, spec.train.global_batch_size / at_once)
+        self._bubble = 1 - microbatches / (microbatches + degrees.pipeline - 1)
+        self._streak, self._told = 0, False
+
+    def observe(
+        self, step_s: float, waiting_s: list[float], cross_block_s: list[float]
+    ) -> Iterator[str]:
+        """Takes each rank's waiting in a step, and the part that was for other blocks. Warns once.
+
+        A slow rank makes the others wait too, but not itself.
+        """
+        lost_s = min(min(waiting_s) - self._bubble * step_s, max(cross_block_s))
+        self._streak = self._streak + 1 if lost_s > max(SHARE * step_s, LOST_S) else 0
+        if self._streak == STEPS_IN_A_ROW and not self._told:
+            self._told = True
+            yield (
+                f"The link between blocks bounds this job: every rank waits for it for at least "
+                f"{lost_s:.2g} s of a {step_s:.2g} s step. What would help: "
+                f"{'; '.join(self._remedies())}. `skerry plan` estimates each."
+            )
+
+    def _remedies(self) -> Iterator[str]:
+        if "twin" in self._crossing:
+            yield "a larger train.global_batch_size"
+            if self._dtypes.cross_block == "fp32":
+                yield "distopt.cross_block_dtype: bf16"
+        yield "another layout, as by parallel: auto"
+        yield "as few workers as one block holds"
