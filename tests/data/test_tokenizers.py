@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from pydoc_data.topics import topics
 
@@ -119,3 +120,26 @@ def test_wherever_a_prompt_ends_it_has_the_tokens_that_it_gets_at_inference(make
         spelt = "".join(tokenizer.convert_ids_to_tokens(ids[:-1]))
         assert spelt == "".join(tokenizer.convert_ids_to_tokens(whole))
         assert ids[:-1] == whole or whole[: len(prompt)] != prompt
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["new", "named"])
+def test_a_tokenizer_that_the_export_would_load_otherwise_is_refused(load, write, tmp_path, named):
+    llama_style().save_pretrained(tmp_path / "tokenizer")
+
+    def beside(model_type):
+        config = {"model_type": model_type}
+        write("model/config.json", json.dumps(config))
+        model = {"name": str(tmp_path / "model")} if named else {"config": config}
+        model["tokenizer"] = str(tmp_path / "tokenizer")
+        return load(write("a.txt", "the class"), model=model)[0]
+
+    assert beside("llama").documents == 1
+    with pytest.raises(InputError, match=r"^model\.tokenizer: beside a qwen2 model"):
+        beside("qwen2")
+
+
+def test_bytes_suit_a_family_that_composes_accents_only_if_the_job_does_too(load, tokens, write):
+    source, model = write("a.txt", "cafe\u0301"), {"config": {"model_type": "qwen2"}}
+    assert tokens(source, model=model) == [*"caf\xe9\n".encode(), 256]
+    with pytest.raises(InputError, match=r"^model\.tokenizer: beside a qwen2 model"):
+        load(source, model=model, normalize=False)

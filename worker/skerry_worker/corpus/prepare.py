@@ -20,6 +20,7 @@ from skerry_worker.corpus.samples.cache import VERSION, CachedPart, CachedSample
 from skerry_worker.corpus.samples.held_out import Split, samples_at_the_end
 from skerry_worker.corpus.samples.packing import Counts, Packer
 from skerry_worker.corpus.tokens.encoder import Encoder
+from skerry_worker.corpus.tokens.exportable import check_exportable
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer, tokenizer_fingerprint
 from skerry_worker.corpus.tokens.words import Block
 from skerry_worker.errors import InputError
@@ -53,6 +54,7 @@ def survey(spec: JobSpec, storage: str, vocab_size: int) -> Survey:
     work: dict[str, Part] = {}
     tokenizer = tokenizer_fingerprint(spec.model, storage), vocab_size
     streams, packings = find_streams(spec.data, storage), []
+    check_exportable(spec, storage)
     for stream in streams:
         stream.files = parts.identified(stream.files)
     keys = _keys(streams, tokenizer, spec.data)

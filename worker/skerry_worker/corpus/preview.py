@@ -13,6 +13,7 @@ from skerry_worker.corpus.files.data_file import Notes, Reading
 from skerry_worker.corpus.files.find import find_streams, is_mixed, listed
 from skerry_worker.corpus.samples.packing import Packer
 from skerry_worker.corpus.tokens.encoder import Encoder
+from skerry_worker.corpus.tokens.exportable import check_exportable
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.corpus.tokens.words import ID_MASK, NO_TARGET, STARTS, WORD, Block
 
@@ -24,6 +25,7 @@ MAX_SOURCES = 16
 
 def first_samples(spec: JobSpec, storage: str, vocab_size: int, samples: int) -> DataPreview:
     data, tokenizer = spec.data, load_tokenizer(spec.model, storage)
+    check_exportable(spec, storage)
     encoder, sources, warnings = Encoder(tokenizer, vocab_size), [], []
     # So that each shape in a list shows, though the job packs the list as one.
     apart = 1 < len(listed(data.train)) <= MAX_SOURCES and not is_mixed(data)
