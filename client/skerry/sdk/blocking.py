@@ -39,10 +39,8 @@ def _giving_job(method: Awaited[P, AsyncJob]) -> Callable[Concatenate[Any, P], "
     return call
 
 
-class Job(JobInfo):
-    """A job as last seen. The methods that return it, and the end of `events`, update it."""
-
-    _async: AsyncJob
+class _JobCalls:
+    """Apart from the model, where mypy would take these for fields."""
 
     refresh = _giving_job(AsyncJob.refresh)
     wait = _giving_job(AsyncJob.wait)
@@ -57,6 +55,12 @@ class Job(JobInfo):
     download_traces = _blocking(AsyncJob.download_traces)
     download_csv = _blocking(AsyncJob.download_csv)
     download_tensorboard = _blocking(AsyncJob.download_tensorboard)
+
+
+class Job(JobInfo, _JobCalls):
+    """A job as last seen. The methods that return it, and the end of `events`, update it."""
+
+    _async: AsyncJob
 
     def events(self, after: int = 0) -> Iterator[Event]:
         """Every event after the `seq` given, live, each once. The last is `end`."""
