@@ -17,10 +17,12 @@ import uvicorn
 from sqlalchemy import URL
 
 from skerry.access import Limits
+from skerry.messages.tasks import Bounds
 from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
 from skerry.storage import node_cache
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
+from skerry_service.background import every
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.errors import StartError
 from skerry_service.feed import Feed
@@ -36,6 +38,7 @@ __all__ = ["Server", "StartError", "embedded", "serve"]
 
 _HTTP_START_S = 30
 _HTTP_DRAIN_S = 5
+_CHORES_S = 5.0
 _LEASE_CHECK_S = 2
 
 
@@ -150,14 +153,14 @@ def _running(options: _Options) -> Iterator[Server]:
         private = (
             [] if options.tied else _private_paths(options, home, storage, database.engine.url)
         )
-        cluster.bounds = {"roots": list(map(str, roots)), "private": list(map(str, private))}
+        cluster.bounds = Bounds(list(map(str, roots)), list(map(str, private)))
         admission = Admission(cluster, Sources(storage, roots, uris, private))
         scheduler = Scheduler(store, cluster, storage, admission.confine)
         scheduler.start()
         own_ray = options.ray_address is None
         stack.callback(lambda: scheduler.stop(pause_jobs=own_ray and database.renew_lease()))
         service = Service(store, feed, storage, cluster, admission, scheduler, options.limits)
-        stack.enter_context(service.token_cache.sweeping())
+        stack.enter_context(every(_CHORES_S, store.reserve.top_up, scheduler.token_cache.catch_up))
         stack.enter_context(_http(service, listener))
 
         host = f"[{options.host}]" if ":" in options.host else options.host

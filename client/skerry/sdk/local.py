@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from skerry.faults import Fault
-from skerry.sdk.walk import visible_files
 from skerry.spec import JobSpec
 from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
 from skerry.spec.sections import Section
 from skerry.spec.sources import SourceSpec
+from skerry.walk import visible_files
 
 SpecLike = JobSpec | Mapping[str, Any]
 
@@ -31,7 +31,7 @@ def given_fields(spec: SpecLike) -> dict[str, Any]:
     return JobSpec.parse(data).model_dump(mode="json", exclude_unset=True)
 
 
-def _set_fields(spec: JobSpec) -> dict[str, Any]:
+def _set_fields(spec: JobSpec) -> dict[str, object]:
     # By section, since `spec.optimizer.lr = ...` does not mark `optimizer` itself as set.
     return {
         name: {key: value for key, value in part if key in part.model_fields_set}

@@ -8,14 +8,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from glob import escape
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry.retries import is_passing, retried
+from skerry.spec.sections import ModelSpec
 from skerry.storage import node_cache
-from skerry_worker.corpus.files.roots import pinned_folder
+from skerry_worker.corpus.files.roots import checked_folder
 from skerry_worker.corpus.files.untrusted import check_tokenizer_settings
 from skerry_worker.corpus.files.uploads import (
     SCHEME,
@@ -78,7 +78,7 @@ def model_folder(
     if not weights:
         return folder
     files = weight_files(folder, name, field)
-    folder = provide([*wanted, *map(escape, files)])
+    folder = provide([*wanted, WEIGHTS, *map(escape, files)])  # so that a second set shows
     for file in files:
         if not (folder / file).is_file():
             raise InputError(
@@ -97,14 +97,34 @@ def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Pat
     homes = [Path(name).resolve()]
     if homes[0].parent.name == "snapshots":  # the Hub's cache, whose files are all links
         homes.append(homes[0].parents[1] / "blobs")
-    is_fetched = not Path(name).is_absolute()
+    is_checked = folder != Path(name)  # fetched, or held against the data roots
     return {
         path.relative_to(folder).as_posix(): path
         for pattern in patterns
         for path in sorted(folder.glob(pattern))
         if path.is_file() and not path.name.startswith(".")
-        if is_fetched or any(map(path.resolve().is_relative_to, homes))
+        if is_checked or any(map(path.resolve().is_relative_to, homes))
     }
+
+
+def folder_digest(model: ModelSpec, storage: str) -> str | None:
+    """Of the config and the tokenizer in folders. Unlike a commit or an upload, those change."""
+    digest, found = hashlib.sha256(), False
+    for field, name in ("model.name", model.name), ("model.tokenizer", model.tokenizer):
+        if name and Path(name).is_absolute():
+            folder, found = model_folder(name, storage, field=field, weights=False), True
+            for path in (path for each in TOKENIZER_FILES for path in sorted(folder.glob(each))):
+                digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest() if found else None
+
+
+def check_unchanged(model: ModelSpec, storage: str, digest: str | None) -> None:
+    if digest and digest != folder_digest(model, storage):
+        raise InputError(
+            "model",
+            "its config or tokenizer has changed on disk since the job's data was prepared. Put "
+            "the earlier files back and resume the job, or submit a new one.",
+        )
 
 
 def weight_files(folder: Path, name: str, field: str) -> list[str]:
@@ -125,7 +145,7 @@ def weight_files(folder: Path, name: str, field: str) -> list[str]:
 def _from_disk(name: str, field: str, patterns: Sequence[str]) -> Path:
     if not Path(name).is_dir():
         raise InputError(field, f"{name} is not a folder on the worker's node.")
-    return pinned_folder(Path(name), patterns, field)
+    return checked_folder(Path(name), patterns, field)
 
 
 def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) -> Path:
@@ -145,19 +165,21 @@ def _from_upload(uri: str, storage: str, field: str, patterns: Sequence[str]) ->
     return folder
 
 
-def hub_commits(model: dict[str, Any]) -> dict[str, str]:
-    """The revisions of a spec's `model` as commits, so that every node reads the same files."""
+def pinned(model: ModelSpec) -> ModelSpec:
+    """With commits for its revisions, so that every node reads the same files."""
     commits: dict[str, str] = {}
-    for key, pin in ("name", "revision"), ("tokenizer", "tokenizer_revision"):
-        name = model[key]
-        if name in (None, "bytes") or name.startswith(("/", SCHEME)):
+    for pin, field, name, revision in (
+        ("revision", "model.name", model.name, model.revision),
+        ("tokenizer_revision", "model.tokenizer", model.tokenizer, model.tokenizer_revision),
+    ):
+        if name is None or name == "bytes" or name.startswith(("/", SCHEME)):
             continue
-        if key == "tokenizer" and name == model["name"] and not model[pin]:
+        if commits and name == model.name and not revision:
             commits[pin] = commits["revision"]
         else:
-            with _explaining(name, model[pin], f"model.{key}"):
-                commits[pin] = retried(_commit, name, model[pin])
-    return commits
+            with _explaining(name, revision, field):
+                commits[pin] = retried(_commit, name, revision)
+    return model.model_copy(update=commits)
 
 
 def _commit(name: str, revision: str | None) -> str:

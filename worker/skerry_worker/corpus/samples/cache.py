@@ -6,12 +6,12 @@ A file's bytes follow from its key, so two jobs that build it at once publish th
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from skerry.storage import exists, fetch, join, open_file, publish
-from skerry_worker.corpus.rows.source import Note, Notes
+from skerry_worker.corpus.files.data_file import Note, Notes
 from skerry_worker.corpus.samples.packing import Counts, Packer
 from skerry_worker.corpus.tokens.words import WORD, Block, Run
 
@@ -23,60 +23,81 @@ jobs tokenize again while old ones keep their samples."""
 NUMBER = np.dtype("<i8")
 
 
-def key_of(recipe: Any) -> str:
+def key_of(recipe: object) -> str:
     """`recipe` is plain data that holds all that a file of the cache depends on."""
     return hashlib.sha256(json.dumps([VERSION, RULES, recipe]).encode()).hexdigest()
 
 
-class Part:
+class CachedPart(NamedTuple):
     """`tokens/parts/<key>`: for each block a line of JSON with its numbers of runs and words, and
     then those. A last line has the notes. Files are counted from the part's own first."""
 
-    def __init__(self, storage: str, key: str, first_file: int) -> None:
-        self._uri, self._first = join(storage, "tokens", "parts", key), first_file
+    key: str
+    first_file: int
 
-    def exists(self) -> bool:
-        return exists(self._uri)
+    def uri(self, storage: str) -> str:
+        return join(storage, "tokens", "parts", self.key)
 
-    def write(self, blocks: Iterable[Block], notes: Notes) -> None:
+    def exists(self, storage: str) -> bool:
+        return exists(self.uri(storage))
+
+    def write(self, storage: str, blocks: Iterable[Block], notes: Notes) -> None:
         """`notes` need be whole only once `blocks` has ended."""
-        with publish(self._uri) as draft, draft.open("wb") as file:
+        with publish(self.uri(storage)) as draft, draft.open("wb") as file:
             for runs, words in blocks:
                 table = np.array(runs, NUMBER)
-                table[:, Run._fields.index("file")] -= self._first
+                table[:, Run._fields.index("file")] -= self.first_file
                 file.write(_line({"runs": len(runs), "words": len(words)}))
                 file.write(table.data)
                 file.write(words.data)
             own = {
-                kind: note._replace(file=note.file - self._first) for kind, note in notes.items()
+                kind: note._replace(file=note.file - self.first_file)
+                for kind, note in notes.items()
             }
             file.write(_line({"version": VERSION, "notes": own}))
 
-    def read(self, notes: Notes) -> Iterator[Block]:
-        with open_file(self._uri) as file:
+    def read(self, storage: str, notes: Notes) -> Iterator[Block]:
+        with open_file(self.uri(storage)) as file:
             try:
                 while "notes" not in (header := json.loads(file.readline())):
                     shape = header["runs"], len(Run._fields)
                     data = file.read(shape[0] * shape[1] * NUMBER.itemsize)
                     table = np.frombuffer(data, NUMBER).reshape(shape).copy()
-                    table[:, Run._fields.index("file")] += self._first
+                    table[:, Run._fields.index("file")] += self.first_file
                     data = file.read(header["words"] * WORD.itemsize)
                     words = np.frombuffer(data, WORD, header["words"])
                     yield Block(list(map(Run._make, table.tolist())), words)
             except ValueError:
-                raise _damaged(self._uri) from None
-        for kind, (number, *rest) in header["notes"].items():
-            notes.add(kind, Note(number + self._first, *rest))
+                raise _damaged(self.uri(storage)) from None
+        for kind, note in _notes(header["notes"]).items():
+            notes.add(kind, note._replace(file=note.file + self.first_file))
 
 
-class Report(NamedTuple):
+class Index(NamedTuple):
+    """`index.json`, which has each of the counts as a key of its own."""
+
+    version: int
+    seq_len: int
     counts: Counts
-    held_samples: int
-    held_tokens: int
     notes: Notes
+    held_samples: int = 0
+    held_tokens: int = 0
+    """Version 1 has neither."""
+
+    @classmethod
+    def parse(cls, text: bytes, uri: str) -> Self:
+        stored = json.loads(text)
+        if stored["version"] > VERSION:
+            raise ValueError(f"{uri} has version {stored['version']}. Upgrade this worker.")
+        counts = Counts(*(stored.pop(name, 0) for name in Counts._fields))
+        return cls(counts=counts, notes=_notes(stored.pop("notes")), **stored)
+
+    def line(self) -> bytes:
+        version, seq_len, _, *rest = self._asdict().items()
+        return _line(dict([version, seq_len, *self.counts._asdict().items(), *rest]))
 
 
-class Entry:
+class CachedSamples:
     """`tokens/<key>/samples.bin`, committed by `index.json` beside it.
 
     Held-out samples come last. In version 1 they were spread among the others.
@@ -99,34 +120,27 @@ class Entry:
     ) -> None:
         with publish(self._samples) as draft, draft.open("wb") as file:
             kept, counts = packer.pack(blocks, file), packer.pack(held, file)
-        index = {"version": VERSION, "seq_len": seq_len, **counts._asdict(), "notes": notes}
-        index["held_samples"] = counts.samples - kept.samples
-        index["held_tokens"] = counts.tokens - kept.tokens
+        held_out = counts.samples - kept.samples, counts.tokens - kept.tokens
         with publish(self._index) as draft:
-            draft.write_bytes(_line(index))
+            draft.write_bytes(Index(VERSION, seq_len, counts, notes, *held_out).line())
 
-    def report(self) -> Report:
-        index = self._read_index()
-        notes = Notes({kind: Note(*note) for kind, note in index["notes"].items()})
-        counts = Counts(*(index[name] for name in Counts._fields))
-        return Report(counts, index["held_samples"], index["held_tokens"], notes)
+    def index(self) -> Index:
+        return Index.parse(fetch(self._index).read_bytes(), self._index)
 
     def open(self) -> tuple[np.ndarray, int]:
-        """The words, [samples, seq_len], memory-mapped, and the entry's version."""
-        index, path = self._read_index(), fetch(self._samples)
-        shape = index["samples"], index["seq_len"]
+        """The words, [samples, seq_len], memory-mapped, and the format's version."""
+        index, path = self.index(), fetch(self._samples)
+        shape = index.counts.samples, index.seq_len
         if path.stat().st_size != shape[0] * shape[1] * WORD.itemsize:
             raise _damaged(self._samples)
-        return np.asarray(np.memmap(path, WORD, "r", shape=shape)), index["version"]
-
-    def _read_index(self) -> Any:
-        index = json.loads(fetch(self._index).read_bytes())
-        if index["version"] > VERSION:
-            raise ValueError(f"{self._index} has version {index['version']}. Upgrade this worker.")
-        return index
+        return np.asarray(np.memmap(path, WORD, "r", shape=shape)), index.version
 
 
-def _line(value: Any) -> bytes:
+def _notes(stored: dict[str, list[Any]]) -> Notes:
+    return Notes({kind: Note(*note) for kind, note in stored.items()})
+
+
+def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 

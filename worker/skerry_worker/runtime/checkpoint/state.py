@@ -3,17 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from skerry_worker.runtime.checkpoint.boxes import Box, boxes_of
-from skerry_worker.runtime.checkpoint.folder import Folder, IncompleteError, Reader, Record, box_of
+from skerry.rules.ranges import shifted, width
+from skerry_worker.runtime.checkpoint.folder import (
+    Box,
+    Entry,
+    Folder,
+    IncompleteError,
+    Index,
+    Reader,
+    Record,
+)
 from skerry_worker.runtime.distopt.buckets import State
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.models.pieces import Piece
-from skerry_worker.runtime.ranges import width
 
 # Survivors cannot know who else is left, so several write each shard. All would be wasteful.
 RESCUE_COPIES = 3
@@ -51,18 +57,18 @@ class Shards:
     def _to_write(self, rescue: bool) -> Iterator[tuple[Piece, State]]:
         """Where several replicas hold a bucket's state, they take turns."""
         by_parameter = {piece.parameter: piece for piece in self.pieces}
-        duplicates = self.optimizer.replicas.duplicates(self.optimizer.settings.shard)
+        duplicates = self.optimizer.replicas.duplicates(self.optimizer.distopt.shard)
         for number, bucket in enumerate(self.optimizer.buckets):
             writes = _is_writer(number, duplicates, RESCUE_COPIES if rescue else 1)
             if writes and (rescue or bucket.sharing.counted):
                 for piece in map(by_parameter.__getitem__, bucket.members):
                     yield from ((piece, state) for state in bucket.states_of(piece.parameter))
 
-    def load(self, folder: Folder, index: dict[str, Any]) -> None:
+    def load(self, folder: Folder, index: Index) -> None:
         """Fill this rank's shards. Raises `DamageError` if any element is wrong or absent."""
         with folder.reader() as read:
             for piece in self.pieces:
-                stored = [(box_of(entry), entry) for entry in index["tensors"].get(piece.name, [])]
+                stored = [(entry.place, entry) for entry in index.tensors.get(piece.name, [])]
                 for state in self.optimizer.states_of(piece.parameter):
                     for box, views in _views(piece, state):
                         if not _fill(views, box, stored, read):
@@ -105,15 +111,33 @@ def _is_writer(bucket: int, duplicates: list[tuple[int, int]], copies: int) -> b
     return True
 
 
+def boxes_of(piece: Piece, run: slice) -> Iterator[tuple[slice, Box]]:
+    """A run of a flattened piece is at most three boxes: a row's end, whole rows, a row's start.
+
+    Each comes with the part of the run that it holds.
+    """
+    shape = piece.parameter.shape
+    length = shape[1:].numel() if shape else 1
+    top, left = (0, piece.run.start) if piece.dim else (piece.run.start, 0)
+    at = run.start
+    while at < run.stop:
+        row, column = divmod(at, length)
+        rows = max(1, (run.stop - at) // length) if column == 0 else 1
+        columns = min(length - column, run.stop - at)
+        box = Box(
+            shifted(slice(row, row + rows), top), shifted(slice(column, column + columns), left)
+        )
+        yield shifted(slice(at, at + rows * columns), -run.start), box
+        at += rows * columns
+
+
 def _views(piece: Piece, state: State) -> Iterator[tuple[Box, list[Tensor]]]:
     flats = (state.master, state.exp_avg, state.exp_avg_sq)
     for part, box in boxes_of(piece, state.run):
         yield box, [flat[part].view(box.shape) for flat in flats]
 
 
-def _fill(
-    views: list[Tensor], box: Box, stored: list[tuple[Box, dict[str, Any]]], read: Reader
-) -> bool:
+def _fill(views: list[Tensor], box: Box, stored: list[tuple[Box, Entry]], read: Reader) -> bool:
     filled = torch.zeros(box.shape, dtype=torch.bool)
     for stored_box, entry in stored:
         if (common := box.meet(stored_box)) and not filled[common.within(box)].all():

@@ -9,6 +9,7 @@ import torch
 
 from skerry_worker.corpus.files.untrusted import without_loaders
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.private.transformers_calls import config_from_json
 
 Settings = dict[str, Any]
 
@@ -23,7 +24,7 @@ def exported_config(blueprint: Blueprint, architecture: str, dtype: torch.dtype)
     choices = [_with_older_rope_names(whole, {})]
     if source := source_config(blueprint):
         changed = _with_changes(written, source.to_dict(), wanted, config.attribute_map)
-        asked = whole.keys() & (blueprint.spec["config"] or {})
+        asked = whole.keys() & (blueprint.spec.config or {})
         changed = changed | {key: whole[key] for key in asked - changed.keys()}
         choices[:0] = _with_older_rope_names(changed, written), changed
     # A config's class may read a name in a way of its own, so each spelling is tried on it.
@@ -48,9 +49,8 @@ def _as_written(blueprint: Blueprint) -> Settings:
 
 
 def _read(blueprint: Blueprint, settings: Settings) -> Any:
-    config_class = type(blueprint.config)
     with suppress(Exception):  # configs validate with exceptions of many kinds
-        return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
+        return config_from_json(type(blueprint.config), copy.deepcopy(settings))
     return None
 
 

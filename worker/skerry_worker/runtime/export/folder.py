@@ -54,7 +54,8 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
 def _failing_together(world: ControlGroup) -> Iterator[None]:
     fault = None
     try:
-        yield
+        with storage.writing():  # temporary files may be on the same full disk
+            yield
     except OSError as error:
         fault = error
     if first := next(filter(None, world.gather_objects(fault)), None):
@@ -67,7 +68,7 @@ def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) ->
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             with publish(file.relative_to(folder).as_posix()) as path:
                 shutil.copyfile(file, path)
-    architecture, dtype = type(trainer.model.module).__name__, trainer.optimizer.settings.dtype
+    architecture, dtype = type(trainer.model.module).__name__, trainer.parameters.dtype
     with publish(CONFIG) as path:
         config = exported_config(blueprint, architecture, dtype)
         path.write_text(json.dumps(config, indent=2) + "\n")
@@ -75,8 +76,8 @@ def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) ->
 
 def _clear(uri: str, blueprint: Blueprint) -> None:
     local = Path(uri.removeprefix("file://"))
-    for field in ("name", "tokenizer"):
-        if (name := blueprint.spec[field]) and Path(name).resolve() == local.resolve():
+    for field, name in ("name", blueprint.spec.name), ("tokenizer", blueprint.spec.tokenizer):
+        if name and Path(name).resolve() == local.resolve():
             raise InputError(
                 f"model.{field}", "the export would overwrite it. Give another output."
             )
