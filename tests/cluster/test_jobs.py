@@ -189,6 +189,25 @@ def test_a_job_whose_supervisor_died_is_still_released(cluster, actors, node):
     cluster.release(job)
 
 
+@pytest.mark.exhaustive
+def test_a_supervisor_that_is_slow_to_start_is_not_taken_for_frozen(cluster, home, node):
+    def find_supervisor():
+        with suppress(psutil.NoSuchProcess):
+            family = head.children(recursive=True)
+            return next((p for p in family if p.name().startswith("ray::Supervisor")), None)
+
+    head = psutil.Process(Head.find(home / "ray").pid)
+    eventually(lambda: not find_supervisor())
+    job = launch(cluster, [node])
+    supervisor = eventually(find_supervisor)
+    supervisor.suspend()
+    try:
+        assert cluster.poll(job, 0, 0).events == []
+    finally:
+        supervisor.resume()
+    assert states(finish(cluster, job))[-1] == ("succeeded", 1)
+
+
 def test_a_job_released_while_it_starts_leaves_nothing(cluster, actors, node):
     job = launch(cluster, [node], {"others": "hang"})
     cluster.release(job)

@@ -25,7 +25,7 @@ from skerry_service.cluster.reports import DevicesTaken, Outcome, SupervisorLost
 from skerry_worker.node.actors.handles import Handle, Pending, get, is_ready, launcher
 from skerry_worker.node.actors.rank import Rank
 from skerry_worker.node.actors.supervisor import Supervisor
-from skerry_worker.node.actors.worker_group import WorkerGroup
+from skerry_worker.node.actors.worker_group import START_S, WorkerGroup
 from skerry_worker.node.preflight.sites import Site
 
 RESERVE_S = 2.0
@@ -44,6 +44,8 @@ class Jobs:
         self._titles = gcs.Table(f"{service}-jobs")
         self.rows = DashboardRows()
         self._supervisors: dict[str, Handle[Supervisor]] = {}
+        self._starting: dict[str, float] = {}
+        """Until when a supervisor that has yet to answer may be starting, and not frozen."""
         self._rescues: dict[str, list[Pending[None]]] = {}
 
     def launch(self, job: Launch) -> None:
@@ -88,6 +90,7 @@ class Jobs:
         except BaseException:
             self.release(job.id)
             raise
+        self._starting[job.id] = time.monotonic() + START_S
         self.rows.add(job.id, job.name)
         _wait(lambda: _holders(group) >= set(places), 1.0)
 
@@ -130,6 +133,7 @@ class Jobs:
         self.rows.end(job_id, outcome)
         self._titles.remove(job_id)
         self._supervisors.pop(job_id, None)
+        self._starting.pop(job_id, None)
         self._rescues.pop(job_id, None)
 
     def supervised(self) -> list[str]:
@@ -140,8 +144,11 @@ class Jobs:
         call = supervisor.call(Supervisor.poll, after, timeout)
         for patience_s in (timeout + LATE_S, FROZEN_S):
             if is_ready(call, patience_s):
+                self._starting.pop(job_id, None)
                 return get(call, LATE_S)
             self._titles.get(job_id)  # raises if Ray's head is why
+        if time.monotonic() < self._starting.get(job_id, 0):
+            return Reports([], [])
         supervisor.kill()  # its ranks' lease has run out by now, so it has nothing to lose
         return get(call, FROZEN_S)
 
