@@ -19,7 +19,6 @@ from skerry.redaction import redact
 from skerry_service.cluster import gcs
 from skerry_service.cluster.reports import Outcome
 
-PREFIX = "_ray_internal_job_info_"
 WRITE_S = 2.0
 STATUS = {"succeeded": "SUCCEEDED", "failed": "FAILED"}
 """Ray calls any other end STOPPED."""
@@ -45,12 +44,12 @@ class DashboardRows:
     """Writes on a thread of its own, so that no job waits for it or fails by it."""
 
     def __init__(self) -> None:
-        self._table = gcs.Table("job")
+        self._table = gcs.job_rows()
         self._rows: dict[str, _Row] = {}
         self._thread = ThreadPoolExecutor(1, "dashboard-rows")
 
     def ids(self) -> set[str]:
-        return {key.removeprefix(PREFIX) for key in self._table.keys()}  # noqa: SIM118
+        return set(self._table.keys())
 
     def add(self, job_id: str, name: str) -> None:
         entry = {
@@ -99,14 +98,14 @@ class DashboardRows:
     def _row(self, job_id: str) -> _Row | None:
         """A new server takes up the rows of the jobs that went on without one."""
         if job_id not in self._rows:
-            entry = json.loads(self._table.get(PREFIX + job_id) or "{}")
+            entry = json.loads(self._table.get(job_id) or "{}")
             if entry and not entry.get("end_time"):
                 self._rows[job_id] = _Row(entry)
         return self._rows.get(job_id)
 
     def _write(self, job_id: str, row: _Row) -> None:
         try:
-            self._table.put(PREFIX + job_id, json.dumps(row.entry | {"message": row.message}))
+            self._table.put(job_id, json.dumps(row.entry | {"message": row.message}))
             row.entry["message"] = row.message
         finally:
             row.written = time.monotonic()
