@@ -4,9 +4,13 @@ import shutil
 import pytest
 
 from skerry import Client, JobSpec
-from tests.docs.pages import PAGES, ROOT
+from tests.docs.pages import ROOT
+from tests.docs.reader import Reader
 
-HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -25,34 +29,20 @@ def tiny_job(client):
 
 
 @pytest.fixture(scope="session")
-def localized(service, tiny_job, tmp_path_factory):
-    """Points an example at the session's service, and makes its job small, with no download."""
-    model = tiny_job.download(tmp_path_factory.mktemp("model"))
-    changes = {
-        HUB_MODEL: model,
-        "http://127.0.0.1:8470": service.url,
-        "~/.skerry": service.home,
-        "{steps: 100}": "{steps: 2}",
-        "parallel: {data: 2}": "parallel: {data: 1}",
-    }
-
-    def localized(text):
-        for old, new in changes.items():
-            text = text.replace(old, str(new))
-        return text
-
-    return localized
+def tiny_model(tiny_job, tmp_path_factory):
+    """Stands in for the Hub's models, the one for chats too."""
+    folder = tiny_job.download(tmp_path_factory.mktemp("model"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
 
 
 @pytest.fixture
-def reader(service, client, localized, tmp_path, monkeypatch):
-    """The folder and environment of someone who has saved the README's spec."""
-    spec = next(block for block in PAGES["README.md"].blocks if block.language == "yaml")
-    (tmp_path / "job.yaml").write_text(localized(spec.text))
+def reader(service, client, tiny_job, tiny_model, tmp_path, monkeypatch):
+    """Someone in a clone, with a corpus and a running server."""
     text = shutil.copy(ROOT / "examples/tiny.txt", tmp_path / "corpus.txt").read_text()
     rows = (json.dumps({"text": line}) + "\n" for line in text.splitlines() if line)
     (tmp_path / "corpus.jsonl").write_text("".join(rows))
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SKERRY_URL", service.url)
     monkeypatch.setenv("SKERRY_HOME", str(service.home))
@@ -61,7 +51,7 @@ def reader(service, client, localized, tmp_path, monkeypatch):
     monkeypatch.delenv("SKERRY_TOKEN", raising=False)
 
     jobs, tokens = {job.id for job in client.jobs()}, {token.name for token in client.tokens()}
-    yield tmp_path
+    yield Reader(tmp_path, service, client, tiny_job, tiny_model)
     for name in {token.name for token in client.tokens()} - tokens:
         client.revoke_token(name)
     made = [job for job in client.jobs() if job.id not in jobs]

@@ -46,7 +46,7 @@ def _strings(node):
         case ast.Expr(ast.Constant()):  # a docstring
             return
         case ast.Constant(str(text)):
-            yield text
+            yield text.replace("{}", HOLE)  # for str.format
         case ast.JoinedStr(parts):
             yield "".join(p.value if isinstance(p, ast.Constant) else HOLE for p in parts)
             for part in parts:

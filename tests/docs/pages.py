@@ -21,10 +21,17 @@ class Block:
     def __str__(self):
         return f"{self.page}:{self.line}"
 
+    @property
+    def file(self):
+        """The name under which a spec's first line says to save it."""
+        named = re.match(r"# (\S+\.yaml)\n", self.text)
+        return named and named[1]
+
 
 class Page:
     def __init__(self, path):
-        self.path, self.name, self.text = path, path.name, path.read_text()
+        self.path, self.text = path, path.read_text()
+        self.name = path.relative_to(ROOT).as_posix().removeprefix("docs/")
         self._tree = SyntaxTreeNode(MarkdownIt().enable("table").parse(self.text))
 
     def __str__(self):
@@ -78,7 +85,9 @@ def plain(node):
     return "".join(each.content for each in within(node, "text", "code_inline"))
 
 
-PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {page.name: page for page in map(Page, _PATHS)}
+TASKS = [page for page in PAGES.values() if page.name.startswith("tasks/")]
 
 
 def blocks(*languages):

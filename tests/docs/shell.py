@@ -15,11 +15,12 @@ from skerry.cli import app
 from tests.docs.pages import ROOT
 
 LOCAL = "http://127.0.0.1:8470"
-OWN_SERVICE = ("serve", "run", "verify", "node")
-"""Commands of Skerry that start a Ray, which the session's service stands in for."""
+OWN_SERVICE = ("serve", "verify", "node")
+"""Commands of Skerry that start a Ray, and are only parsed."""
 PLAIN_TOOLS = {"api", "cat", "curl", "cut", "sha256sum"}
 """They touch only the working folder and the service. `api` is the function of api.md."""
 HOST_TOOLS = {
+    ".",
     "cd",
     "cp",
     "echo",

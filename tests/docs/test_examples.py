@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,19 +11,15 @@ import pytest
 from skerry import JobSpec
 from skerry.spec.syntax import parse
 from tests.docs import shell
-from tests.docs.pages import PAGES, ROOT, blocks
+from tests.docs.pages import PAGES, ROOT, TASKS, blocks
 from tests.service.process import missing
 
-SKERRY = f"{shlex.quote(sys.executable)} -m skerry"
-PRELUDE = f"""
-set -euo pipefail
-curl() {{ command curl --fail-with-body "$@"; }}
-skerry() {{ case $1 in {"|".join(shell.OWN_SERVICE)}) ;; *) {SKERRY} "$@" ;; esac; }}
-"""
 
+def examples(page):
+    def runs(block):
+        return block.language == "sh" and shell.runs_here(block.text)
 
-def runnable(page):
-    return [b for b in page.blocks if b.language == "sh" and shell.runs_here(b.text)]
+    return [block for block in page.blocks if runs(block) or block.language == "python"]
 
 
 def test_each_language_has_its_check():
@@ -52,28 +47,23 @@ def test_a_shell_example_parses(block):
     shell.check(block.text)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES.values() if runnable(p)], ids=str)
-def test_a_pages_shell_examples_run(page, reader, localized, client, tiny_job):
-    if not shutil.which("curl"):
-        missing("curl is not installed")
-    script = PRELUDE
-    for block in runnable(page):
-        job = tiny_job
-        if re.search(r"(pause|cancel|rm) JOB|JOB/(pause|cancel)", block.text):
-            job = client.submit(JobSpec.from_file("job.yaml", ["parallel.data=64"]))  # it waits
-        script += re.sub(r"\bJOB\b", job.id, localized(block.text))
-    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+@pytest.mark.parametrize("page", [p for p in PAGES.values() if examples(p)], ids=str)
+def test_a_pages_examples_run(page, reader):
+    reader.follow(page, examples(page))
 
 
-@pytest.mark.parametrize("name", sorted({block.page for block in blocks("python")}))
-def test_a_pages_python_examples_run(name, reader, localized):
-    names = {}
-    for block in PAGES[name].blocks:
-        if block.language == "python":
-            exec(compile(localized(block.text), str(block), "exec"), names)
-            if "download(" in block.text:
-                assert (reader / "model/config.json").exists()
+@pytest.mark.parametrize("page", TASKS, ids=str)
+def test_a_task_has_a_spec_that_its_commands_use(page):
+    (file,) = (block.file for block in page.blocks if block.file)
+    assert any(file in block.text for block in examples(page) if block.language == "sh")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("page", TASKS, ids=str)
+def test_a_task_runs_at_full_length_with_the_hubs_models(page, reader):
+    reader.changes.clear()
+    reader.follow(page, examples(page))
 
 
 @pytest.mark.parametrize("block", blocks("promql"), ids=str)
@@ -89,7 +79,7 @@ def test_a_query_parses_and_names_the_metrics_of_its_page(block, tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_readmes_run_trains_with_no_service(reader, monkeypatch):
-    monkeypatch.setenv("SKERRY_HOME", str(reader / "home"))
+    monkeypatch.setenv("SKERRY_HOME", str(reader.folder / "home"))
     lines = (
         words
         for b in PAGES["README.md"].blocks
@@ -98,7 +88,7 @@ def test_the_readmes_run_trains_with_no_service(reader, monkeypatch):
     )
     (words,) = (words for words in lines if words[:2] == ["skerry", "run"])
     subprocess.run([sys.executable, "-m", *words], check=True, timeout=240)
-    assert (reader / "model/config.json").exists()
+    assert (reader.folder / "model/config.json").exists()
 
 
 def test_commands_are_found_wherever_they_stand():

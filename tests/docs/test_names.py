@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from skerry.spec.job import SECTIONS
 from tests.docs import shell
-from tests.docs.pages import PAGES, ROOT, code
+from tests.docs.pages import PAGES, ROOT, Page, code
 
 FIELD = re.compile(rf"(?<![\w./-])({'|'.join(SECTIONS)})\.(\w+)(?![\w*])")
 VARIABLE = re.compile(r"\bSKERRY_\w*[A-Z]\b")
@@ -80,16 +80,22 @@ def test_files_of_the_repository_exist(page):
             assert list(ROOT.glob(span.rstrip("/"))), span
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES.values(), Page(ROOT / "CHANGELOG.md")], ids=str)
 def test_links_lead_to_a_file_and_a_heading(page):
+    by_path = {each.path: each for each in (page, *PAGES.values())}
     for link in page.links:
         if not re.match(r"https?://", link):
             path, _, anchor = unquote(link).partition("#")
-            target = page.path.parent / (path or page.name)
+            target = (page.path.parent / path).resolve() if path else page.path
             assert target.exists(), link
-            assert not anchor or anchor in PAGES[target.name].anchors, link
+            assert not anchor or anchor in by_path[target].anchors, link
 
 
 def test_the_readme_lists_every_page():
     listed = {link.removeprefix("docs/") for link in PAGES["README.md"].links}
     assert set(PAGES) - listed == {"README.md"}
+
+
+def test_a_block_is_called_an_island_only_in_the_opening():
+    counts = {name: page.text.lower().count("island") for name, page in PAGES.items()}
+    assert {name: count for name, count in counts.items() if count} == {"README.md": 1}
