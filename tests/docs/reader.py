@@ -32,7 +32,9 @@ class Reader:
         }
         """What makes a job small, with no download."""
 
-    def follow(self, page, examples):
+    def follow(self, page, examples, *, trains):
+        """Unless it `trains`, a job that a command would wait for is only planned and previewed."""
+        self._trains = trains
         for block in (*PAGES["README.md"].blocks, *page.blocks):
             if block.file:
                 (self.folder / block.file).write_text(self._localized(block.text))
@@ -70,7 +72,11 @@ class Reader:
         self._prelude += "".join(re.findall(r"(?m)^\w+\(\) \{.*\}\n", text))
 
     def _skerry(self, command, *arguments):
-        if command == "run":  # the same job, without a service of its own
+        waits = command == "run" or (command == "submit" and "--watch" in arguments)
+        if waits and not self._trains:
+            self._skerry("plan", arguments[0])
+            self._skerry("data", arguments[0])
+        elif command == "run":  # the same job, without a service of its own
             *spec, option, output = arguments
             self._skerry("submit", *spec, "--watch")
             self._skerry("download", "JOB", option, output)

@@ -49,7 +49,8 @@ def test_a_shell_example_parses(block):
 
 @pytest.mark.parametrize("page", [p for p in PAGES.values() if examples(p)], ids=str)
 def test_a_pages_examples_run(page, reader):
-    reader.follow(page, examples(page))
+    loads_the_model = any(block.language == "python" for block in page.blocks)
+    reader.follow(page, examples(page), trains=loads_the_model)
 
 
 @pytest.mark.parametrize("page", TASKS, ids=str)
@@ -63,7 +64,7 @@ def test_a_task_has_a_spec_that_its_commands_use(page):
 @pytest.mark.parametrize("page", TASKS, ids=str)
 def test_a_task_runs_at_full_length_with_the_hubs_models(page, reader):
     reader.changes.clear()
-    reader.follow(page, examples(page))
+    reader.follow(page, examples(page), trains=True)
 
 
 @pytest.mark.parametrize("block", blocks("promql"), ids=str)
