@@ -111,7 +111,7 @@ def test_every_field_has_a_description_and_unless_required_a_default():
 def test_the_examples_and_the_manuals_specs_pass():
     texts = [path.read_text() for path in ROOT.glob("examples/**/*.yaml")]
     assert len(texts) >= 3 and all(map(is_accepted, texts))
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         texts += filter(is_accepted, re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL))
     for text in texts:
         assert complaints(text) == [[], []], text

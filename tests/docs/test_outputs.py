@@ -27,7 +27,7 @@ DRAWINGS = {
     "frame": "id: ",
     "problem": '{\n  "type": "about:blank"',
     "folder": "attempt-",
-    "diagram": "client -> ",
+    "diagram": " client ─",
 }
 """How each block with a test of its own begins. Any other block of output is a message."""
 MESSAGES = [b for b in blocks("text", "json") if not b.text.startswith(tuple(DRAWINGS.values()))]
@@ -145,7 +145,12 @@ def test_the_checkpoints_folder():
     assert {re.sub(r"\d", "0", n) for n in named} == {re.sub(r"\d", "0", n) for n in real}
 
 
-def test_each_box_of_the_diagram_is_a_part_of_the_code():
-    parts = {p.stem for top in ("service", "worker") for p in (ROOT / top).rglob("*")}
-    boxes = re.findall(r"(?:->|<-+) (\w+)", shown("diagram"))
-    assert set(boxes) - parts <= {"route", "event", "numbered"}
+def test_each_process_of_the_table_is_in_the_diagram_and_each_file_is_in_the_code():
+    text = (ROOT / "docs/architecture.md").read_text()
+    processes = re.findall(r"^\| ([A-Z][a-z ]+) \| `[\w/]+\.py` \|", text, re.MULTILINE)
+    assert {name for name in processes if name.lower() not in shown("diagram")} == {
+        "Template process"
+    }
+    files = [str(p) for top in ("client", "service", "worker") for p in (ROOT / top).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|js))`", text)
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -203,7 +203,7 @@ class NetworkSpec(Section):
     socket_ifname: OptionalText = None
     """The interface that reaches every node. Default: the node's label or `NCCL_SOCKET_IFNAME`."""
     gpus_per_block: OptionalCount = None
-    """On unlabelled nodes, each run of so many devices (or CPU slots) is a block."""
+    """On unlabelled nodes, every so many consecutive devices (or CPU slots) are a block."""
     placement: Annotated[
         Literal["prefer_one_block", "require_one_block", "spread"],
         one_of("prefer_one_block", "require_one_block", "spread"),
