@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 
+from skerry_worker.runtime.comm.group import NcclGroup
 from skerry_worker.runtime.comm.lanes import StreamLane
 from skerry_worker.runtime.comm.meter import CudaMeter
-from skerry_worker.runtime.comm.nccl import NcclGroup
 from skerry_worker.runtime.mp.linear import Matrix
-from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.rehearsal.device import MetaBackend
 from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 
 
@@ -142,7 +142,7 @@ def record(job, blueprint, rank, steps=1, device="cpu"):
         patches.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         counting = {name: counted(getattr(Matrix, name)) for name in products}
         patches.enter_context(mock.patch.multiple(Matrix, **counting))
-        trainer = lone_trainer(job.spec, job.plan, blueprint, rank, Backend())
+        trainer = lone_trainer(job, blueprint, rank, Backend())
         trainer.mesh.world.all_reduce = commit
         for step in range(1, steps + 1):
             take_step(trainer, step)

@@ -13,8 +13,7 @@ from skerry_worker.runtime.microbatch import Documents
 from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.models.attention_kernels import GpuKernels, block_mask
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
-from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
 from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
 from tests.runtime.models import FAMILIES, tiny
@@ -84,9 +83,7 @@ def rehearse(lab, config, document_tokens, samples=2, **sections):
     job = lab.job(model={"config": config}, train=train, data={"eval": None}, **sections)
     job.spec.data.seq_len = 400
     blueprint = Blueprint.read(job.spec.model, lab.storage)
-    trainer = lone_trainer(
-        job.spec, job.plan, blueprint, len(job.plan.ranks) - 1, MetaBackend(), document_tokens
-    )
+    trainer = lone_trainer(job, blueprint, len(job.plan.ranks) - 1, MetaBackend(), document_tokens)
     for step in (1, 2):
         with gpu_kernels(), MetaGpu() as gpu:
             take_step(trainer, step)

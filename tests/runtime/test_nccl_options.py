@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.backend import Communicator
 from skerry_worker.runtime.bootstrap.cuda import EDGE_SMS, nccl_options
 
 pytestmark = pytest.mark.gpu

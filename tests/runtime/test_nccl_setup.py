@@ -11,7 +11,7 @@ from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.node.actors.hangs import SHORTEST_S
 from skerry_worker.runtime.bootstrap import cuda, environment, interfaces, mesh
-from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.backend import Communicator
 from skerry_worker.runtime.bootstrap.cpu import CpuBackend
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
 from skerry_worker.runtime.bootstrap.nccl_log import NcclLog

@@ -9,10 +9,10 @@ import torch
 from skerry.spec.sections import OptimizerSpec
 from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.distopt.optimizer import learning_rate
 from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.training.loop import start
-from skerry_worker.runtime.training.lr_schedule import learning_rate
 from tests.runtime.lab import RankError
 from tests.runtime.models import tiny
 from tests.runtime.tracing import settle

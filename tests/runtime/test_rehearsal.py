@@ -18,8 +18,7 @@ from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES
 from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.rehearsal import step
-from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
-from skerry_worker.runtime.rehearsal.mesh import MetaBackend
+from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
 from tests.runtime.models import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding")
@@ -68,7 +67,7 @@ def test_the_planner_knows_what_each_family_keeps(lab, family):
 def test_the_planner_counts_exactly_what_an_mlp_keeps(lab, family):
     job = planned(lab, lab.spec(model={"config": tiny(family)}), "1xH200")
     shape, kept = measure(blueprint := Blueprint.read(job.spec.model, "/")), {}
-    mlp = step.lone_trainer(job.spec, job.plan, blueprint, 0, MetaBackend()).model.layers[0].mlp
+    mlp = step.lone_trainer(job, blueprint, 0, MetaBackend()).model.layers[0].mlp
 
     def keep(tensor):
         if tensor.shape[-1] == shape.mlp:
@@ -147,9 +146,7 @@ def test_a_shortened_step_has_the_whole_steps_peak(lab, monkeypatch):
 
 def test_the_count_of_memory_is_that_of_torchs_own_tracker(lab):
     job = medium(lab, "llama", global_batch_size=2)
-    trainer = step.lone_trainer(
-        job.spec, job.plan, Blueprint.read(job.spec.model, "/"), 0, MetaBackend()
-    )
+    trainer = step.lone_trainer(job, Blueprint.read(job.spec.model, "/"), 0, MetaBackend())
     batches = trainer.batches.train(1)
     with gpu_kernels():
         with MetaGpu(resident := list(step._resident(trainer))) as ours:

@@ -15,9 +15,8 @@ MESSAGES = 5
 
 def sharers(work: Workload, shard_size: int, shard_groups: int) -> int:
     """How many ranks divide a piece's optimizer state."""
-    return {"none": 1, "block": shard_size, "all": shard_size * shard_groups}[
-        work.spec.distopt.shard
-    ]
+    counts = {"none": 1, "block": shard_size, "all": shard_size * shard_groups}
+    return counts[work.spec.distopt.shard]
 
 
 def state_bytes(work: Workload, parameters: int, sharers: int) -> int:

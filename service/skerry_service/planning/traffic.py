@@ -65,9 +65,8 @@ class Traffic:
         """However shards cut a piece, its twin groups' segments add up to the piece."""
         work, lanes = pieces.workload, layout.lanes
         collective = Uplinks.exchange if work.device == "cpu" else Uplinks.ring
-        for position, twins in enumerate(
-            zip(*(shard.blocks for shard in layout.shard_groups), strict=True)
-        ):
+        blocks = (shard.blocks for shard in layout.shard_groups)
+        for position, twins in enumerate(zip(*blocks, strict=True)):
             stage, lane = divmod(position, lanes)
             parameters = sum(pieces.parameters[stage][lane::lanes])
             if work.spec.distopt.shard == "all":

@@ -14,7 +14,7 @@ from skerry_service.planning.hardware import Device, Hardware, hardware
 
 BYTES = {"fp32": 4, "bf16": 2}
 
-Change = dict[str, str | int | bool]
+Change = dict[str, str | float | bool]
 """Settings of a spec, by their dotted paths."""
 
 

@@ -17,12 +17,12 @@ from torch.nn.functional import cross_entropy
 from skerry.messages.dataset import Dataset
 from skerry.spec import JobSpec
 from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.runtime.distopt.optimizer import learning_rate
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.rope import forget_earlier_calls
 from skerry_worker.runtime.models.weights import DrawnWeights
 from skerry_worker.runtime.models.whole_model import load_whole
 from skerry_worker.runtime.objectives.router_loss import METRIC, RouterLoss
-from skerry_worker.runtime.training.lr_schedule import learning_rate
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,19 @@
 
 import ctypes
 import os
-import resource
 
 import torch
 import torch.distributed as dist
 
 from skerry.plan import Plan
-from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
-from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend, Communicator
 from skerry_worker.runtime.comm.gloo import GlooGroup, sever
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Lane, ThreadLane
 from skerry_worker.runtime.comm.meter import Meter
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     def __init__(self, plan: Plan, rank: int, socket_interface: str) -> None:
         self.ranks, self.rank, self.socket_interface = plan.ranks, rank, socket_interface
         self.device = torch.device("cpu")
@@ -35,21 +33,9 @@ class CpuBackend:
         os.environ["GLOO_SOCKET_IFNAME"] = fabric or self.socket_interface
         return dist.new_group(planned.ranks, COLLECTIVE_TIMEOUT, "gloo")
 
-    def confirm(self, planned: Communicator) -> None:
-        """Gloo uses the interface that it is given, or fails."""
-
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         for group in groups:
             sever(group)
-
-    def synchronize(self) -> None:
-        """Nothing is queued on a CPU."""
-
-    def has_failed(self, group: dist.ProcessGroup) -> bool:
-        return False
-
-    def peak_memory(self) -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def keep_freed_memory() -> None:

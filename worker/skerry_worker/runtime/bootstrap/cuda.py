@@ -10,13 +10,11 @@ import torch.distributed as dist
 
 from skerry.plan import Plan
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT
-from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend, Communicator
 from skerry_worker.runtime.bootstrap.nccl_log import NcclLog
-from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.comm.group import Group, NcclGroup
 from skerry_worker.runtime.comm.lanes import Lane, StreamLane
 from skerry_worker.runtime.comm.meter import CudaMeter, Meter
-from skerry_worker.runtime.comm.nccl import NcclGroup
 from skerry_worker.runtime.private import torch_calls
 
 ABORT_S = 10.0
@@ -36,7 +34,7 @@ def nccl_options(planned: Communicator) -> Any:
     return options
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     def __init__(self, plan: Plan, rank: int) -> None:
         self.place = me = plan.ranks[rank]
         if not (dist.is_nccl_available() and torch.cuda.is_available()):

@@ -8,7 +8,7 @@ from skerry.plan import Plan, Rank
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.nccl_conf import SYSTEM_CONF, from_files
-from skerry_worker.runtime.bootstrap.communicators import communicators
+from skerry_worker.runtime.bootstrap.backend import communicators
 from skerry_worker.runtime.bootstrap.interfaces import link_gbit, socket_interface
 
 MOST_SOCKETS = 64

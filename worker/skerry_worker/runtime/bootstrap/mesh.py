@@ -1,10 +1,13 @@
-"""One rank's view of a job: its device, and its groups."""
+"""One rank's view of a job: the store at which ranks meet, its device, and its groups."""
 
 import math
 import os
+import resource
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
@@ -15,8 +18,12 @@ from skerry.plan import Plan
 from skerry.rules.replicas import ALIGNMENT, twin_segments
 from skerry.spec.sections import NetworkSpec
 from skerry_worker.errors import PeerError
-from skerry_worker.runtime.bootstrap.backend import COLLECTIVE_TIMEOUT, Backend
-from skerry_worker.runtime.bootstrap.communicators import Communicator, communicators
+from skerry_worker.runtime.bootstrap.backend import (
+    COLLECTIVE_TIMEOUT,
+    Backend,
+    Communicator,
+    communicators,
+)
 from skerry_worker.runtime.bootstrap.cpu import CpuBackend
 from skerry_worker.runtime.bootstrap.cuda import CudaBackend
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
@@ -27,6 +34,7 @@ from skerry_worker.runtime.pipeline.executor import Edges
 
 T = TypeVar("T")
 
+STORE_TIMEOUT = timedelta(seconds=120)
 # NCCL loads its kernels with its first communicator, which can take a minute.
 WARM_UP_TIMEOUT_S = {"cpu": 25, "cuda": 120}
 # Padding each bucket to a larger multiple would cost more than uneven shards do.
@@ -209,6 +217,26 @@ class Mesh:
             self.backend.lane("in-block"),
             self.backend.lane("cross-block"),
         )
+
+
+def host_store(address: str, announce: Callable[[str], None]) -> dist.Store:
+    """Bind any free port and keep the socket, so that no other job can take it meanwhile."""
+    # Each rank makes up to three connections, and the usual soft limit is 1,024 files.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=4096)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address, port, is_master=True, timeout=STORE_TIMEOUT, master_listen_fd=listener.detach()
+    )
+    announce(f"{address}:{port}")
+    return store
+
+
+def join_store(rendezvous: str) -> dist.Store:
+    address, _, port = rendezvous.rpartition(":")
+    return dist.TCPStore(address, int(port), timeout=STORE_TIMEOUT)
 
 
 def _meet(store: dist.Store, name: str, ranks: int) -> None:

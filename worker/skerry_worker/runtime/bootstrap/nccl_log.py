@@ -10,7 +10,7 @@ from pathlib import Path
 
 from skerry.plan import Rank
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.bootstrap.communicators import Communicator
+from skerry_worker.runtime.bootstrap.backend import Communicator
 
 
 class NcclLog:

@@ -1,5 +1,6 @@
 """AdamW whose state is divided among replicas, with its traffic hidden under the compute."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from skerry.plan import Plan
 from skerry.rules.ranges import overlap, shifted, width
 from skerry.rules.replicas import Dtypes, bucket_elements
 from skerry.spec import JobSpec
+from skerry.spec.sections import OptimizerSpec
 from skerry_worker.runtime.comm.lanes import Ticket
 from skerry_worker.runtime.devices import DTYPES
 from skerry_worker.runtime.distopt.buckets import Bucket, Sharing, State, make_buckets
@@ -235,3 +237,13 @@ class DistributedAdamW:
             bucket.ticket = None
             with self.replicas.shard.meter.during("waiting", None, bool(self.replicas.twins)):
                 ticket.wait()
+
+
+def learning_rate(optimizer: OptimizerSpec, step: int, steps: int) -> float:
+    """Steps count from 1."""
+    peak, warmup, floor = optimizer.lr, optimizer.warmup_steps, optimizer.min_lr_ratio
+    if step <= warmup:
+        return peak * step / warmup
+    way = (step - 1 - warmup) / (steps - warmup)
+    left = {"constant": 1, "linear": 1 - way, "cosine": (1 + math.cos(math.pi * way)) / 2}
+    return peak * (floor + (1 - floor) * left[optimizer.schedule])

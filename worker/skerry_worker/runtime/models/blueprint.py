@@ -23,9 +23,13 @@ from skerry_worker.corpus.files.untrusted import refuse_loaders, without_loaders
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.families import FAMILIES, Family
-from skerry_worker.runtime.models.files import check_tensors, refuse_adapter, refuse_dropped
+from skerry_worker.runtime.models.files import (
+    check_tensors,
+    refuse_adapter,
+    refuse_dropped,
+    refuse_unsupported,
+)
 from skerry_worker.runtime.models.overrides import did_you_mean, overridden
-from skerry_worker.runtime.models.settings import refuse_unsupported
 
 CAUSAL_WITH: dict[str, dict[str, Any]] = {
     "bert-generation": {"is_decoder": True},

@@ -18,8 +18,8 @@ from skerry_worker.runtime.mp.linear import (
     Matrix,
     RowParallelLinear,
     SharedInput,
+    SplitRMSNorm,
 )
-from skerry_worker.runtime.mp.norm import SplitRMSNorm
 
 
 def axis_sizes(model: Any, family: Family) -> dict[Axis, int]:

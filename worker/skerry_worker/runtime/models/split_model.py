@@ -1,16 +1,14 @@
 """One rank's share of a model of a known family."""
 
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from skerry.rules.ranges import share
-from skerry_worker.runtime.comm.control import ControlGroup
-from skerry_worker.runtime.comm.group import Group
+from skerry.spec import JobSpec
+from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import Family
@@ -25,37 +23,23 @@ from skerry_worker.runtime.mp.vocabulary import OutputLayer, VocabParallelEmbedd
 from skerry_worker.runtime.pipeline.executor import Stage
 
 
-@dataclass(frozen=True)
-class Layout:
-    tensor: Group
-    sequence: Group
-    pipeline: ControlGroup
-    stages: list[int]
-    """Decoder layers in each stage of the whole model."""
-    device: torch.device
-    async_allreduce: bool
-    seq_len: int
-
-
 class SplitModel:
-    def __init__(self, blueprint: Blueprint, family: Family, layout: Layout, seed: int) -> None:
-        self.blueprint, self.family, self.layout, self.seed = blueprint, family, layout, seed
+    def __init__(self, blueprint: Blueprint, family: Family, spec: JobSpec, mesh: Mesh) -> None:
+        self.blueprint, self.family, self.spec, self.mesh = blueprint, family, spec, mesh
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
         self.hidden_size = model.config.hidden_size
         self._weights: StoredWeights | DrawnWeights | None = None
-        self._splitter = Splitter(
-            model, family, layout.tensor, layout.async_allreduce, layout.device
-        )
+        self._splitter = Splitter(model, family, mesh.tensor, spec.mp.async_allreduce, mesh.device)
         table = model.get_input_embeddings().weight
         self._tied = model.get_output_embeddings().weight is table
-        self._words = share(len(table), layout.tensor.index, layout.tensor.size)
-        self._table_copies: Copies = "tied" if self._tied and layout.pipeline.size > 1 else "none"
+        self._words = share(len(table), mesh.tensor.index, mesh.tensor.size)
+        self._table_copies: Copies = "tied" if self._tied and mesh.pipeline.size > 1 else "none"
         self._modules: list[nn.Module] = []
         self.layers: list[nn.Module] = []
 
         self._rebuild_rotary()
-        spans = [range(a, b) for a, b in pairwise(accumulate(layout.stages, initial=0))]
-        mine = range(layout.pipeline.index, len(spans), layout.pipeline.size)
+        spans = [range(a, b) for a, b in pairwise(accumulate(mesh.plan.stages, initial=0))]
+        mine = range(mesh.pipeline.index, len(spans), mesh.pipeline.size)
         self.stages: dict[int, Stage] = {
             index: self._stage(index, spans[index], is_last=index == len(spans) - 1)
             for index in mine
@@ -71,7 +55,7 @@ class SplitModel:
             self._weights = (
                 StoredWeights(folder, skeleton)
                 if folder
-                else DrawnWeights(skeleton, self.family, self.seed)
+                else DrawnWeights(skeleton, self.family, self.spec.train.seed)
             )
         return self._weights.read(piece)
 
@@ -79,7 +63,7 @@ class SplitModel:
         self._weights = None
 
     def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
-        base, layout = self.module.base_model, self.layout
+        base, mesh = self.module.base_model, self.mesh
         if index == 0:
             self._take_embeddings()
         for number in span:
@@ -92,8 +76,8 @@ class SplitModel:
         attend = partial(
             Attend,
             kv_heads=self._splitter.division.kv_heads_in_use(),
-            tensor=layout.tensor,
-            sequence=layout.sequence,
+            tensor=mesh.tensor,
+            sequence=mesh.sequence,
         )
         return DecoderStage(index, view, self._take_ending() if is_last else None, attend)
 
@@ -102,7 +86,7 @@ class SplitModel:
         embedding = VocabParallelEmbedding(
             self._splitter.take(stock.weight, 0, self._words, self._table_copies),
             self._words.start,
-            self.layout.tensor,
+            self.mesh.tensor,
             stock.padding_idx,
             getattr(stock, "scalar_embed_scale", 1),
         )
@@ -114,7 +98,7 @@ class SplitModel:
     def _take_ending(self) -> tuple[nn.Module, OutputLayer]:
         norm = self._keep_whole(self.family.final_norm)
         head, take = self.module.get_output_embeddings(), self._splitter.take
-        if self._tied and self.layout.pipeline.size == 1:
+        if self._tied and self.mesh.pipeline.size == 1:
             weight = self.module.get_input_embeddings().weight
         else:
             weight = take(head.weight, 0, self._words, self._table_copies)
@@ -123,7 +107,7 @@ class SplitModel:
             Matrix(weight, bias),
             self._words,
             len(head.weight),
-            self.layout.tensor,
+            self.mesh.tensor,
             scale=1 / (self._setting(self.family.logit_divisor) or 1),
             cap=self._setting(self.family.logit_cap),
         )
@@ -143,5 +127,5 @@ class SplitModel:
         """Its tables are in no file, and on the meta device they were never computed."""
         base = self.module.base_model
         if rotary := getattr(base, "rotary_emb", None):
-            stock, layout = type(rotary)(base.config), self.layout
-            base.rotary_emb = RotaryTables(stock, layout.seq_len, layout.sequence)
+            stock, mesh = type(rotary)(base.config), self.mesh
+            base.rotary_emb = RotaryTables(stock, self.spec.data.seq_len, mesh.sequence)

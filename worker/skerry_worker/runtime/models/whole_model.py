@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.comm.group import Group
-from skerry_worker.runtime.devices import upload
+from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.devices import DTYPES, upload
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.attention import seed_draws
 from skerry_worker.runtime.models.blueprint import Blueprint
@@ -55,14 +55,8 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
 
 
 class WholeModel:
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        device: torch.device,
-        dtype: torch.dtype,
-        seed: int,
-        alone: Group,
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, seed: int, mesh: Mesh) -> None:
+        device, dtype, alone = mesh.device, DTYPES[mesh.plan.precision], mesh.tensor
         skeleton = blueprint.skeleton(dtype=dtype)
         is_rehearsal = device.type == "meta"
         self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)

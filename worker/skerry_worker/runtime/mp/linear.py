@@ -1,4 +1,4 @@
-"""Linear layers split by columns (outputs) or by rows (inputs).
+"""Linear layers split by columns (outputs) or by rows (inputs), and a norm between them.
 
 Weight gradients are added straight into `.grad`, where there is one. That saves a temporary and a
 pass over memory for each matrix and microbatch.
@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.devices import is_gpu
-from skerry_worker.runtime.mp.collectives import sum_parts
+from skerry_worker.runtime.mp.collectives import SumShared, sum_parts
 
 
 @dataclass(frozen=True)
@@ -148,3 +148,17 @@ class RowParallelLinear(nn.Module):
         """The layer's output, from this rank's product with a row for each token."""
         total = sum_parts(part, self.group).unflatten(0, tokens)
         return total if self.bias is None else total + self.bias
+
+
+class SplitRMSNorm(nn.Module):
+    """Of a vector that is itself split over the tensor group, as in OLMo 2."""
+
+    def __init__(self, weight: nn.Parameter, full_width: int, eps: float, group: Group) -> None:
+        super().__init__()
+        self.weight, self.full_width, self.eps, self.group = weight, full_width, eps, group
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        squares = SumShared.apply(wide.square().sum(-1, keepdim=True), self.group)
+        return (self.weight * wide * torch.rsqrt(squares / self.full_width + self.eps)).to(x.dtype)

@@ -1,1 +1,1 @@
-"""What training lowers. A loss is one file here, which `training/assembly.py` chooses."""
+"""What training lowers. A loss is one file here, chosen by the trainer's `build_objective`."""

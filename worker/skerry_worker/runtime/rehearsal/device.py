@@ -1,4 +1,4 @@
-"""Makes the meta device stand for a GPU: it counts memory, and answers the host's reads."""
+"""The meta device as a GPU that counts its memory, in a mesh with no other rank there."""
 
 import weakref
 from collections import Counter
@@ -7,8 +7,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from skerry.plan import Plan
+from skerry.spec.sections import NetworkSpec
+from skerry_worker.runtime.bootstrap.backend import Backend, Communicator
+from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.comm.lanes import Lane, Task, Ticket
+from skerry_worker.runtime.comm.meter import Meter
 from skerry_worker.runtime.private import torch_calls
 
 aten: Any = torch.ops.aten
@@ -120,3 +128,46 @@ def gpu_kernels() -> AbstractContextManager[None]:
         return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), None
 
     return torch_calls.meta_kernels(attention, normalize, gradients)
+
+
+class _Done:
+    """A process group, a lane, and their work."""
+
+    def submit(self, task: Task, after: Ticket | None = None) -> Ticket:
+        if ending := task():
+            ending()
+        return self
+
+    def drain(self) -> None:
+        """Its tasks have run."""
+
+    def wait(self) -> None:
+        """It is done."""
+
+    def __getattr__(self, collective: str) -> Any:
+        return lambda *_, **__: self
+
+
+class MetaBackend(Backend):
+    def __init__(self) -> None:
+        self.device = torch.device("meta")
+        self.meter = Meter()
+        self.group_class = Group
+
+    def lane(self, name: str) -> Lane:
+        return _Done()
+
+    def open(self, planned: Communicator) -> Any:
+        return _Done()
+
+
+class LoneMesh(Mesh):
+    def __init__(self, plan: Plan, network: NetworkSpec, rank: int, backend: Backend) -> None:
+        self.backend = backend
+        super().__init__(plan, network, rank, dist.HashStore())
+        for planned, group in self.groups.items():
+            group.backend = backend.open(planned)
+        self._connected = True
+
+    def _choose_backend(self) -> Backend:
+        return self.backend

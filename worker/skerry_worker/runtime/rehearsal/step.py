@@ -10,13 +10,11 @@ from torch import Tensor
 from skerry.messages.tasks import Rehearse
 from skerry.plan import Plan
 from skerry.rules.ranges import ceil_div
-from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.backend import Backend
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.pipeline.executor import SENDS_UNDER_WAY
-from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
-from skerry_worker.runtime.rehearsal.mesh import LoneMesh, MetaBackend
+from skerry_worker.runtime.rehearsal.device import LoneMesh, MetaBackend, MetaGpu, gpu_kernels
 from skerry_worker.runtime.training.trainer import Signals, Trainer
 
 
@@ -37,18 +35,13 @@ class BlankSamples:
 
 
 def lone_trainer(
-    spec: JobSpec,
-    plan: Plan,
-    blueprint: Blueprint,
-    rank: int,
-    backend: Backend,
-    document_tokens: int = 0,
+    task: Rehearse, blueprint: Blueprint, rank: int, backend: Backend, document_tokens: int = 0
 ) -> Trainer:
     """By default a sample is a long document and a token, which takes the most memory."""
-    seq_len = spec.data.seq_len
+    spec, seq_len = task.spec, task.spec.data.seq_len
     samples = partial(BlankSamples, seq_len, document_tokens or seq_len - 1)
     return Trainer(
-        spec, blueprint, LoneMesh(plan, spec.network, rank, backend), samples, lambda: None
+        spec, blueprint, LoneMesh(task.plan, spec.network, rank, backend), samples, lambda: None
     )
 
 
@@ -63,7 +56,9 @@ def peaks(task: Rehearse) -> dict[int, int]:
     spec.train.compile = False  # the compiler needs a GPU
     spec.mp.need_broadcast_data = False  # there is nobody to send a batch
     try:
-        return {rank: _peak(spec, task.plan, blueprint, rank) for rank in _kinds(task.plan)}
+        return {
+            rank: _peak(replace(task, spec=spec), blueprint, rank) for rank in _kinds(task.plan)
+        }
     except (RuntimeError, ValueError) as error:
         if blueprint.family:
             raise
@@ -82,9 +77,9 @@ def _kinds(plan: Plan) -> list[int]:
     return list(kinds.values())
 
 
-def _peak(spec: JobSpec, plan: Plan, blueprint: Blueprint, rank: int) -> int:
-    trainer = lone_trainer(spec, plan, blueprint, rank, MetaBackend())
-    _shorten(trainer, plan.parallel.data)
+def _peak(task: Rehearse, blueprint: Blueprint, rank: int) -> int:
+    trainer = lone_trainer(task, blueprint, rank, MetaBackend())
+    _shorten(trainer, task.plan.parallel.data)
     with gpu_kernels(), MetaGpu(_resident(trainer)) as gpu:
         take_step(trainer, 1)
     return gpu.peak_bytes

@@ -18,16 +18,15 @@ from skerry.storage import StorageError
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.errors import InputError, PeerError
 from skerry_worker.runtime.bootstrap.environment import configure
-from skerry_worker.runtime.bootstrap.mesh import ConnectError, Mesh
-from skerry_worker.runtime.bootstrap.rendezvous import host_store, join_store
+from skerry_worker.runtime.bootstrap.mesh import ConnectError, Mesh, host_store, join_store
 from skerry_worker.runtime.checkpoint.checkpointer import Checkpointer
 from skerry_worker.runtime.checkpoint.folder import Position
 from skerry_worker.runtime.checkpoint.state import Shards
+from skerry_worker.runtime.distopt.optimizer import learning_rate
 from skerry_worker.runtime.export.folder import export
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.training.auto_microbatch import AutoMicrobatch
 from skerry_worker.runtime.training.heartbeat import Heartbeats
-from skerry_worker.runtime.training.lr_schedule import learning_rate
 from skerry_worker.runtime.training.profiles import Profiles
 from skerry_worker.runtime.training.report import Reporter
 from skerry_worker.runtime.training.trainer import Signals, Totals, Trainer

@@ -1,4 +1,4 @@
-"""One rank's training step and evaluation."""
+"""One rank's training step and evaluation, and the choice of its model, objective and exchange."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skerry.rules.replicas import Dtypes
 from skerry.spec import JobSpec
+from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.devices import DTYPES
+from skerry_worker.runtime.distopt.exchange import ExactExchange, Exchange
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.pieces import RankModel
+from skerry_worker.runtime.models.split_model import SplitModel
+from skerry_worker.runtime.models.whole_model import WholeModel
 from skerry_worker.runtime.mp.sync import TensorSync
-from skerry_worker.runtime.objectives.objective import Loss
+from skerry_worker.runtime.objectives.next_token import NextToken
+from skerry_worker.runtime.objectives.objective import Loss, Objective
+from skerry_worker.runtime.objectives.router_loss import RouterLoss, WithRouterLoss
 from skerry_worker.runtime.pipeline.executor import Pipeline
-from skerry_worker.runtime.training.assembly import build_exchange, build_model, build_objective
 from skerry_worker.runtime.training.batches import Batches, Source
 from skerry_worker.runtime.training.parameters import Parameters
 
@@ -138,3 +146,31 @@ class Trainer:
         )
         named = dict(zip(self.objective.metrics, metrics, strict=True))
         return Totals(loss, norm, int(count), int(targets), Signals(save > 0, pause > 0), named)
+
+
+def build_model(spec: JobSpec, blueprint: Blueprint, mesh: Mesh) -> RankModel:
+    train = spec.train
+    model: RankModel
+    if blueprint.family:
+        model = SplitModel(blueprint, blueprint.family, spec, mesh)
+    else:
+        model = WholeModel(blueprint, train.seed, mesh)
+    if train.activation_checkpointing:
+        if not model.module.supports_gradient_checkpointing:
+            message = f"transformers cannot do this for {blueprint.config.model_type} models."
+            raise InputError("train.activation_checkpointing", message)
+        model.module.gradient_checkpointing_enable({"use_reentrant": False})
+    if train.compile:
+        for layer in model.layers or [model.module]:
+            layer.forward = torch.compile(layer.forward)
+    return model
+
+
+def build_objective(model: RankModel) -> Objective:
+    router = RouterLoss.of(model.module)
+    return WithRouterLoss(NextToken(), router) if router else NextToken()
+
+
+def build_exchange(spec: JobSpec, mesh: Mesh) -> Exchange:
+    dtype = DTYPES[Dtypes.of(spec.distopt, mesh.plan.precision).cross_block]
+    return ExactExchange(mesh.replicas, dtype, divides_state=spec.distopt.shard == "all")
