@@ -2,15 +2,19 @@
 
 import json
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from skerry.messages.tasks import Bounds
+from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.lab import PROCESSES, RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
@@ -31,8 +35,11 @@ def altered(folder, config, tensors=None, **settings):
 
 
 def probe(model):
-    model = {"name": None, "tokenizer": "bytes", "chat_template": None} | model
-    return tasks.probe({"spec": {"model": model}, "storage": "/nowhere"}, print)
+    return measure(blueprint_of(model))
+
+
+def blueprint_of(model):
+    return Blueprint.read(ModelSpec(**{"tokenizer": "bytes"} | model), "/nowhere")
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
@@ -71,7 +78,7 @@ def test_files_that_would_be_misread_are_refused_at_submission(
 def test_a_tensor_that_the_model_would_leave_out_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=f"files have {name}, which a llama model"):
         probe(altered(tmp_path, tiny("llama"), {name: torch.ones(1)}))
-    whole = Blueprint.read(altered(tmp_path, UNLISTED, {name: torch.ones(1)}), "/nowhere")
+    whole = blueprint_of(altered(tmp_path, UNLISTED, {name: torch.ones(1)}))
     with pytest.raises(InputError, match=f"files have {name}, which a cohere model"):
         load_whole(whole, seed=0)
 
@@ -80,7 +87,7 @@ def test_weights_that_come_after_submission_are_checked_at_the_start(lab, tmp_pa
     job = lab.job(model=altered(tmp_path, tiny("llama")))
     altered(tmp_path, tiny("llama"), {f"{UP}.weight": torch.ones(50, 48, dtype=torch.uint8)})
     with pytest.raises(RankError, match="quantized"):
-        run_ranks(job, tasks.train)
+        run_ranks(job, tasks.run)
 
 
 @pytest.mark.parametrize("config", [tiny("llama"), UNLISTED], ids=["split", "whole"])
@@ -89,13 +96,13 @@ def test_other_parts_old_buffers_and_layers_cut_on_purpose_pass(tmp_path, config
     names += ["model.layers.0.self_attn.rotary_emb.inv_freq"]
     model = altered(tmp_path, config, {name: torch.ones(1) for name in names})
     model["config"] = {"num_hidden_layers": 1}
-    assert probe(model)["layers"] == 1
-    assert len(load_whole(Blueprint.read(model, "/nowhere"), seed=0).model.layers) == 1
+    assert probe(model).layers == 1
+    assert len(load_whole(blueprint_of(model), seed=0).model.layers) == 1
 
 
 def test_a_leftover_mark_of_quantization_can_be_taken_back(tmp_path):
     model = altered(tmp_path, tiny("llama"), quantization_config={"quant_method": "fp8"})
-    assert probe(model | {"config": {"quantization_config": None}})["layers"] == 3
+    assert probe(model | {"config": {"quantization_config": None}}).layers == 3
 
 
 def test_shards_beside_a_single_file_are_refused(tmp_path):
@@ -106,11 +113,25 @@ def test_shards_beside_a_single_file_are_refused(tmp_path):
         probe(model | {"name": str(tmp_path)})
 
 
+def test_a_second_set_of_weights_shows_through_the_data_roots_too(lab, tmp_path):
+    job = lab.job(model=saved(tmp_path, tiny("llama"), max_shard_size="30KB"))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(RankError, match="two sets of weights"):
+        run_ranks(replace(job, bounds=Bounds([str(tmp_path)], [])), tasks.run)
+
+
+def test_a_job_does_not_go_on_under_a_config_that_has_changed(lab, tmp_path):
+    job = lab.job(model=altered(tmp_path, tiny("llama")))
+    altered(tmp_path, tiny("llama"), hidden_act="relu")
+    with pytest.raises(RankError, match="model: its config or tokenizer has changed on disk"):
+        run_ranks(job, tasks.run)
+
+
 def test_a_class_of_the_models_own_is_refused_unless_the_spec_gives_it_up(tmp_path):
     model = altered(tmp_path, tiny("llama"), auto_map={"AutoModelForCausalLM": "own.LoopedLlama"})
     with pytest.raises(InputError, match=r"own.LoopedLlama.* model.config.auto_map: null"):
         probe(model)
-    assert not Blueprint.read(model | {"config": {"auto_map": None}}, "/nowhere").warnings
+    assert not blueprint_of(model | {"config": {"auto_map": None}}).warnings
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -120,12 +141,11 @@ def test_sizes_reach_the_language_model_of_a_nested_config(tmp_path, nested):
 
     config = {"model_type": "gemma3", "vision_config": TOWER, **placed(**SIZES, head_dim=8)}
     shape = probe({"config": config})
-    assert (shape["layers"], shape["hidden"], shape["vocab"]) == (3, 48, 257)
+    assert (shape.layers, shape.hidden, shape.vocab) == (3, 48, 257)
 
-    spec = {"name": None, "tokenizer": "bytes", "chat_template": None, "config": config}
-    Blueprint.read(spec, "/nowhere").config.save_pretrained(tmp_path)
+    blueprint_of({"config": config}).config.save_pretrained(tmp_path)
     shape = probe({"name": str(tmp_path), "config": placed(num_hidden_layers=2)})
-    assert (shape["layers"], shape["hidden"]) == (2, 48)
+    assert (shape.layers, shape.hidden) == (2, 48)
 
 
 def test_a_nested_key_is_checked_like_any_other():
@@ -186,12 +206,13 @@ def test_replicas_that_would_start_apart_are_refused(lab, tmp_path, difference):
         altered(tmp_path / "b", tiny("llama"), {"model.norm.weight": torch.ones(48)})
     else:
         altered(tmp_path / "b", tiny("llama"), rms_norm_eps=0.1)
+        job.dataset.model_digest = None  # as for a job that the first release prepared
     with pytest.raises(RankError, match=r"model.name: rank 1 on .* rank 3 .* different weights"):
         run_ranks(job, _last_rank_finds_other_files)
 
 
 def _last_rank_finds_other_files(request, emit):
-    if request["rank"] == 3:
-        model = request["spec"]["model"]
-        model["name"] = str(Path(model["name"]).with_name("b"))
-    return tasks.train(request, emit)
+    if request.rank == 3:
+        model = request.spec.model
+        model.name = str(Path(model.name).with_name("b"))
+    return tasks.run(request, emit)

@@ -8,15 +8,16 @@ from itertools import chain, compress, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Self
 
+from skerry.faults import SpecError
 from skerry.spec.sections import DataSpec
 from skerry.spec.sources import Format, Sources, SourceSpec
 from skerry.storage import join, size_of
+from skerry.walk import visible_files
 from skerry_worker.corpus.files import remote
 from skerry_worker.corpus.files.data_file import DataFile, Notes, disk_stamp, first_of
 from skerry_worker.corpus.files.remote import Found, Listing
 from skerry_worker.corpus.files.roots import open_within
 from skerry_worker.corpus.files.uploads import SCHEME, folder_map, not_uploaded, parse_upload
-from skerry_worker.corpus.files.walk import visible_files
 from skerry_worker.errors import InputError
 
 TRAINING = re.compile(r"(?<![a-z])train(?![a-z])")
@@ -230,6 +231,8 @@ def _on_disk(path: Path, field: str) -> Listing:
         root = _root_of(path)
         files = visible_files(root, path.relative_to(root), field)
         return {str(place.relative_to(root)): describe(place) for place in files}, False
+    except SpecError as error:
+        raise InputError(field, error.errors[0].message) from None
     except PermissionError as error:
         raise InputError(field, f"the worker may not read {error.filename}.") from None
 
