@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from skerry.job import JobState
+from skerry.messages.dataset import Dataset
 from skerry_service.store import Store, open_database
 from skerry_service.token_cache import TokenCache
 from tests.data.test_version_1 import WRITTEN, stored
@@ -107,7 +108,7 @@ def test_a_deletion_waits_for_a_preparation_even_across_a_restart(store, job, ne
 
 def test_entries_of_version_1_go_unless_a_job_names_them(store, storage, new_cache):
     shutil.copytree(WRITTEN / "storage", storage)
-    dataset, paused = stored("files")["dataset"], store.create(SPEC, "Waiting.").id
+    dataset, paused = Dataset(**stored("files")["dataset"]), store.create(SPEC, "Waiting.").id
     store.set_dataset(paused, dataset)
     end(store, paused, JobState.PAUSED)
     new_cache().delete_upload("0" * 64)
