@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from skerry_worker.corpus.documents.columns import RowError
+from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat
 from skerry_worker.corpus.files.model_folder import OTHER_FILES, TOKENIZER_FILES, own_files
 from skerry_worker.corpus.templates.dialect import ANSWER, ARGUMENTS, QUESTION, TOOL
