@@ -120,7 +120,7 @@ def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphans, orphan
     request.addfinalizer(orphans.close)
     home, head, job, pids = orphan
     processes = family(head)
-    temp = next(w for p in processes for w in p.cmdline() if w.startswith("--temp-dir="))
+    assert Path(head.temp, "session_latest").exists()
     cluster = Cluster.start(home, 2, str(home / "storage"), tasks=TASKS)
     try:
         assert cluster.supervised() == [job]
@@ -129,7 +129,7 @@ def test_a_new_server_finds_the_job_and_its_close_leaves_nothing(orphans, orphan
     finally:
         cluster.close()
     assert all(gone(process.pid) for process in processes)
-    assert not Path(temp.partition("=")[2]).exists()
+    assert not Path(head.temp).exists()
     with pytest.raises(ClusterError, match="closed"):
         cluster.info()
 

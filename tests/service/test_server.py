@@ -14,7 +14,7 @@ import pytest
 from skerry_service.cluster.head import Head, credentials
 from skerry_service.server import StartError, embedded
 from tests.service.jobs import ENDLESS, Jobs, assert_unbroken, problem
-from tests.service.process import PACED, ServerProcess
+from tests.service.process import PACED, ROOT, ServerProcess
 
 
 @pytest.fixture
@@ -113,6 +113,7 @@ def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs
 @pytest.fixture
 def ray_address(tmp_path, monkeypatch):
     """A Ray that no server owns."""
+    monkeypatch.setenv("PYTHONPATH", ROOT)
     head = Head.start(tmp_path, 4, tied=True)
     for name, value in credentials(head.token).items():
         monkeypatch.setenv(name, value)
