@@ -17,7 +17,7 @@ from skerry_service.planning.memory import rank_bytes
 from skerry_service.planning.refusals import out_of_memory, too_busy, too_large
 from skerry_service.planning.search import Candidate, Search, capacity
 from skerry_service.planning.slow_link import link_warnings
-from skerry_service.planning.workload import Workload
+from skerry_service.planning.workload import Change, Workload
 
 RUNNERS_UP = 5
 UNMEASURED = Speeds()
@@ -39,7 +39,7 @@ def plan(
     work = Workload.on(nodes, spec, shape, speeds)
     if choose_unmeasured:
         guessed = _ranked(Workload.on(nodes, spec, shape, UNMEASURED), nodes)
-        buckets = {"distopt.bucket_cap_mb": guessed[0].timing.bucket_cap_mb}
+        buckets: Change = {"distopt.bucket_cap_mb": guessed[0].timing.bucket_cap_mb}
         chosen, others = guessed[0].retimed(work.changed(buckets)[0]), guessed[1:]
     else:
         chosen, *others = _ranked(work, nodes)

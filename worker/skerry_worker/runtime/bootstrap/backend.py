@@ -75,9 +75,11 @@ class Backend(Protocol):
 
     def abort(self, groups: list[dist.ProcessGroup]) -> None:
         """Fail whatever waits in these groups. Any thread may call it."""
+        return
 
     def synchronize(self) -> None:
         """Wait for the compute that has been queued."""
+        return
 
     def has_failed(self, group: dist.ProcessGroup) -> bool:
         """Whether a collective may have ended on wrong values, without raising."""
