@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -16,6 +16,7 @@ from skerry.messages.dataset import Dataset
 from skerry.spec import JobSpec
 from skerry_worker.runtime import reference
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.settings import Settings
 
 EXACT, SIXTEEN_BITS = 1e-4, 5e-2
 """The relative tolerance in fp32, and where anything is computed or sent in bf16."""
@@ -91,7 +92,7 @@ def _coarsest_type(folder: Path) -> torch.dtype:
     return torch.bfloat16 if "BF16" in found else torch.half if "F16" in found else torch.float32
 
 
-def _random(settings: dict[str, Any]) -> list[str]:
+def _random(settings: Settings) -> list[str]:
     found = []
     for key, value in settings.items():
         if isinstance(value, dict):

@@ -9,9 +9,8 @@ import torch
 
 from skerry_worker.corpus.files.untrusted import without_loaders
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.settings import Settings
 from skerry_worker.runtime.private.transformers_calls import config_from_json
-
-Settings = dict[str, Any]
 
 TYPE_NAMES = ("dtype", "torch_dtype")
 INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", *TYPE_NAMES}

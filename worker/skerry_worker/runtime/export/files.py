@@ -23,8 +23,7 @@ from skerry_worker.corpus.tokens.tokenizer import (
     tokenizer_folder,
 )
 from skerry_worker.runtime.models.blueprint import Blueprint
-
-Settings = dict[str, Any]
+from skerry_worker.runtime.models.settings import Settings
 
 GENERATION = "generation_config.json"
 OF_A_TOKENIZER = (

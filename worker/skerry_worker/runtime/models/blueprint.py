@@ -30,8 +30,9 @@ from skerry_worker.runtime.models.files import (
     refuse_unsupported,
 )
 from skerry_worker.runtime.models.overrides import did_you_mean, overridden
+from skerry_worker.runtime.models.settings import Settings
 
-CAUSAL_WITH: dict[str, dict[str, Any]] = {
+CAUSAL_WITH: dict[str, Settings] = {
     "bert-generation": {"is_decoder": True},
     "doge": {"is_moe": False},  # its router mixes up the tokens of a batch
     "xlm": {"causal": True},
@@ -48,7 +49,7 @@ class Blueprint:
 
     @classmethod
     def read(cls, spec: ModelSpec, storage: str) -> "Blueprint":
-        overrides: dict[str, Any] = spec.config or {}
+        overrides: Settings = spec.config or {}
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
         found = _stored_settings(spec, storage) if spec.name else {}
@@ -92,7 +93,7 @@ class Blueprint:
     @property
     def sets_layers(self) -> bool:
         """Whether the spec gives the number of layers, and so may ask for the first few alone."""
-        given: dict[str, Any] = self.spec.config or {}
+        given: Settings = self.spec.config or {}
         names = {"num_hidden_layers", self.config.attribute_map.get("num_hidden_layers")}
         return bool(names & {*given, *(given.get("text_config") or {})})
 
@@ -118,7 +119,7 @@ def _folder(spec: ModelSpec, storage: str, weights: bool) -> Path:
     )
 
 
-def _stored_settings(spec: ModelSpec, storage: str) -> dict[str, Any]:
+def _stored_settings(spec: ModelSpec, storage: str) -> Settings:
     name, folder = spec.name, _folder(spec, storage, weights=False)
     refuse_adapter(folder)
     try:
@@ -138,7 +139,7 @@ def _config_class(model_type: Any, field: str) -> Any:
     raise InputError(field, f"transformers knows no model_type {model_type!r}.{hint}")
 
 
-def _check_own_code(stored: dict[str, Any], config_class: Any) -> list[str]:
+def _check_own_code(stored: Settings, config_class: Any) -> list[str]:
     """The code that `auto_map` names never runs. A model that transformers has adopted keeps its
     class's name, so under another name it is another model. Returns the warnings."""
     auto_map = stored.get("auto_map")
@@ -184,11 +185,11 @@ def _refuse_other_attention(config: PreTrainedConfig, field: str) -> None:
             raise InputError(field, f"{message}{str(value).lower()}.")
 
 
-def _settings_from_tokenizer(spec: ModelSpec, storage: str, config_class: Any) -> dict[str, Any]:
+def _settings_from_tokenizer(spec: ModelSpec, storage: str, config_class: Any) -> Settings:
     """A new model's vocabulary and special ids. The config's defaults suit another tokenizer."""
     tokenizer = load_tokenizer(spec, storage)
     assert tokenizer is not None
-    given: dict[str, Any] = spec.config or {}
+    given: Settings = spec.config or {}
     text = given.get("text_config")
     given = given | (text if isinstance(text, dict) else {})
     size = given.get("vocab_size", len(tokenizer))

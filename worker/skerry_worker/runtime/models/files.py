@@ -12,6 +12,7 @@ from torch import nn
 
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.errors import InputError
+from skerry_worker.runtime.models.settings import Settings
 
 FIELD = "model.name"
 MERGE = (
@@ -116,7 +117,7 @@ def _types(folder: Path) -> dict[str, str | None]:
     return types
 
 
-def refuse_unsupported(settings: dict[str, Any], field: str, path: str = "") -> None:
+def refuse_unsupported(settings: Settings, field: str, path: str = "") -> None:
     """`path` leads to `settings` from the top of the config."""
     for key, value in settings.items():
         if reason := _objection(str(key), value):

@@ -12,8 +12,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig
 
 from skerry_worker.errors import InputError
-
-Settings = dict[str, Any]
+from skerry_worker.runtime.models.settings import Settings
 
 COMMON = {*LlamaConfig.__dataclass_fields__, "rope_theta", "sliding_window"}
 # Older names, which transformers reads only where a config has no `rope_parameters` yet.

@@ -15,6 +15,7 @@ from skerry.rules.ranges import share
 from skerry_worker.runtime.comm.group import Members
 from skerry_worker.runtime.devices import upload
 from skerry_worker.runtime.microbatch import Documents
+from skerry_worker.runtime.models.settings import Settings
 
 
 def longest_alike(config: Any, lengths: Sequence[int], limit: int) -> list[int]:
@@ -88,7 +89,7 @@ class RotaryTables(nn.Module):
         return table
 
 
-def _ropes(parameters: Any) -> Iterator[dict[str, Any]]:
+def _ropes(parameters: Any) -> Iterator[Settings]:
     """A config has one set of parameters, or one for each type of layer."""
     if isinstance(parameters, dict):
         if "rope_type" in parameters:
