@@ -54,7 +54,7 @@ bench-gpu: install
 	$(BIN)/python -m benchmarks.gpus
 
 # Needs no GPU, but several GB for a CUDA build of torch.
-CUDA_TORCH ?= torch==2.14.1
+CUDA_TORCH ?= torch==2.13.0
 check-nccl:
 	$(PYTHON) -m venv build/cuda
 	build/cuda/bin/pip install '$(CUDA_TORCH)' numpy pytest pytest-timeout

@@ -16,7 +16,7 @@ from skerry.messages.dataset import Dataset
 from skerry.spec import JobSpec
 from skerry_worker.runtime import reference
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings
 
 EXACT, SIXTEEN_BITS = 1e-4, 5e-2
 """The relative tolerance in fp32, and where anything is computed or sent in bf16."""

@@ -35,7 +35,7 @@ def cuda_is_initialised() -> bool:
 
 def preload(module: str) -> bool:
     """Returns whether children can go on from this process's state."""
-    gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
+    gc.disable()  # imports leave little garbage, and looking for it slows them
     try:
         importlib.import_module(module).preload()
     except Exception:

@@ -9,7 +9,7 @@ import torch
 
 from skerry_worker.corpus.files.untrusted import without_loaders
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings
 from skerry_worker.runtime.private.transformers_calls import config_from_json
 
 TYPE_NAMES = ("dtype", "torch_dtype")

@@ -23,7 +23,7 @@ from skerry_worker.corpus.tokens.tokenizer import (
     tokenizer_folder,
 )
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings
 
 GENERATION = "generation_config.json"
 OF_A_TOKENIZER = (

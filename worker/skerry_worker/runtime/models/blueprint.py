@@ -29,8 +29,7 @@ from skerry_worker.runtime.models.files import (
     refuse_dropped,
     refuse_unsupported,
 )
-from skerry_worker.runtime.models.overrides import did_you_mean, overridden
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings, did_you_mean, overridden
 
 CAUSAL_WITH: dict[str, Settings] = {
     "bert-generation": {"is_decoder": True},

@@ -12,7 +12,7 @@ from torch import nn
 
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings
 
 FIELD = "model.name"
 MERGE = (

@@ -12,7 +12,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig
 
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.settings import Settings
+
+Settings = dict[str, Any]
+"""As in one of transformers' JSON files, where any key may stand."""
 
 COMMON = {*LlamaConfig.__dataclass_fields__, "rope_theta", "sliding_window"}
 # Older names, which transformers reads only where a config has no `rope_parameters` yet.

@@ -15,7 +15,7 @@ from skerry.rules.ranges import share
 from skerry_worker.runtime.comm.group import Members
 from skerry_worker.runtime.devices import upload
 from skerry_worker.runtime.microbatch import Documents
-from skerry_worker.runtime.models.settings import Settings
+from skerry_worker.runtime.models.overrides import Settings
 
 
 def longest_alike(config: Any, lengths: Sequence[int], limit: int) -> list[int]:
