@@ -13,7 +13,7 @@ from skerry.cli.layout import draw_plan
 from skerry.cli.live import Progress
 from skerry.job import JobState
 from skerry_service.planning import imagined_nodes, imagined_plan, rehearsed
-from skerry_worker.corpus import prepare
+from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
 from tests.docs.messages import strange_words
 from tests.docs.pages import PAGES, ROOT, blocks, code
@@ -105,11 +105,8 @@ def test_the_preview(client, tmp_path):
 
 def test_the_packing(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"text": "ab"}\n{"text": "cde"}\n')
-    spec = new_model(tmp_path / "rows.jsonl", seq_len=5).model_dump(mode="json")
-    storage = str(tmp_path / "storage")
-    streams, work = prepare.survey(spec, storage, 257)
-    prepare.tokenize(work, spec["model"], storage, None)
-    samples = Samples(prepare.finish(streams, spec, storage), storage)
+    spec, storage = new_model(tmp_path / "rows.jsonl", seq_len=5), str(tmp_path / "storage")
+    samples = Samples(tasks.dataset_of(spec, storage), storage)
     ids, positions, labels = samples.train(0, 2).reshape(3, -1).tolist()
 
     def signs(row):

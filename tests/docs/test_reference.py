@@ -13,7 +13,8 @@ from tests.docs.shell import skerry_command
 
 
 def methods(cls):
-    return {name for name, member in vars(cls).items() if callable(member) and name[0] != "_"}
+    ours = (base for base in cls.__mro__ if base.__module__.startswith("skerry.sdk"))
+    return {n for base in ours for n, m in vars(base).items() if callable(m) and n[0] != "_"}
 
 
 def leaves(command, path=()):

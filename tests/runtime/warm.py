@@ -2,7 +2,7 @@
 
 import gc
 
-gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
+gc.disable()  # imports leave little garbage, and looking for it slows them
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
