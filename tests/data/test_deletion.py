@@ -108,8 +108,8 @@ def test_a_deletion_waits_for_a_preparation_even_across_a_restart(store, job, ne
 
 def test_entries_of_version_1_go_unless_a_job_names_them(store, storage, new_cache):
     shutil.copytree(WRITTEN / "storage", storage)
-    dataset, paused = stored("files")["dataset"], store.create(SPEC, "Waiting.").id
-    store.set_dataset(paused, Dataset(**dataset))
+    dataset, paused = Dataset(**stored("files")["dataset"]), store.create(SPEC, "Waiting.").id
+    store.set_dataset(paused, dataset)
     end(store, paused, JobState.PAUSED)
     new_cache().delete_upload("0" * 64)
     left = {path.name for path in Path(storage, "tokens").iterdir()}

@@ -119,7 +119,8 @@ def test_a_job_keeps_its_curve_through_a_killed_server(lab, undisturbed):
         lab.server.command += ["--port", lab.server.url.rpartition(":")[2]]
         lab.server.start()
 
-    run = lab.run(Fault(kill_server, rank=0, moment="backward", step=5))
+    patient = {"hang_timeout_s": 600}  # the rank stands still until the server has started
+    run = lab.run(Fault(kill_server, rank=0, moment="backward", step=5), recovery=patient)
     assert run.result() == undisturbed.result()
     assert (run.job.attempt, run.steps_redone()) == (1, 0)
 

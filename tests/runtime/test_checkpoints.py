@@ -233,7 +233,7 @@ def test_with_keep_1_a_crash_in_a_save_leaves_the_older_checkpoint_and_mixes_not
     job = {**DATA_2, "checkpoint": {"every": 3, "keep": 1}}
     crashed = crash(lab, 1, 6, "save", **job)
     assert not (folders(crashed)[1] / "COMMITTED").exists()
-    resumed = lab.resume(crashed, parallel={"data": 3}, checkpoint=job.checkpoint)
+    resumed = lab.resume(crashed, parallel={"data": 3}, checkpoint=job["checkpoint"])
     assert resumed.from_step == 3
     assert [folder.name for folder in folders(resumed)] == ["attempt-0002-step-00000009"]
     lab.assert_reference(resumed)

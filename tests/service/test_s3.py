@@ -110,8 +110,8 @@ def test_a_job_is_uploaded_paused_resumed_downloaded_and_deleted_on_s3(s3, tmp_p
 
 def test_data_is_read_from_s3_as_a_file_a_folder_or_a_glob_and_afresh_once_edited(s3, tmp_path):
     def documents(source):
-        spec = JobSpec.parse(tiny(f"s3://bucket/{source}")).model_dump(mode="json")
-        return tasks.prepare({"spec": spec, "storage": str(tmp_path)}, print)["documents"]
+        spec = JobSpec.parse(tiny(f"s3://bucket/{source}"))
+        return tasks.dataset_of(spec, str(tmp_path)).documents
 
     rows = [{"text": "a row"}] * 4
     s3.pipe("bucket/set/a.jsonl.gz", gzip.compress(jsonl(rows[:1])))

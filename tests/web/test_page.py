@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from skerry.job import JobState
+from skerry.messages.child import Line
 from skerry.sdk.settings import find_settings
 from skerry.sdk.sign_in import sign_in_link
 from skerry.spec import JobSpec
@@ -118,7 +119,7 @@ def test_an_owner_a_viewer_and_a_stranger_each_get_their_own_page(browser, stage
     for job_id in private, shared:
         stage.tell(job_id, step(1))
         log = LogWriter(logs_folder(stage.storage.uri, job_id), 1)
-        log.add(0, 0, "a line")
+        log.add(0, Line(0, "a line"))
         log.flush()
 
     def opened(tab, name, jobs, **rights):
@@ -168,7 +169,7 @@ def test_users_text_stays_text(tab, stage):
     stage.tell(job_id, step(1), {"type": "warning", "message": markup("warning")}, recovery)
     stage.stop(job_id, JobState.FAILED, markup("failure"))
     log = LogWriter(logs_folder(stage.storage.uri, job_id), 1)
-    log.add(0, 0, markup("log"))
+    log.add(0, Line(0, markup("log")))
     log.flush()
 
     page = tab.sign_in()
@@ -267,7 +268,7 @@ def test_a_models_files_are_downloaded_unless_they_are_too_large(tab, stage):
     job_id = stage.run()
     page = tab.sign_in(f"jobs/{job_id}/files")
     expect(card(page, "Model and traces")).to_contain_text("once the job has succeeded")
-    folder = Path(stage.storage._export(job_id))
+    folder = Path(stage.storage.uri, "jobs", job_id, "model")
     folder.mkdir(parents=True)
     (folder / "a #1?.json").write_text("{}")
     with (folder / "model.safetensors").open("wb") as sparse:
@@ -333,7 +334,7 @@ def test_logs_are_followed_by_rank_and_a_hidden_tab_holds_no_stream(tab, stage):
     job_id = stage.run()
     log = LogWriter(logs_folder(stage.storage.uri, job_id), 1)
     for number in range(2100):
-        log.add(int(number == 7), 0, f"\x1b[1mline {number}")
+        log.add(int(number == 7), Line(0, f"\x1b[1mline {number}"))
     log.flush()
     page = tab.sign_in(f"jobs/{job_id}/logs")
     expect(card(page, "Logs")).to_contain_text("The last 2,000 of 2,100 lines.")
@@ -350,7 +351,7 @@ def test_logs_are_followed_by_rank_and_a_hidden_tab_holds_no_stream(tab, stage):
 
     with page.expect_event("requestfailed", lambda request: request.url.endswith("/events")):
         set_hidden("true")
-    log.add(1, 0, "later")
+    log.add(1, Line(0, "later"))
     log.flush()
     stage.stop(job_id)
     set_hidden("false")

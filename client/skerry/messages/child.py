@@ -60,6 +60,8 @@ class Assignment:
     """Whose `run` does the task."""
     task: "Sealed[Task[Any]]"
     environment: dict[str, str]
+    seat: tuple[int, str | None] | None = None
+    """A `Train` task's `rank` and `rendezvous`. The rest is large, and is sealed once for all."""
 
 
 @dataclass(frozen=True)

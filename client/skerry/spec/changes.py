@@ -58,7 +58,7 @@ def _gives(changes: Mapping[str, Any], field: str) -> bool:
 
 def _differences(field: str, old: Any, new: Any) -> Iterator[str]:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        yield from (f"{field}.{key}" for key in old if old[key] != new[key])
+        yield from (f"{field}.{key}" for key in {**old, **new} if old.get(key) != new.get(key))
     elif old != new:
         yield field
 

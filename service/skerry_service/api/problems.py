@@ -142,5 +142,7 @@ def _allow(request: Request) -> dict[str, str]:
 def _problem(
     status: int, detail: str, errors: Sequence[Fault] = (), headers: Mapping[str, str] | None = None
 ) -> Response:
-    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors)
+    problem = Problem(
+        title=HTTPStatus(status).phrase, status=status, detail=detail, errors=[*errors]
+    )
     return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

@@ -23,6 +23,7 @@ from skerry_service.cluster.node_monitor import NodeMonitor
 from skerry_service.cluster.nodes import Nodes
 from skerry_service.cluster.reports import ClusterError
 from skerry_service.cluster.tokenizing import Tokenizing
+from skerry_worker.node.preflight.sites import cause_of
 
 
 class Driver:
@@ -62,7 +63,7 @@ def serve(connection: Connection) -> None:
             failure = error
         except Exception as error:
             traceback.print_exc()
-            failure = ClusterError(str(error).strip().rpartition("\n")[2] or repr(error))
+            failure = ClusterError(cause_of(error))
         with sending:
             connection.send((number, result, failure))
 

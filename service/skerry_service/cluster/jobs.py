@@ -72,6 +72,7 @@ class Jobs:
                 )
                 for node_id, place in {place.node_id: place for place in plan.ranks}.items()
             }
+            marker = place_marker(self._storage, job.id)
             (workers := WorkerGroup(title, plan, group, sites)).fill(attempt)
             self._supervisors[job.id] = launcher(
                 Supervisor,
@@ -84,7 +85,7 @@ class Jobs:
                 workers,
                 self._agents.tasks,
                 logs_folder(self._storage, job.id),
-                place_marker(self._storage, job.id),
+                marker,
                 self._agents.version,
             )
         except BaseException:
@@ -145,7 +146,10 @@ class Jobs:
         for patience_s in (timeout + LATE_S, FROZEN_S):
             if is_ready(call, patience_s):
                 self._starting.pop(job_id, None)
-                return get(call, LATE_S)
+                if isinstance(answer := get(call, LATE_S), Reports):
+                    return answer
+                supervisor.kill()  # another version's. Its ranks can still rescue their state.
+                raise ValueError("The supervisor's answer is of another version.")
             self._titles.get(job_id)  # raises if Ray's head is why
         if time.monotonic() < self._starting.get(job_id, 0):
             return Reports([], [])

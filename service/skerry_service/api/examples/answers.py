@@ -79,10 +79,14 @@ _STEP = events.StepEvent(
 
 def stream() -> list[events.Event]:
     """An event of each type."""
+    plan = _job().plan
+    assert plan
     said: list[events.Event] = [
         events.StateEvent(state=JobState.QUEUED, reason="Its data is being prepared."),
-        events.DataEvent(**_COUNTS, eval_samples=0, sources=[_SOURCE], steps=100),
-        events.PlanEvent(plan=_job().plan),
+        events.DataEvent.model_validate(
+            _COUNTS | {"eval_samples": 0, "sources": [_SOURCE], "steps": 100}
+        ),
+        events.PlanEvent(plan=plan),
         events.WarningEvent(message="A gradient was not finite, so its step was skipped."),
         events.StateEvent(state=JobState.RUNNING),
         events.EvalEvent(step=0, loss=5.57),
@@ -142,7 +146,8 @@ def by_operation() -> dict[str, object]:
         "list_artifacts": Page(items=[Artifact(path="model.safetensors", size=462_768)]),
         "find_missing": Page(items=[SHA256]),
         "get_cluster": ClusterInfo(
-            **{name: 2 * count for name, count in _GPUS.items()},
+            gpus=2 * _GPUS["gpus"],
+            free_gpus=2 * _GPUS["free_gpus"],
             blocks=[Block(name=str(node.block), nodes=[node.id], **_GPUS) for node in _NODES],
             nodes=_NODES,
         ),

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayError
@@ -67,7 +66,7 @@ class Attempt:
         self.pids: dict[int, int] = {}
         self.from_step: int | None = None
         """Known once the ranks are ready to train."""
-        self._workers, self._module, self._task = workers, module, task
+        self._workers, self._module, self._task = workers, module, Sealed(task)
         self._emit, self._on_pid, self._logs = emit, on_pid, logs
         spins = task.plan.device == "cuda" and not task.spec.train.compile
         self._watchdog = Watchdog(task.spec.recovery.hang_timeout_s, spins)
@@ -135,10 +134,10 @@ class Attempt:
             rendezvous = await asyncio.shield(self._rendezvous) if rank else None
             if self._stopping:
                 return
-            task = Sealed(replace(self._task, rank=rank, rendezvous=rendezvous))
             gpus = {"CUDA_VISIBLE_DEVICES": workers.visible_gpus(rank)}
             self._alive.add(rank)
-            starting = actor.call(Rank.start, server, Assignment(self._module, task, gpus))
+            assignment = Assignment(self._module, self._task, gpus, (rank, rendezvous))
+            starting = actor.call(Rank.start, server, assignment)
             await asyncio.wait_for(starting, ANSWER_S)
             if self._aborted:  # the command may have overtaken the start
                 actor.call(Rank.abort, self._watchdog.usual_s)

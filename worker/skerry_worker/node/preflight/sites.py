@@ -1,4 +1,4 @@
-"""A node under examination, and the words in which findings name nodes."""
+"""A node that the preflight checks, and the words in which checks name nodes."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable

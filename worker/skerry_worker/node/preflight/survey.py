@@ -1,4 +1,4 @@
-"""The whole examination, as run before each job and by `skerry doctor`."""
+"""All the checks, as run before each job and by `skerry doctor`."""
 
 import asyncio
 

@@ -26,6 +26,7 @@ from skerry.messages.child import (
     Sealed,
 )
 from skerry.messages.reports import RankReport, Waiting
+from skerry.messages.tasks import Train
 from skerry.redaction import redact
 from skerry.storage import StorageError
 from skerry_worker.errors import InputError, PeerError, is_out_of_memory
@@ -86,7 +87,10 @@ def run(descriptor: int) -> NoReturn:
     status = 0
     try:
         tasks = importlib.import_module(assignment.module)
-        outbox.put(Finished(Sealed(tasks.run(assignment.task.open(), emit, commands))))
+        task = assignment.task.open()
+        if isinstance(task, Train) and assignment.seat:
+            task = replace(task, rank=assignment.seat[0], rendezvous=assignment.seat[1])
+        outbox.put(Finished(Sealed(tasks.run(task, emit, commands))))
     except BaseException as error:
         traceback.print_exc()
         failure = failure_of(error)

@@ -38,7 +38,8 @@ class Loss:
     """Sums, never means. The step divides by all ranks' `count`, so no layout changes it."""
 
     total: Tensor
-    """What training lowers: the root of the backward pass."""
+    """What training lowers: the root of the backward pass. Add to `NextToken`'s, but never scale
+    it, since its gradients are computed with it."""
     count: int
     figures: Tensor
     """What is reported, in fp64: the loss, and then each of the objective's `metrics`."""

@@ -86,7 +86,7 @@ class Parameters:
         world, values = self.mesh.world, [bucket.values for bucket in self.optimizer.buckets]
         # Sums of the bits as integers, which no device's order of adding changes.
         bits = {2: torch.int16, 4: torch.int32}
-        sums = torch.stack([flat.view(bits[flat.itemsize]).sum() for flat in values]).tolist()
+        sums = [int(flat.view(bits[flat.itemsize]).sum()) for flat in values]
         settings = blueprint.config.to_dict() | {"transformers_version": None}
         checksum = zlib.crc32(json.dumps([sums, settings], default=str).encode())
         everyones = world.gather(checksum) or []
