@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # More workers than cores, since many tests wait. tests/schedule.py deals the tests out.
-WORKERS ?= 5
+WORKERS ?= 4
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 test: install

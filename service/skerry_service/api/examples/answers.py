@@ -146,8 +146,10 @@ def by_operation() -> dict[str, object]:
         "list_artifacts": Page(items=[Artifact(path="model.safetensors", size=462_768)]),
         "find_missing": Page(items=[SHA256]),
         "get_cluster": ClusterInfo(
-            gpus=2 * _GPUS["gpus"],
-            free_gpus=2 * _GPUS["free_gpus"],
+            gpus=4,
+            free_gpus=4,
+            cpus=64,
+            free_cpus=64,
             blocks=[Block(name=str(node.block), nodes=[node.id], **_GPUS) for node in _NODES],
             nodes=_NODES,
         ),
