@@ -144,5 +144,5 @@ with open_database("sqlite:///{tmp_path}/skerry.db") as database:
     store.reserve.top_up()
     print(store.head_for(job_id, JobState.PAUSED, save=True).step)
 """
-    command = ["unshare", "--mount", "sh", "-c", MOUNT.replace("8m", "32m"), tmp_path]
+    command = ["unshare", "--mount", "sh", "-c", MOUNT.replace("8m", "80m"), tmp_path]
     assert subprocess.check_output([*command, sys.executable, "-c", script]) == b"5000\n"

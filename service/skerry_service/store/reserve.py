@@ -4,6 +4,7 @@ Pages that a dropped table leaves stay in the database, and its log is written o
 """
 
 import logging
+import shutil
 import threading
 
 from sqlalchemy import Engine
@@ -22,10 +23,12 @@ class Reserve:
             return
         free = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
         try:
+            # The log grows as much again, and the disk's last room is for the jobs.
+            size = min(RESERVE_BYTES, shutil.disk_usage(str(self._engine.url.database)).free // 8)
             with self._writing, self._engine.begin() as connection:
-                if (connection.exec_driver_sql(free).scalar() or 0) < RESERVE_BYTES * 3 // 4:
+                if (connection.exec_driver_sql(free).scalar() or 0) < size * 3 // 4:
                     run = connection.exec_driver_sql
-                    run(f"CREATE TABLE reserve AS SELECT zeroblob({RESERVE_BYTES})")
+                    run(f"CREATE TABLE reserve AS SELECT zeroblob({size})")
                     run("DROP TABLE reserve")
-        except OperationalError as error:
-            logging.getLogger(__name__).debug("The database's reserve is low: %s", error.orig)
+        except (OperationalError, OSError) as error:
+            logging.getLogger(__name__).debug("The database's reserve is low: %s", error)
