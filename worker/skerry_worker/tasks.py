@@ -45,8 +45,7 @@ def run(
 def dataset_of(spec: JobSpec, storage: str) -> Dataset:
     """Tokenized in this process, however much there is."""
     survey = prepare.survey(spec, storage, _vocab_size(spec, storage))
-    prepare.tokenize(survey.parts, spec.model, storage, lambda progress: None)
-    return prepare.finish(survey.streams, spec, storage)
+    return _completed(survey, spec, storage, lambda report: None)
 
 
 def _run(task: tasks.Task[Any], emit: Emit, commands: SimpleQueue[Command] | None) -> object:
@@ -65,8 +64,7 @@ def _run(task: tasks.Task[Any], emit: Emit, commands: SimpleQueue[Command] | Non
             survey = prepare.survey(spec, storage, _vocab_size(spec, storage))
             if prepare.is_much(survey.parts):
                 return survey
-            prepare.tokenize(survey.parts, spec.model, storage, emit)
-            return prepare.finish(survey.streams, spec, storage)
+            return _completed(survey, spec, storage, emit)
         case tasks.Tokenize(spec=spec, storage=storage):
             os.environ.update(RAYON_NUM_THREADS=str(task.threads), TOKENIZERS_PARALLELISM="true")
             os.nice(5)  # jobs that train on this node go first
@@ -80,6 +78,11 @@ def _run(task: tasks.Task[Any], emit: Emit, commands: SimpleQueue[Command] | Non
         case _:
             raise TypeError(f"{type(task).__name__} is no task of this version of Skerry.")
     return None
+
+
+def _completed(survey: tasks.Survey, spec: JobSpec, storage: str, emit: Emit) -> Dataset:
+    prepare.tokenize(survey.parts, spec.model, storage, emit)
+    return prepare.finish(survey.streams, spec, storage)
 
 
 def _vocab_size(spec: JobSpec, storage: str) -> int:

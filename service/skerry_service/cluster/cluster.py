@@ -191,11 +191,8 @@ class Cluster:
         progress: Callable[[Progress], None] = lambda progress: None,
     ) -> Dataset:
         """Tokenizes the data, and tells `progress` now and then. Otherwise like `probe`."""
-        tokenizing, task = (
-            self._driver(PREPARE_S + CALL_S).tokenizing,
-            Prepare(spec=spec, storage=self._storage, bounds=self.bounds),
-        )
-        call = partial(tokenizing.prepare, task, job_id, PREPARE_S)
+        task = Prepare(spec=spec, storage=self._storage, bounds=self.bounds)
+        call = partial(self._driver(PREPARE_S + CALL_S).tokenizing.prepare, task, job_id, PREPARE_S)
         dataset = in_background(f"tokenize {job_id}", call)
         while not wait([dataset], PROGRESS_S).done:
             with suppress(ClusterError):
