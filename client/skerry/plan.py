@@ -10,6 +10,8 @@ class Degrees(Response, frozen=True):
     tensor: int = 1
     pipeline: int = 1
     sequence: int = 1
+    expert: int = 1
+    """It divides `data`."""
 
     @property
     def workers(self) -> int:
@@ -50,6 +52,8 @@ class Group(Response):
     | `shard` | replicas of one piece of the model, in one block; they divide its gradient |
     | `twin` | one from each `shard` group of a piece, whose parts of the gradient overlap |
     | `embedding` | a pipeline's first and last, where they hold tied embeddings |
+    | `expert` | `parallel.expert` consecutive copies in one block; they trade tokens |
+    | `expert_shard`, `expert_twin` | as `shard` and `twin`, among ranks with the same experts |
     """
 
     kind: str
@@ -77,6 +81,8 @@ class Plan(Response):
     precision: Literal["fp32", "bf16"]
     device_microbatch_size: int | float
     bucket_cap_mb: float
+    shard_params: bool = False
+    """Whether each `shard` group divides its weights and gradients too."""
     stages: list[int]
     """Decoder layers in each stage. Stage i runs on pipeline index i mod `parallel.pipeline`."""
     ranks: list[Rank]

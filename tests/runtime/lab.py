@@ -107,7 +107,7 @@ class Lab:
             "checkpoint": {"every": None},
         }
         for name, section in sections.items():
-            spec[name] = section if name == "model" else {**spec.get(name, {}), **section}
+            spec[name] = section if name in ("model", "lora") else {**spec.get(name, {}), **section}
         return JobSpec.parse(spec)
 
     def job(self, blocks=None, **sections):
@@ -144,7 +144,7 @@ class Lab:
     def reference(self, job):
         spec = job.spec
         train = spec.train.steps, spec.train.global_batch_size, spec.train.seed
-        key = repr([spec.model, spec.data, spec.optimizer, train])
+        key = repr([spec.model, spec.lora, spec.data, spec.optimizer, train])
         if key not in self._references:
             self._references[key] = reference.train(spec, job.dataset, self.storage)
         return self._references[key]

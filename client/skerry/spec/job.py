@@ -26,6 +26,7 @@ from skerry.spec.sections import (
     CheckpointSpec,
     DataSpec,
     DistoptSpec,
+    LoraSpec,
     ModelSpec,
     MpSpec,
     NetworkSpec,
@@ -53,6 +54,8 @@ class JobSpec(Section):
     logs and its model, and use its uploads."""
     model: ModelSpec
     """What to train: a pretrained model, or a new one."""
+    lora: LoraSpec | None = None
+    """Train a low-rank adapter, and leave the model's own weights as they are."""
     data: DataSpec
     """What to train and evaluate on."""
     train: TrainSpec
@@ -103,7 +106,7 @@ class JobSpec(Section):
 
     def given_degrees(self) -> dict[str, int]:
         """Those that are not left to the planner. A fractional microbatch gives `sequence`."""
-        degrees = {name: degree for name, degree in self.parallel if degree != "auto"}
+        degrees = {name: n for name, n in self.parallel if name in DEGREES and n != "auto"}
         if isinstance(share := self.train.device_microbatch_size, float):
             degrees["sequence"] = round(1 / share)
         return degrees

@@ -22,6 +22,7 @@ from skerry.spec.values import (
     Priority,
     Revision,
     Switch,
+    Text,
     Whole,
     WireType,
     expects,
@@ -29,6 +30,7 @@ from skerry.spec.values import (
 )
 
 Beta = Annotated[Finite, Field(ge=0, lt=1)]
+Names = Annotated[list[Text], Field(max_length=1000)]
 
 
 class Section(BaseModel):
@@ -52,6 +54,30 @@ class ModelSpec(Section):
         expects("chatml, the text of a Jinja template, or null"),
     ] = None
     """Replaces the tokenizer's own, in training and in the exported model."""
+    freeze: Annotated[Names, expects("a list of patterns, such as [model.embed_tokens.*]")] = []
+    """Glob patterns of the names of parameters that stay as they are."""
+    add_tokens: Annotated[
+        list[Text], Field(max_length=2**15), expects("a list of up to 32,768 texts")
+    ] = []
+    """New tokens, by which the tokenizer and the embeddings grow."""
+
+
+class LoraSpec(Section):
+    r: Annotated[int, Field(ge=1, le=4096), expects("a whole number from 1 to 4096")] = 16
+    """The rank of the two small matrices that train beside each target."""
+    alpha: Annotated[Amount, expects("a number above 0 (1e-9 to 1e9)")] = 32
+    """Their product is scaled by `alpha` / `r`."""
+    dropout: Annotated[Beta, expects("a number from 0 and below 1")] = 0.0
+    """Of the adapter's input."""
+    targets: Annotated[
+        Literal["all-linear"] | Annotated[Names, Field(min_length=1)],
+        expects("all-linear, or a list of module names such as [q_proj, v_proj]"),
+    ] = "all-linear"
+    """The modules that get an adapter, as in peft."""
+    adapter: OptionalText = None
+    """A peft adapter's folder to go on from. It sets `r`, `alpha` and `targets`."""
+    merge: Switch = True
+    """Export the merged model, with the adapter in `adapter/`. Otherwise the adapter alone."""
 
 
 class DataSpec(Section):
@@ -157,6 +183,8 @@ class ParallelSpec(Section):
     """Ranks that split the layers."""
     sequence: Degree = 1
     """Ranks that split each sample's tokens."""
+    expert: Degree = 1
+    """Ranks that split each layer's experts. It divides `data`, and adds no workers."""
 
 
 class MpSpec(Section):
@@ -187,6 +215,9 @@ class DistoptSpec(Section):
     """The most MiB of fp32 gradient in a bucket. A larger parameter is cut across several."""
     shard: Annotated[Literal["block", "all", "none"], one_of("block", "all", "none")] = "block"
     """Who divides the optimizer state: the replicas in each block, all replicas, or nobody."""
+    shard_params: Annotated[bool | Auto, expects("true, false or auto")] = "auto"
+    """Divide weights and gradients too among the replicas in each block. `auto` does so where the
+    job would not fit otherwise."""
     grad_sync_dtype: WireType = "fp32"
     """The type in which gradients travel."""
     param_sync_dtype: OptionalWireType = None

@@ -68,6 +68,7 @@ class Mesh:
         self.tensor = self._only("tensor")
         self.sequence = self._only("sequence")
         self.embedding = self._only("embedding")
+        self.expert = self._only("expert")
         self.replicas = self._replicas()
 
     def connect(self) -> list[str]:

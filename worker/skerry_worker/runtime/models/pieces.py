@@ -28,6 +28,8 @@ class Piece:
     dim: int
     run: slice
     copies: Copies
+    is_expert: bool = False
+    """Whether the expert group divides it, so that only some of the rank's replicas hold it."""
 
     @property
     def index(self) -> tuple[slice, ...]:
