@@ -22,8 +22,13 @@ def fixed_degrees(work: Workload) -> dict[str, int]:
     if not work.shape.splittable:
         fixed |= dict.fromkeys(SPLITS, 1)
     if spec.resources.workers is None:
-        fixed.setdefault("data", 1)
+        fixed.setdefault("data", _least_expert(work))
     return fixed
+
+
+def _least_expert(work: Workload) -> int:
+    given = work.spec.parallel.expert
+    return 1 if given == "auto" else given
 
 
 def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
@@ -85,8 +90,8 @@ def fillings(work: Workload, fixed: dict[str, int], workers: int) -> Iterator[De
 
     def fill(chosen: dict[str, int], names: list[str], left: int) -> Iterator[Degrees]:
         if not names:
-            if left == 1:
-                yield Degrees(**chosen)
+            if left == 1 and chosen["data"] % _least_expert(work) == 0:
+                yield Degrees(**chosen, expert=_least_expert(work))
             return
         for degree in divisors if names[1:] else [left]:
             if left % degree == 0 and (names[0] != "tensor" or degree <= work.shape.heads):

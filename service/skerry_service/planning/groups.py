@@ -33,10 +33,24 @@ def _members(layout: Layout, tied: bool) -> Iterator[tuple[str, list[int]]]:
         if tied and len(stages) > 1:
             yield "embedding", [rank(d, 0, s, t), rank(d, stages[-1], s, t)]
     shards = [shard.copies for shard in layout.shard_groups]
+    yield from _replicas(layout, "", shards)
+    if (size := degrees.expert) > 1:
+        for d, p, s, t in product(data[::size], stages, sequence, tensor):
+            yield "expert", [rank(d + e, p, s, t) for e in range(size)]
+        for e in range(size):
+            alike = [[c for c in copies if c // len(sequence) % size == e] for copies in shards]
+            yield from _replicas(layout, "expert_", alike)
+
+
+def _replicas(
+    layout: Layout, prefix: str, shards: list[list[int]]
+) -> Iterator[tuple[str, list[int]]]:
+    """The shard and twin groups of copies that hold the same parameters, given block by block."""
+    stages, tensor = range(layout.degrees.pipeline), range(layout.degrees.tensor)
     twins = [
         [copies[owner] for copies, owner in zip(shards, segment.owners, strict=True)]
         for segment in twin_segments([len(copies) for copies in shards])
     ]
     for kind, sets in (("shard", shards), ("twin", twins)):
         for p, t, copies in product(stages, tensor, sets):
-            yield kind, [layout.rank_in_copy(copy, p, t) for copy in copies]
+            yield prefix + kind, [layout.rank_in_copy(copy, p, t) for copy in copies]

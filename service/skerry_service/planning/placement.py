@@ -60,10 +60,12 @@ class Placer:
         whole = (cell, tensor, 1)[self.straddles(degrees)]
         # Spreading groups that already straddle would only cut them further.
         spread = self.policy == "spread" and whole == cell
+        if degrees.expert > 1:  # Its group never straddles, nor do the ranks between its members.
+            whole = degrees.expert * cell * (degrees.pipeline if outer == "data" else 1)
         if not (shares := self._shares(whole, 1, spread)):
             return None
         # With the number of blocks settled, keep groups in nodes, and cut along `outer` alone.
-        aligned = self.workers // getattr(degrees, outer)
+        aligned = max(whole, self.workers // getattr(degrees, outer))
         for in_node, in_block in product((cell, tensor, 1), (aligned, whole)):
             if in_block % in_node == 0:
                 better = self._shares(in_block, in_node, spread)

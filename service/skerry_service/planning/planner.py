@@ -55,6 +55,7 @@ def plan(
         precision=work.precision,
         device_microbatch_size=chosen.batches.size,
         bucket_cap_mb=chosen.timing.bucket_cap_mb,
+        shard_params=spec.distopt.shard_params is True,
         stages=chosen.pieces.stages,
         ranks=_ranks(chosen),
         groups=listed,

@@ -99,8 +99,10 @@ class Search:
     def smallest_peak(self, workers: int) -> int:
         """Of the layout that comes nearest to fitting."""
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
-        degrees = min(fillings(self.work, self.fixed, workers), key=self._least_bytes)
-        return min(self._weigh(layout).peak_bytes for layout in _layouts(placer, degrees))
+        for degrees in sorted(fillings(self.work, self.fixed, workers), key=self._least_bytes):
+            if peaks := [self._weigh(layout).peak_bytes for layout in _layouts(placer, degrees)]:
+                return min(peaks)
+        return 0
 
     def _may_fit(self, degrees: Degrees) -> bool:
         return self._least_bytes(degrees) <= self._most_memory
@@ -154,7 +156,7 @@ def _layouts(placer: Placer, degrees: Degrees) -> Iterator[Layout]:
     for outer in outers:
         if layout := placer.place(degrees, outer):
             yield layout
-        if not layout or len(layout.seating.block_ends) == 1:
+        if len(layout.seating.block_ends) == 1 if layout else degrees.expert == 1:
             return
         if 1 in (degrees.data, degrees.pipeline):
             return
