@@ -57,7 +57,7 @@ class Admission:
         _refuse_secrets(spec.model_dump(mode="json"))
         faults, _ = self._check(spec, has_data)
         reason = "It is about to be placed." if has_data else PREPARING
-        if not any(fault.field.startswith("model.") for fault in faults):
+        if not any(fault.field.startswith(("model.", "lora.")) for fault in faults):
             try:
                 spec = spec if has_data else self._cluster.pin(spec)
                 plan(spec, self._cluster.probe(spec), idle(self._cluster.info().nodes))

@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import unquote
 
 from skerry.faults import Fault
-from skerry.spec.paths import is_hub_id
+from skerry.spec.paths import DATA_FIELDS, MODEL_FIELDS, is_hub_id
 from skerry_service.storage import Storage
 
 SHA256 = "[0-9a-f]{64}"
@@ -62,7 +62,7 @@ class Sources:
         faults: list[Fault] = []
         uploads: set[str] = set()
         for field, name in _named(document):
-            is_model = field.startswith("model.")
+            is_model = field in MODEL_FIELDS
             try:
                 if name.startswith("upload://"):
                     uploads |= self._check_upload(name, is_model)
@@ -88,7 +88,7 @@ class Sources:
         for field, name in _named(document):
             try:
                 if name.startswith("/"):
-                    self._check_path(name, field.startswith("model."))
+                    self._check_path(name, field in MODEL_FIELDS)
                 elif name.startswith(SCHEMES):
                     self._check_uri(name)
             except _OutOfBounds as error:
@@ -206,7 +206,7 @@ class Sources:
 
 
 def _named(document: Any) -> Iterator[tuple[str, str]]:
-    for field in ("model.name", "model.tokenizer", "data.train", "data.eval"):
+    for field in MODEL_FIELDS + DATA_FIELDS:
         value = document
         for key in field.split("."):
             value = value.get(key) if isinstance(value, dict) else None

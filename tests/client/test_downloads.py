@@ -83,6 +83,16 @@ def test_a_file_in_the_way_that_is_no_earlier_models_is_renamed(tmp_path):
     assert contents(tmp_path) == new | renamed | older
 
 
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "model.safetensors"])
+def test_an_adapter_replaces_an_adapter_and_destroys_no_model(tmp_path, weights):
+    old = dict.fromkeys([weights.replace("model.safetensors", "config.json"), weights], b"old")
+    new = dict.fromkeys(["adapter_config.json", "adapter_model.safetensors"], b"new")
+    fill(tmp_path, old)
+    fill(tmp_path / ".draft", new)
+    replace_model(place_at(tmp_path), ".draft", list(new))
+    assert contents(tmp_path) == {f"{name}.earlier": b"old" for name in old - new.keys()} | new
+
+
 def test_a_uri_that_cannot_be_written_is_refused(skerry, trained, monkeypatch):
     assert "Protocol not known" in skerry("download", trained.id, "nope://a/b", status=2).err
     with pytest.raises(SkerryError, match="Give a URI as text"):

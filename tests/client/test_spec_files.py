@@ -182,6 +182,7 @@ def test_an_override_pins_one_degree_of_parallel_auto(read):
         "tensor": 2,
         "pipeline": "auto",
         "sequence": "auto",
+        "expert": "auto",
     }
 
 

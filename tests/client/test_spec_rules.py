@@ -3,6 +3,7 @@ import math
 import pytest
 
 from skerry import JobSpec, SpecError
+from skerry.spec.changes import apply_changes
 
 BASE = {"model": {"name": "gpt2"}, "data": {"train": "/corpus.txt"}, "train": {"steps": 10}}
 
@@ -57,7 +58,7 @@ def test_another_microbatch_is_refused_with_both_numbers(size, sequence):
     assert message.startswith(f"{size} x parallel.sequence {sequence} is")
 
 
-def test_parallel_auto_frees_all_four_degrees():
+def test_parallel_auto_frees_every_degree():
     assert set(dict(JobSpec.parse(BASE | {"parallel": "auto"}).parallel).values()) == {"auto"}
 
 
@@ -81,3 +82,65 @@ def test_a_number_that_would_overflow_what_is_worked_out_from_it_is_refused(numb
         *("data.train", "data.seq_len", "train.epochs", "train.device_microbatch_size"),
         *("optimizer.warmup_steps", "distopt.bucket_cap_mb", "recovery.hang_timeout_s"),
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "r"),
+    [
+        ("", [], None),
+        ("lora:", [], 16),
+        ("lora: null", [], None),
+        ("", ["lora.r=8"], 8),
+        ("lora: {r: 4}", ["lora=null"], None),
+    ],
+)
+def test_lora_is_on_where_it_has_a_heading_or_a_setting(tmp_path, text, overrides, r):
+    file = tmp_path / "job.yaml"
+    file.write_text(f"model: {{name: gpt2}}\ndata: {{train: a}}\ntrain: {{steps: 1}}\n{text}")
+    spec = JobSpec.from_file(file, overrides)
+    assert (spec.lora and spec.lora.r) == r
+    assert JobSpec.parse(spec.model_dump(mode="json")) == spec
+
+
+def test_other_trainers_words_for_lora_are_pointed_to_skerrys():
+    found = faults(lora={"target_modules": ["q"], "droput": 0}, lora_alpha=8, adapter="lora")
+    assert {field: message.split("mean ")[1] for field, message in found.items()} == {
+        "lora.target_modules": "lora.targets?",
+        "lora.droput": "dropout?",
+        "lora_alpha": "lora.alpha?",
+        "adapter": "lora, for a new adapter, or lora.adapter?",
+    }
+    assert "lora: {}" in faults(lora=True)["lora"]
+
+
+def test_a_stored_spec_claims_no_rank_for_an_adapter_that_sets_its_own():
+    stored = JobSpec.parse(BASE | {"lora": {"adapter": "/a", "alpha": 32}}).model_dump(mode="json")
+    assert {"r", "alpha", "targets"} & set(stored["lora"]) == {"alpha"}
+
+
+def test_a_resume_may_change_how_an_adapter_is_exported_but_not_its_shape():
+    stored = JobSpec.parse(BASE | {"lora": {}}).model_dump(mode="json")
+    assert apply_changes(stored, {"lora": {"merge": False}})[0].lora.merge is False
+    for changes in ({"lora": {"r": 8}}, {"lora": None}, {"model": {"freeze": ["*norm*"]}}):
+        with pytest.raises(SpecError, match="a resumed job cannot change this"):
+            apply_changes(stored, changes)
+    assert apply_changes(BASE, {"model": {"freeze": []}})[0].lora is None
+
+
+@pytest.mark.parametrize(
+    ("sections", "field", "words"),
+    [
+        ({"parallel": {"data": 6, "expert": 4}}, "parallel.expert", "does not divide parallel"),
+        ({"parallel": {"expert": 4}, "resources": {"workers": 6}}, "parallel.expert", "6 copies"),
+        ({"parallel": {"expert": 2**10, "tensor": 2**10}}, "parallel", "over the limit"),
+        ({"distopt": {"shard": "none", "shard_params": True}}, "distopt.shard_params", "none"),
+        ({"model": {"name": "a", "add_tokens": ["x", "x"]}}, "model.add_tokens", "2 times"),
+        ({"model": {"name": "a", "add_tokens": [" "]}}, "model.add_tokens", "blank"),
+    ],
+)
+def test_settings_that_contradict_each_other_are_refused(sections, field, words):
+    assert words in faults(**sections)[field]
+
+
+def test_expert_alone_asks_for_as_many_copies():
+    assert JobSpec.parse(BASE | {"parallel": {"expert": 8, "tensor": 2}}).least_workers() == 16

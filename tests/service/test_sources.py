@@ -92,6 +92,8 @@ def test_a_model_is_a_hub_id_or_a_folder(check):
     assert "not a Hugging Face id" in check("../private", "model", "name")
     assert "not a folder" in check("TMP/root/good/a.txt", "model", "name")
     assert "leads outside" in check("TMP/private", "model", "tokenizer")
+    assert "leads outside" in check("TMP/private", "lora", "adapter")
+    assert "not been uploaded" in check(f"upload://{'0' * 64}/", "lora", "adapter")
 
 
 def test_a_folder_upload_needs_each_of_its_files(storage):

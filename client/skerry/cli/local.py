@@ -1,6 +1,5 @@
 """What the commands that work on this machine, and not on a server, share."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,7 +29,7 @@ def as_spec_errors() -> Iterator[None]:
 
 
 def fewest_workers(spec: JobSpec) -> int:
-    return spec.resources.workers or math.prod(spec.given_degrees().values())
+    return spec.resources.workers or spec.least_workers()
 
 
 def check_room(spec: JobSpec, client: Client, *, upload: bool = False) -> None:

@@ -31,7 +31,9 @@ def run(
     job_spec = read_local_spec(spec, overrides or ())
     if fault := _unwritable(output or "out"):
         raise SpecError.at("--output", fault)
-    for source in filter(is_path, (job_spec.model.name, job_spec.model.tokenizer)):
+    adapter = job_spec.lora and job_spec.lora.adapter
+    export = adapter and adapter.removesuffix("/adapter")  # a merged model's is in there
+    for source in filter(is_path, (job_spec.model.name, job_spec.model.tokenizer, adapter, export)):
         if output and os.path.realpath(located(output)) == os.path.realpath(str(source)):
             raise SpecError.at("--output", f"the job reads its model from {source}. Name another.")
     require("run", "service", "worker")  # before a folder is made for it

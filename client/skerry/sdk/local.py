@@ -17,6 +17,8 @@ SpecLike = JobSpec | Mapping[str, Any]
 
 MODEL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja")
 EXPORTED_FILES = ("*.safetensors", "*.model.v*", "*.tiktoken", "*.md")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "tokenizer.json")
+"""Even a plan reads the weights' shapes, to see that they suit the model."""
 LICENCES = ("LICEN[CS]E*", "NOTICE*", "COPYING*")
 
 
@@ -87,4 +89,6 @@ def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
         return sorted(visible_files(folder, Path(), field), key=str)
     is_exported = weights and field == "model.name"
     patterns = MODEL_FILES + EXPORTED_FILES + LICENCES if is_exported else MODEL_FILES
+    if field == "lora.adapter":
+        patterns = (*ADAPTER_FILES, *(f"adapter/{name}" for name in ADAPTER_FILES))
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

@@ -16,7 +16,9 @@ SETTINGS = re.compile(
 )
 """With `WEIGHTS`, what transformers loads from a folder."""
 ADAPTER = "adapter_config.json"
-"""It would be applied to the new model. An export holds none, so it is the user's."""
+"""It would be applied to a new model beside it."""
+ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors")
+MERGED_ADAPTER = tuple(f"adapter/{name}" for name in ADAPTER_FILES)
 COMPARED_BYTES = 2**25
 
 
@@ -24,17 +26,21 @@ def replace_model(place: Place, draft: str, names: list[str]) -> None:
     """Moves the files `names` up from the folder `draft`."""
     folders = {"", TEMPLATES, *(name.rpartition("/")[0] for name in names)}
     there = {name for folder in folders for name in place.files(folder)}
+    # Only like replaces like: a model beside a new adapter may be the one that the adapter needs.
     holds_a_model = any(map(WEIGHTS.fullmatch, there))
+    is_adapter = ADAPTER in names
+    replaces = (ADAPTER in there and not holds_a_model) if is_adapter else holds_a_model
+    own = ADAPTER_FILES if is_adapter else MERGED_ADAPTER
     # Without a config nothing loads, so it goes first and comes last.
-    for name in sorted(there, key=lambda name: name != CONFIG):
-        is_loaded = WEIGHTS.fullmatch(name) or SETTINGS.fullmatch(name)
+    for name in sorted(there, key=lambda name: name not in (CONFIG, ADAPTER)):
+        is_loaded = WEIGHTS.fullmatch(name) or SETTINGS.fullmatch(name) or name in own
         is_new = name in names
-        if (is_loaded and holds_a_model) or (is_new and _is_same(place, name, f"{draft}/{name}")):
+        if (is_loaded and replaces) or (is_new and _is_same(place, name, f"{draft}/{name}")):
             place.remove(name)
         elif is_loaded or is_new or name == ADAPTER:
             choices = (f"{name}.earlier{number or ''}" for number in count())
             place.move(name, next(aside for aside in choices if aside not in there))
-    for name in sorted(names, key=lambda name: name == CONFIG):
+    for name in sorted(names, key=lambda name: name in (CONFIG, ADAPTER)):
         place.move(f"{draft}/{name}", name)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from skerry.faults import Fault, SpecError
 from skerry.spec.job import JobSpec
 
-FIXED = ("model", "data", "train.seed", "train.global_batch_size")
+FIXED = ("model", "lora", "data", "train.seed", "train.global_batch_size")
 """What the saved weights and the place in the sample order depend on."""
+FREE = ("lora.merge", "lora.dropout")
+"""Those among them that may change all the same."""
 
 FOLLOW_PARALLEL = {"resources.workers": None, "train.device_microbatch_size": "auto"}
 """Settings that were chosen to suit the old degrees, and their defaults."""
@@ -17,6 +19,7 @@ def apply_changes(spec: Mapping[str, Any], changes: Any) -> tuple[JobSpec, list[
     """The changed spec, and a note for each old setting that gave way. Raises `SpecError`."""
     if not isinstance(changes, Mapping):
         raise SpecError.at("body", 'expected a map of changes, such as {"parallel": {"data": 4}}.')
+    spec = JobSpec.parse(spec, admitted=True).model_dump(mode="json")  # with the newest defaults
     merged, notes = _merge(spec, changes), []
     for given, other in ("steps", "epochs"), ("epochs", "steps"):
         if _at(changes, f"train.{given}") and not _gives(changes, f"train.{other}"):
@@ -31,6 +34,7 @@ def apply_changes(spec: Mapping[str, Any], changes: Any) -> tuple[JobSpec, list[
         name: Fault(field=name, message="a resumed job cannot change this. Submit a new job.")
         for field in FIXED
         for name in _differences(field, _at(spec, field), _at(merged, field))
+        if name not in FREE
     }
     kept = _faults(spec)  # sizes with which the job was admitted
     new = (fault for fault in _faults(merged) if fault.field not in refused and fault not in kept)

@@ -8,7 +8,7 @@ from typing import Any
 
 from skerry.faults import Fault, SpecError
 from skerry.spec.paths import anchor
-from skerry.spec.rules import DEGREES
+from skerry.spec.rules import ALL_AUTO
 from skerry.spec.syntax import bare_value, parse
 from skerry.spec.values import MAX_BYTES, MAX_DEPTH
 
@@ -78,7 +78,7 @@ def _apply(override: str, spec: dict[str, Any]) -> None:
     anchor(value, Path.cwd())
 
     if path[0] == "parallel" and spec.get("parallel") == "auto":
-        spec["parallel"] = dict.fromkeys(DEGREES, "auto")
+        spec["parallel"] = dict(ALL_AUTO)
     for depth, key in enumerate(path[:-1], 1):
         if spec.get(key) is None:
             spec[key] = {}

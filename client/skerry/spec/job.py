@@ -1,11 +1,12 @@
 """The whole spec, validated so that every fault shows at once."""
 
 import difflib
+import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -21,7 +22,7 @@ from pydantic_core import ErrorDetails, InitErrorDetails
 
 from skerry.faults import Fault, SpecError
 from skerry.spec.limits import LIMITS
-from skerry.spec.rules import DEGREES, RULES, broken_rules
+from skerry.spec.rules import ALL_AUTO, DEGREES, RULES, broken_rules
 from skerry.spec.sections import (
     CheckpointSpec,
     DataSpec,
@@ -41,9 +42,24 @@ from skerry.spec.values import Auto, expects, fault, one_of
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
+SPELLINGS = {
+    "lora": ("peft", "peft_config", "use_peft", "finetuning_type"),
+    "lora, for a new adapter, or lora.adapter": ("adapter",),
+    "lora.r": ("rank", "lora_r", "lora_rank"),
+    "lora.alpha": ("lora_alpha",),
+    "lora.dropout": ("lora_dropout",),
+    "lora.targets": ("target_modules", "lora_target_modules", "lora_target_linear", "lora_target"),
+    "lora.adapter": ("lora_model_dir", "adapter_name_or_path"),
+    "model.freeze": ("frozen_parameters", "unfrozen_parameters"),
+    "model.add_tokens": ("tokens", "special_tokens", "add_special_tokens"),
+    "parallel.expert": ("expert_parallel_size", "expert_model_parallel_size"),
+    "distopt.shard_params": ("fsdp", "fsdp_config"),
+}
+"""What peft, Axolotl and other trainers call a field."""
+
 
 def _expand_auto(parallel: Any) -> Any:
-    return dict.fromkeys(DEGREES, "auto") if parallel == "auto" else parallel
+    return ALL_AUTO if parallel == "auto" else parallel
 
 
 class JobSpec(Section):
@@ -55,7 +71,8 @@ class JobSpec(Section):
     model: ModelSpec
     """What to train: a pretrained model, or a new one."""
     lora: LoraSpec | None = None
-    """Train a low-rank adapter, and leave the model's own weights as they are."""
+    """Train a low-rank adapter, and leave the model's own weights as they are. Without this
+    section all parameters train, and its heading alone, or `lora: {}`, takes the defaults."""
     data: DataSpec
     """What to train and evaluate on."""
     train: TrainSpec
@@ -65,7 +82,7 @@ class JobSpec(Section):
     parallel: Annotated[
         ParallelSpec, BeforeValidator(_expand_auto, json_schema_input_type=ParallelSpec | Auto)
     ] = ParallelSpec()
-    """How the workers divide the work. Their number is the product of the four degrees."""
+    """How the workers divide the work. Their number is the product of the degrees but `expert`."""
     mp: MpSpec = MpSpec()
     """What happens inside a tensor-parallel group."""
     distopt: DistoptSpec = DistoptSpec()
@@ -111,6 +128,11 @@ class JobSpec(Section):
             degrees["sequence"] = round(1 / share)
         return degrees
 
+    def least_workers(self) -> int:
+        """Every number of workers that the given degrees allow is a multiple of this."""
+        given, expert = self.given_degrees(), self.parallel.expert
+        return math.prod(({"data": 1 if expert == "auto" else expert} | given).values())
+
     @model_validator(mode="wrap")
     @classmethod
     def _report_every_fault(
@@ -119,7 +141,7 @@ class JobSpec(Section):
         faults: list[Fault] = []
         if isinstance(data, Mapping):
             # An absent or empty section has its defaults, so a fault names the field that it lacks.
-            empty = {name for name in SECTIONS if data.get(name, {}) is None}
+            empty = {name for name in SECTIONS if data.get(name, {}) is None} - {"lora"}
             data = {"model": {}, "data": {}, "train": {}, **data, **{name: {} for name in empty}}
         try:
             spec = handler(data)
@@ -142,9 +164,10 @@ class JobSpec(Section):
 
 
 SECTIONS: dict[str, type[Section]] = {
-    name: field.annotation
+    name: kind
     for name, field in JobSpec.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    for kind in (field.annotation, *get_args(field.annotation))
+    if isinstance(kind, type) and issubclass(kind, Section)
 }
 
 
@@ -176,6 +199,8 @@ def _explain(error: ErrorDetails) -> Fault:
         "missing": "this field is required.",
         "model_type": "expected a map of settings.",
     }.get(error["type"], error["msg"])
+    if (path, error["type"]) == (["lora"], "model_type"):
+        message += " Write lora: {} for the defaults, or leave it out."
     if error["type"] == "extra_forbidden":
         message = f"unknown key. {_suggestion(*path)}"
     return Fault(field=".".join(path), message=message)
@@ -185,6 +210,7 @@ def _suggestion(*path: str) -> str:
     *section, key = path
     siblings = list((SECTIONS[section[0]] if section else JobSpec).model_fields)
     homes = [f"{name}.{key}" for name, other in SECTIONS.items() if key in other.model_fields]
-    if near := homes or difflib.get_close_matches(key.lower(), siblings, n=1):
+    meant = [field for field, others in SPELLINGS.items() if key in others]
+    if near := meant or homes or difflib.get_close_matches(key.lower(), siblings, n=1):
         return f"Did you mean {' or '.join(near)}?"
     return f"The keys here are {', '.join(siblings)}."

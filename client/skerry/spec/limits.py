@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from skerry.spec.rules import DEGREES, Fields, Rules
+from skerry.spec.rules import ALL_AUTO, DEGREES, Fields, Rules
 
 MOST_STEPS = 100_000_000
 MOST_WORKERS = 2**17
@@ -20,6 +20,8 @@ def _at_most(field: str, most: int, fields: Fields) -> str | None:
 
 def _degrees_together(fields: Fields) -> str | None:
     given = {name: n for name in DEGREES if (n := fields[f"parallel.{name}"]) not in ("auto", 1)}
+    if fields["parallel.data"] == "auto" and fields["parallel.expert"] not in ("auto", 1):
+        given["expert"] = fields["parallel.expert"]
     workers = math.prod(given.values())
     if workers <= MOST_WORKERS or max(given.values()) > MOST_WORKERS:  # that one is told alone
         return None
@@ -53,7 +55,7 @@ LIMITS: Rules = {
             "train.steps": MOST_STEPS,
             "train.epochs": MOST_STEPS,
             "resources.workers": MOST_WORKERS,
-            **{f"parallel.{name}": MOST_WORKERS for name in DEGREES},
+            **{f"parallel.{name}": MOST_WORKERS for name in ALL_AUTO},
         }.items()
     },
     "parallel": _degrees_together,

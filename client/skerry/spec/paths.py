@@ -10,11 +10,11 @@ from typing import Any
 from skerry.spec.values import MAX_VALUES
 
 DATA_FIELDS = ("data.train", "data.eval")
-MODEL_FIELDS = ("model.name", "model.tokenizer")
+MODEL_FIELDS = ("model.name", "model.tokenizer", "lora.adapter")
 
 
 def is_hub_id(name: str | None) -> bool:
-    """Whether `model.name` or `model.tokenizer`, once anchored, names a Hugging Face repository."""
+    """Whether one of `MODEL_FIELDS`, once anchored, names a Hugging Face repository."""
     return name != "bytes" and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name or "", re.ASCII))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from skerry.faults import Fault
 from skerry.spec.paths import is_hub_id
 
 DEGREES = ("data", "tensor", "pipeline", "sequence")
+"""Those whose product is the number of workers."""
+ALL_AUTO = dict.fromkeys((*DEGREES, "expert"), "auto")
 
 Fields = Mapping[str, Any]
 """Values by dotted path. A field that has a fault of its own is absent."""
@@ -103,13 +106,55 @@ def _degrees_fill_the_workers(fields: Fields) -> str | None:
     return None
 
 
+def _expert_divides_data(fields: Fields) -> str | None:
+    expert, data = fields["parallel.expert"], fields["parallel.data"]
+    if expert in ("auto", 1):
+        return None
+    if data != "auto":
+        if data % expert == 0:
+            return None
+        return (
+            f"{expert} does not divide parallel.data {data}. The copies of the model share out "
+            f"the experts, so make data a multiple of {expert}, or auto."
+        )
+    workers = fields["resources.workers"]
+    copy = math.prod(n for name in DEGREES if (n := fields[f"parallel.{name}"]) != "auto")
+    if workers and workers % copy == 0 and workers // copy % expert:
+        return (
+            f"{expert} does not divide the {workers // copy} copies of the model that "
+            f"resources.workers {workers} leaves room for. Change either."
+        )
+    return None
+
+
+def _sharded_parameters_have_owners(fields: Fields) -> str | None:
+    if fields["distopt.shard_params"] is True and fields["distopt.shard"] == "none":
+        return "with distopt.shard none, nothing is divided. Remove one of the two."
+    return None
+
+
+def _new_tokens_are_distinct(fields: Fields) -> str | None:
+    for token, count in Counter(fields["model.add_tokens"]).items():
+        if token.isspace():
+            return f"{token[:40]!r} is blank. Remove it."
+        if count > 1:
+            return f"{token[:40]!r} is listed {count} times. Keep one."
+    return None
+
+
 RULES: Rules = {
     "model.name": _model_is_described,
     "model.revision": partial(_revision_is_of_a_repository, "model.name", "model.revision"),
     "model.tokenizer_revision": partial(
         _revision_is_of_a_repository, "model.tokenizer", "model.tokenizer_revision"
     ),
+    "lora.adapter_revision": partial(
+        _revision_is_of_a_repository, "lora.adapter", "lora.adapter_revision"
+    ),
     "model.config": _config_has_no_number_as_text,
+    "model.add_tokens": _new_tokens_are_distinct,
+    "parallel.expert": _expert_divides_data,
+    "distopt.shard_params": _sharded_parameters_have_owners,
     "train.steps": _length_is_given_once,
     "train.eval_every": _evaluation_has_data,
     "train.device_microbatch_size": _microbatch_is_whole_samples,

@@ -101,7 +101,7 @@ def _field(plain: Schema, path: KeyPath, models: dict[str, Schema]) -> Schema:
         forms.append(_ref("switch-as-text"))
     if "string" in kinds and path in TEXT_FIELDS:
         forms.append(_ref("word"))
-    if len(path) == 1 and path[0] in SECTIONS and "default" in notes:
+    if len(path) == 1 and path[0] in SECTIONS and notes.get("default") is not None:
         forms.append(_ref("nothing"))  # a heading alone
     return notes | (forms[0] if len(forms) == 1 else {"anyOf": forms})
 

@@ -4,7 +4,14 @@ import math
 from fractions import Fraction
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from skerry.spec.sources import Columns, Sources, explains_maps
 from skerry.spec.values import (
@@ -75,9 +82,18 @@ class LoraSpec(Section):
     ] = "all-linear"
     """The modules that get an adapter, as in peft."""
     adapter: OptionalText = None
-    """A peft adapter's folder to go on from. It sets `r`, `alpha` and `targets`."""
+    """A peft adapter to go on from: a folder or a Hugging Face id. It sets `r`, `alpha` and
+    `targets`, so any of them that you give must agree with it."""
+    adapter_revision: Revision = None
+    """The same as `model.revision`, for an `adapter` on the Hub."""
     merge: Switch = True
     """Export the merged model, with the adapter in `adapter/`. Otherwise the adapter alone."""
+
+    @model_serializer(mode="wrap")
+    def _dump(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Beside an adapter a default would be untrue, and would read back as the user's word."""
+        unset = {"r", "alpha", "targets"} - self.model_fields_set if self.adapter else ()
+        return {key: value for key, value in handler(self).items() if key not in unset}
 
 
 class DataSpec(Section):
@@ -176,7 +192,8 @@ class OptimizerSpec(Section):
 
 class ParallelSpec(Section):
     data: Degree = "auto"
-    """Copies of the model. `auto` is what `resources.workers` leaves over, or 1 without it."""
+    """Copies of the model. `auto` is what `resources.workers` leaves over, or without it as few
+    as `expert` allows."""
     tensor: Degree = 1
     """Ranks that split each layer's matrices."""
     pipeline: Degree = 1

@@ -18,6 +18,10 @@ TEXT_FIELDS = {
     ("name",),
     ("model", "name"),
     ("model", "tokenizer"),
+    ("model", "freeze"),
+    ("model", "add_tokens"),
+    ("lora", "targets"),
+    ("lora", "adapter"),
     ("data", "train"),
     ("data", "train", "path"),
     ("data", "eval", "path"),
@@ -47,6 +51,8 @@ _YAML_SLIPS = [
 
 def bare_value(word: str, path: KeyPath) -> Any:
     """What a word without quotes means in the field at `path`."""
+    if not word and path == ("lora",):  # a heading alone has its defaults, and null is no LoRA
+        return {}
     if word.lower() in ("", "~", "null"):
         return None
     is_column = path[:1] == ("data",) and "columns" in path  # such as 1, or no

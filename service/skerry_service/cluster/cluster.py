@@ -165,7 +165,8 @@ class Cluster:
 
     def pin(self, spec: JobSpec) -> JobSpec:
         """With the commit of each Hub repository that it names. Workers have the Hub's token."""
-        if not is_hub_id(spec.model.name) and not is_hub_id(spec.model.tokenizer):
+        adapter = spec.lora.adapter if spec.lora else None
+        if not any(map(is_hub_id, (spec.model.name, spec.model.tokenizer, adapter))):
             return spec
         return spec.model_copy(
             update={"model": self._run(Pin(spec=spec, storage=self._storage, bounds=self.bounds))}
@@ -173,7 +174,7 @@ class Cluster:
 
     def probe(self, spec: JobSpec, job_id: str | None = None) -> ModelShape:
         """Raises `SpecError`. With `job_id`, output goes to its logs, and `release` ends it."""
-        key, now = spec.model.model_dump_json(), time.monotonic()
+        key, now = spec.model_dump_json(include={"model", "lora"}), time.monotonic()
         shape, expiry = self._shapes.get(key, (None, 0.0))
         if shape is None or expiry < now:
             shape = self._run(Probe(spec=spec, storage=self._storage, bounds=self.bounds), job_id)
@@ -181,6 +182,8 @@ class Cluster:
                 self._shapes.clear()
             name = spec.model.name
             fixed = name is None or name.startswith("upload://") or spec.model.revision
+            if (lora := spec.lora) and lora.adapter:
+                fixed = fixed and (lora.adapter.startswith("upload://") or lora.adapter_revision)
             self._shapes[key] = shape, float("inf") if fixed else time.monotonic() + SHAPE_S
         return shape
 

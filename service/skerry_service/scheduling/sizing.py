@@ -1,6 +1,5 @@
 """Planning a job that has run before, on a cluster that may have lost nodes since."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -18,9 +17,11 @@ def needs_speeds(spec: JobSpec) -> bool:
     Any other job is planned without a measurement, so it starts sooner and repeats exactly.
     """
     parallel = spec.parallel
-    if "auto" in (parallel.tensor, parallel.pipeline, parallel.sequence):
+    if "auto" in (parallel.tensor, parallel.pipeline, parallel.sequence, parallel.expert):
         return True
-    has_copies = parallel.data != 1 and (parallel.data != "auto" or spec.resources.workers)
+    has_copies = parallel.data != 1 and (
+        parallel.data != "auto" or spec.resources.workers or parallel.expert != 1
+    )
     return parallel.pipeline != 1 and bool(has_copies)
 
 
@@ -65,7 +66,7 @@ class Planner:
         if spec.parallel.data == "auto" and spec.resources.workers:
             cuda = spec.resources.device == "cuda"
             free = sum(node.free_gpus if cuda else node.free_cpus for node in nodes)
-            copy = math.prod(spec.given_degrees().values())
+            copy = spec.least_workers()
             yield from range(min(free, spec.resources.workers - 1) // copy * copy, 0, -copy)
 
     def _with(self, **resources: object) -> Self:
