@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from skerry_worker.runtime.pipeline.executor import Stage
 
-Copies = Literal["none", "replicated", "partial", "tied"]
+Copies = Literal["none", "replicated", "partial", "tied", "partial_tied"]
 """Who else in this copy of the model holds a parameter:
 
 - `none`: nobody.
 - `replicated`: the whole tensor group, and each rank computes the same gradient.
 - `partial`: the whole tensor group, and each rank computes a term of the gradient.
 - `tied`: the other end of the pipeline, which computes the other term.
+- `partial_tied`: the tensor groups at both ends, and each rank computes a term.
 """
 
 

@@ -66,3 +66,8 @@ def balancing_loss(logits: Tensor, top_k: int) -> Any:
 def config_from_json(config_class: Any, settings: Any) -> Any:
     """As from a file, in which infinities are spelled as maps."""
     return config_class.from_dict(config_class._decode_special_floats(settings))
+
+
+def stored_like(model_type: str) -> str:
+    """The model type whose rules of conversion this one follows."""
+    return conversion_mapping._MODEL_TO_CONVERSION_PATTERN.get(model_type, model_type)
