@@ -51,6 +51,8 @@ class Microbatch:
     """Of each sample, among this rank's tokens."""
     seed: int
     """For dropout."""
+    whole_targets: list[int]
+    """Of each whole sample."""
 
     @property
     def targets(self) -> int:
@@ -69,7 +71,8 @@ class Microbatch:
         mine = samples[:, :, share(samples.shape[2], part, parts)].long().contiguous()
         targets = (mine[2] != IGNORED_LABEL).sum(1).tolist()
         ids, positions, labels = upload(mine, device)
-        return cls(ids, positions, labels, Documents.of(samples[1], device), tokens, targets, seed)
+        documents, whole = Documents.of(samples[1], device), (samples[2] != IGNORED_LABEL).sum(1)
+        return cls(ids, positions, labels, documents, tokens, targets, seed, whole.tolist())
 
 
 def _tokens_before_padding(samples: Tensor) -> list[int]:

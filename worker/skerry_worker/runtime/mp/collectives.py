@@ -22,6 +22,19 @@ class SumParts(Function):
         return grad, None
 
 
+class SumGradients(Function):
+    """Forward: identity. Backward: all-reduce. Each rank computes a part of what follows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return SumShared.apply(grad.contiguous(), ctx.group), None
+
+
 class SumShared(Function):
     """Forward: all-reduce. Backward: all-reduce. Each rank goes on to use the sum its own way."""
 
@@ -48,6 +61,19 @@ class AllToAll(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.group.all_to_all(grad.contiguous()), None
+
+
+class Trade(Function):
+    """An all-to-all with so many rows to and from each member."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], got: list[int], group: Group) -> Tensor:
+        ctx.back = got, sent, group
+        return group.all_to_all(rows.contiguous(), sent, got)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return Trade.apply(grad, *ctx.back), None, None, None
 
 
 def sum_parts(part: Tensor, group: Group) -> Tensor:
