@@ -13,6 +13,12 @@ WINDOWED = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 GEMMA = {**WINDOWED, "head_dim": 10, "final_logit_softcapping": 3.0, "pad_token_id": 32}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 8,
+}
 UNGROUPED = {key: size for key, size in SIZES.items() if key != "num_key_value_heads"}
 
 FAMILIES = {
@@ -33,6 +39,13 @@ FAMILIES = {
         "mlp_bias": True,
     },
     "olmo2": {**SIZES, "num_key_value_heads": 2},
+    "olmo3": {**SIZES, **WINDOWED, "num_key_value_heads": 2},
+    "ministral3": {
+        **SIZES,
+        "head_dim": 10,
+        "max_position_embeddings": 32,
+        "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.5},
+    },
     "phi": {**SIZES, "qk_layernorm": True},
     "phi3": SIZES,
     "gpt_neox": {**UNGROUPED, "rotary_pct": 0.5},

@@ -1,12 +1,12 @@
 """Causal attention within each document of a packed sample, as transformers' models call it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface
 
 from skerry_worker.runtime.comm.group import Group
@@ -21,20 +21,30 @@ IMPLEMENTATION = "skerry"
 class Attend:
     """Attention for one microbatch. The model hands it down to each layer as `attend`."""
 
-    def __init__(
-        self, documents: Documents, kv_heads: list[int] | None, tensor: Group, sequence: Group
-    ) -> None:
-        self.kv_heads, self.tensor, self.sequence = kv_heads, tensor, sequence
+    def __init__(self, documents: Documents, tensor: Group, sequence: Group) -> None:
+        self.documents, self.tensor, self.sequence = documents, tensor, sequence
         self._kernels = (GpuKernels if is_gpu(documents.bounds) else StockKernels)(documents)
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, **options: Any
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, dropout: float, **options: Any
     ) -> Tensor:
-        if self.kv_heads:
-            k, v = (torch.stack([x[:, head] for head in self.kv_heads], dim=1) for x in (k, v))
-        attend = partial(self._kernels.attend, dropout=dropout, window=window, **options)
+        def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+            size, widest = v.shape[3], max(q.shape[3], v.shape[3])
+            if size != q.shape[3]:  # the kernels take one size, and zeros change no score
+                q, k, v = (pad(x, (0, widest - x.shape[3])) for x in (q, k, v))
+            output = self._kernels.attend(q, k, v, sinks=sinks, dropout=dropout, **options)
+            return output if size == widest else output[..., :size]
+
         with _own_draws(self.tensor.index, q.device) if dropout else nullcontext():
-            return over_whole_samples(attend, q, k, v, self.sequence)
+            weights = [] if sinks is None else [sinks[None]]
+            return over_whole_samples(attend, (q, k, v), weights, self.sequence)
+
+
+def heads_in_use(tensors: Sequence[Tensor], heads: list[int] | None) -> Sequence[Tensor]:
+    """Of keys or values that every rank of the tensor group has whole, this rank's heads."""
+    return (
+        [torch.stack([x[:, head] for head in heads], dim=1) for x in tensors] if heads else tensors
+    )
 
 
 def seed_draws(seed: int, device: torch.device) -> None:
@@ -54,10 +64,20 @@ def _own_draws(rank: int, device: torch.device) -> Iterator[None]:
 
 @torch.compiler.disable
 def _attention(
-    _: Any, q: Tensor, k: Tensor, v: Tensor, __: None, *, attend: Attend, **given: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, attend: Attend, **given: Any
 ) -> tuple[Tensor, None]:
     window, cap = given.get("sliding_window"), given.get("softcap")
-    output = attend(q, k, v, given["dropout"], window, scale=given["scaling"], cap=cap)
+    k, v = heads_in_use((k, v), module.kv_heads_in_use)
+    output = attend(
+        q,
+        k,
+        v,
+        given.get("s_aux"),
+        given["dropout"],
+        window=window,
+        scale=given["scaling"],
+        cap=cap,
+    )
     return output.transpose(1, 2), None
 
 

@@ -1,18 +1,19 @@
 """Attention that stays inside each document, on PyTorch's kernels.
 
-Query, key, value and the result are [samples, heads, tokens, head size].
+Query, key, value and the result are [samples, heads, tokens, head size]. `sinks` are [1, heads].
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from skerry_worker.runtime.microbatch import Documents
 from skerry_worker.runtime.models import causal_runs
+from skerry_worker.runtime.models.sinks import Kernel, WithSinks, share_left
 from skerry_worker.runtime.private import torch_calls
 
 # From this mean length, a CPU kernel for each document beats one kernel with a mask.
@@ -29,15 +30,24 @@ class StockKernels:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         lengths = self.documents.lengths
         if window and window >= self.documents.longest:
             window = None
+        if sinks is not None:
+            return self.masked(q, k, v, window, cap, sinks, **options)
         if not (cap or window) and len(lengths) == len(q):
             return _fused(q, k, v, None, **options)
         if cap or window or sum(lengths) < LONG_DOCUMENT * len(lengths):
-            return self.masked(q, k, v, window, cap, **options)
+            return self.masked(q, k, v, window, cap, None, **options)
         cut = (_packed(x)[None].split(lengths, dim=1) for x in (q, k, v))
         outputs = [
             _fused(a.transpose(1, 2), b.transpose(1, 2), c.transpose(1, 2), None, **options)
@@ -46,7 +56,14 @@ class StockKernels:
         return _unpacked(torch.cat([output[0].transpose(0, 1) for output in outputs]), q)
 
     def masked(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+        **options: Any,
     ) -> Tensor:
         if window not in self._masks:
             # Added to the scores. Of a boolean one, each layer would keep a copy of its own.
@@ -55,7 +72,11 @@ class StockKernels:
             hidden = (token < earliest[:, None, :, None]) | (token > token[:, None])
             self._masks[window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         mask = self._masks[window]
-        return _capped(q, k, v, mask, cap, **options) if cap else _fused(q, k, v, mask, **options)
+        if cap or (sinks is not None and options["dropout"]):
+            return _unfused(q, k, v, mask, cap, sinks, **options)
+        if sinks is not None:
+            return WithSinks.apply(q, k, v, sinks, _cpu_kernel(mask, options["scale"]))
+        return _fused(q, k, v, mask, **options)
 
 
 class GpuKernels(StockKernels):
@@ -66,7 +87,14 @@ class GpuKernels(StockKernels):
         self._block_masks: dict[int | None, BlockMask] = {}
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         size = q.shape[3]
         if spare := max(16, size + -size % 8) - size:  # zeros change no score
@@ -74,39 +102,62 @@ class GpuKernels(StockKernels):
         if window and window >= q.shape[2]:
             window = None
         if not cap and q.dtype == torch.bfloat16 and size <= LARGEST_FLASH_HEAD:
-            if window or len(self.documents.lengths) > len(q):
-                output = self._flash(q, k, v, window, **options)
+            if window or sinks is not None or len(self.documents.lengths) > len(q):
+                output = self._flash(q, k, v, window, sinks, **options)
             else:  # whole samples, for which torch may have a faster kernel, such as cuDNN's
                 output = _fused(q, k, v, None, **options)
         elif options["dropout"]:  # FlexAttention has none, and the efficient kernel's is unsound
             output = self.masked(
-                q, _for_each_query(k, q), _for_each_query(v, q), window, cap, **options
+                q, _for_each_query(k, q), _for_each_query(v, q), window, cap, sinks, **options
             )
-        elif cap or window:  # the efficient kernel's backward pass forgets the window
-            output = self._flex(q, k, v, window, cap, options["scale"])
+        elif cap or window or sinks is not None:
+            # The efficient kernel's backward pass forgets the window.
+            output = self._flex(q, k, v, window, cap, sinks, options["scale"])
         else:
             output = self._efficient(q, k, v, options["scale"])
         return output[..., :size] if spare else output
 
     def _flash(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        sinks: Tensor | None,
+        dropout: float,
+        scale: float,
     ) -> Tensor:
         """The operator behind `varlen_attn`, which offers no dropout."""
-        bounds, longest = self.documents.bounds, self.documents.longest
-        output, *_ = torch_calls.packed_flash_attention(
-            *map(_packed, (q, k, v)),
-            cum_seq_q=bounds,
-            cum_seq_k=bounds,
-            max_q=longest,
-            max_k=longest,
-            dropout_p=dropout,
-            is_causal=not window,
-            return_debug_mask=False,
-            scale=scale,
-            window_size_left=window - 1 if window else -1,
-            window_size_right=0,
-        )
-        return _unpacked(output, q)
+        bounds, longest, samples = self.documents.bounds, self.documents.longest, len(q)
+        layout = bounds, bounds, longest, longest, dropout, not window
+        before = window - 1 if window else -1
+        options = {"scale": scale, "window_size_left": before, "window_size_right": 0}
+
+        def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+            output, normalizers, *draws, _ = torch_calls.packed_flash_attention(
+                *map(_packed, inputs), *layout, False, **options
+            )
+            return (
+                _unpacked(output, inputs[0]),
+                normalizers.unflatten(1, (samples, -1)).transpose(0, 1),
+                *draws,
+            )
+
+        def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            *by_token, normalizers, seed, offset = tensors
+            grads = torch_calls.packed_flash_attention_backward(
+                *map(_packed, by_token),
+                normalizers.transpose(0, 1).flatten(1),
+                *layout,
+                seed,
+                offset,
+                **options,
+            )
+            return tuple(_unpacked(grad, by_token[0]) for grad in grads)
+
+        if sinks is None:
+            return forward(q, k, v)[0]
+        return WithSinks.apply(q, k, v, sinks, Kernel(forward, backward))
 
     def _efficient(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         bounds, longest, causal = self.documents.bounds, self.documents.longest, 1
@@ -125,14 +176,21 @@ class GpuKernels(StockKernels):
         return _unpacked(output.squeeze(0), q)
 
     def _flex(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+        scale: float,
     ) -> Tensor:
         if window not in self._block_masks:
             self._block_masks[window] = block_mask(self.documents.earliest(len(q), window))
         if q.is_meta:  # which it refuses. It keeps the same tensors as this.
-            return self._flash(q, k, v, window, 0.0, scale)
+            return self._flash(q, k, v, window, sinks, 0.0, scale)
         mask = self._block_masks[window]
-        return _compiled_flex(cap)(q, k, v, block_mask=mask, scale=scale)
+        return _compiled_flex(cap)(q, k, v, sinks, block_mask=mask, scale=scale)
 
 
 def block_mask(earliest: Tensor) -> BlockMask:
@@ -162,8 +220,14 @@ def _compiled_flex(cap: float | None) -> Any:
     def bounded(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap if cap else score
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        return flex_attention(q, k, v, bounded, enable_gqa=k.shape[1] != q.shape[1], **options)
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Any:
+        options["enable_gqa"] = k.shape[1] != q.shape[1]
+        if sinks is None:
+            return flex_attention(q, k, v, bounded, **options)
+        output, extras = flex_attention(
+            q, k, v, bounded, return_aux=AuxRequest(lse=True), **options
+        )
+        return (output * share_left(extras.lse, sinks)).to(q.dtype)
 
     # Uncompiled, it would keep every score. `fullgraph` makes that an error.
     return torch.compile(attend, fullgraph=True)
@@ -179,12 +243,28 @@ def _fused(
     )
 
 
-def _capped(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float, dropout: float, scale: float
+def _cpu_kernel(mask: Tensor, scale: float) -> Kernel:
+    options = {"dropout_p": 0.0, "is_causal": False, "attn_mask": mask, "scale": scale}
+    forward, backward = torch_calls.cpu_attention, torch_calls.cpu_attention_backward
+    return Kernel(partial(forward, **options), partial(backward, **options))
+
+
+def _unfused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    cap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+    scale: float,
 ) -> Tensor:
-    """Gemma 2 bounds its scores. Here they are computed, and kept, in full."""
-    scores = torch.tanh(q @ _for_each_query(k, q).mT * (scale / cap)) * cap
-    weights = (scores + mask).softmax(-1, dtype=torch.float32)
+    """The scores are computed, and kept, in full. Gemma 2 bounds them by a `cap`."""
+    scores = q @ _for_each_query(k, q).mT
+    scores = (torch.tanh(scores * (scale / cap)) * cap if cap else scores * scale) + mask
+    weights = scores.softmax(-1, dtype=torch.float32)
+    if sinks is not None:
+        weights = weights * share_left(scores.float().logsumexp(-1), sinks)
     return torch.dropout(weights.to(q.dtype), dropout, train=True) @ _for_each_query(v, q)
 
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-Axis = Literal["query", "kv", "mlp"]
-"""What a run of a layer's outputs is divided by: query heads, key-value heads or MLP width."""
+Axis = Literal["query", "kv", "mlp", "latent"]
+"""What a run of a layer's outputs is divided by: query heads, key-value heads or MLP width.
+
+A latent is read by all heads, so each rank computes the whole of it.
+"""
 
 Outputs = Mapping[str, tuple[Axis, ...]]
-"""Layers that read one input, in the order of their calls, with the runs that each puts out."""
+"""Layers that read one input, in the order of their calls, with the runs that each puts out.
+
+An attention layer may lack some of them.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,12 @@ class Family:
         default_factory=lambda: {"q_proj": ("query",), "k_proj": ("kv",), "v_proj": ("kv",)}
     )
     attention_out: str = "o_proj"
+    from_latents: Outputs = field(default_factory=dict)
+    """Layers that each read a latent."""
+    per_head: tuple[str, ...] = ()
+    """Attention's own parameters with an entry for each query head."""
+    delta_net: str | None = None
+    """The gated delta net that some layers have in attention's place."""
     norms_over_heads: Mapping[str, Axis] = field(default_factory=dict)
     """RMS norms over all heads at once. Norms of single heads need no mention."""
     mlp_in: Outputs = field(default_factory=lambda: {"gate_proj": ("mlp",), "up_proj": ("mlp",)})
@@ -28,7 +40,15 @@ class Family:
     logit_divisor: str | None = None
     """This and the next name a setting of the config."""
     logit_cap: str | None = None
+    has_side_inputs: bool = False
+    """Gemma 4's: an input for each layer, and keys and values that layers share."""
+    placeholders: tuple[str, ...] = ()
+    """Settings with the ids that stand for images or sound. The model reads those as padding."""
 
+
+OLMO = Family(norms_over_heads={"q_norm": "query", "k_norm": "kv"})
+QWEN3_5 = Family(delta_net="linear_attn")
+GEMMA4 = Family(logit_cap="final_logit_softcapping", has_side_inputs=True)
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
@@ -39,7 +59,9 @@ FAMILIES: dict[str, Family] = {
     "gemma2": Family(logit_cap="final_logit_softcapping"),
     "gemma3_text": Family(logit_cap="final_logit_softcapping"),
     "granite": Family(logit_divisor="logits_scaling"),
-    "olmo2": Family(norms_over_heads={"q_norm": "query", "k_norm": "kv"}),
+    "olmo2": OLMO,
+    "olmo3": OLMO,
+    "ministral3": Family(),
     "phi": Family(
         final_norm="final_layernorm", attention_out="dense", mlp_in={"fc1": ("mlp",)}, mlp_out="fc2"
     ),
@@ -65,3 +87,17 @@ FAMILIES: dict[str, Family] = {
         mlp_out="c_proj",
     ),
 }
+
+MULTIMODAL: dict[str, Mapping[str, Family]] = {}
+"""By the type of their language model. Given only text, each computes just what that does."""
+
+
+def family_of(config: Any) -> Family | None:
+    families = MULTIMODAL.get(config.model_type, FAMILIES)
+    is_nested = config.model_type in MULTIMODAL
+    return families.get(config.text_config.model_type if is_nested else config.model_type)
+
+
+def decoder_of(model: Any) -> Any:
+    """The module with the embedding, the layers and the final norm."""
+    return getattr(model.base_model, "language_model", model.base_model)

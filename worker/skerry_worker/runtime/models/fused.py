@@ -10,6 +10,7 @@ from torch.autograd import Function
 from torch.nn.functional import gelu, rms_norm, silu
 
 from skerry_worker.runtime.devices import is_gpu
+from skerry_worker.runtime.models.recognize import as_rms_norm, is_plainly_gated
 from skerry_worker.runtime.mp.linear import Matrix, RowParallelLinear
 from skerry_worker.runtime.private import torch_calls
 
@@ -47,11 +48,9 @@ class _Normalize(Function):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, weight: nn.Parameter, eps: float, adds_one: bool) -> None:
         super().__init__()
-        self.weight = stock.weight
-        self.adds_one = type(stock).__name__.startswith("Gemma")
-        self.eps = stock.eps if self.adds_one else stock.variance_epsilon
+        self.weight, self.eps, self.adds_one = weight, eps, adds_one
 
     def forward(self, x: Tensor) -> Tensor:
         # In bf16, one plus a small weight would lose most of the weight.
@@ -79,7 +78,7 @@ GATES = {
 
 def gate_of(mlp: Any) -> Gate | None:
     """None for an MLP that stays as it is."""
-    return GATES.get(type(mlp.act_fn).__name__) if hasattr(mlp, "gate_proj") else None
+    return GATES.get(type(mlp.act_fn).__name__) if is_plainly_gated(mlp) else None
 
 
 class _GatedProduct(Function):
@@ -119,10 +118,10 @@ class GatedMLP(nn.Module):
         )
 
 
-def fuse(module: nn.Module) -> nn.Module:
+def fuse(module: Any) -> nn.Module:
     """The module's replacement, or the module with its parts replaced. It is already split."""
-    if type(module).__module__.startswith("transformers.") and "RMSNorm" in type(module).__name__:
-        return RMSNorm(module)
+    if norm := as_rms_norm(module):
+        return RMSNorm(module.weight, *norm)
     if gate := gate_of(module):
         return GatedMLP(module, gate)
     for name, child in module.named_children():

@@ -65,6 +65,8 @@ class RotaryTables(nn.Module):
     def forward(
         self, x: Tensor, position_ids: Tensor, layer_type: str | None = None
     ) -> tuple[Tensor, ...]:
+        if position_ids.ndim == 3:  # in time, height and width, which for text are alike
+            position_ids = position_ids[0]
         alike = longest_alike(self.config, self.documents.lengths, self.seq_len)
         lengths = sorted(set(alike))
         tables = [self._table(length, layer_type, x) for length in lengths]

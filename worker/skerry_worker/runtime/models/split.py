@@ -1,17 +1,19 @@
 """Replaces a skeleton's layers with this rank's share of them."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from skerry.rules.heads import kv_heads_in_use, splits_kv
 from skerry.rules.ranges import share, width
 from skerry_worker.runtime.comm.group import Group
-from skerry_worker.runtime.models.families import Axis, Family, Outputs
+from skerry_worker.runtime.models.blocks import Block, blocks_of, output_dim, output_width
+from skerry_worker.runtime.models.delta_net import GatedDeltaNet
+from skerry_worker.runtime.models.families import Axis, Family, Outputs, decoder_of
 from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.mp.linear import (
     ColumnParallelLinear,
@@ -23,24 +25,13 @@ from skerry_worker.runtime.mp.linear import (
 
 
 def axis_sizes(model: Any, family: Family) -> dict[Axis, int]:
-    heads = model.config.num_attention_heads
-    # Families without grouped queries may still carry a stray `num_key_value_heads`.
-    attention = getattr(getattr(model.base_model, family.layers)[0], family.attention)
-    last = getattr(getattr(model.base_model, family.layers)[0].mlp, family.mlp_out)
-    return {
-        "query": heads,
-        "kv": heads // getattr(attention, "num_key_value_groups", 1),
-        "mlp": last.weight.shape[1 - output_dim(last)],
-    }
-
-
-def output_dim(linear: nn.Module) -> int:
-    return 1 if isinstance(linear, Conv1D) else 0
+    blocks = blocks_of(getattr(decoder_of(model), family.layers)[0], family)
+    return {axis: size for block in blocks for axis, size in block.sizes.items()}
 
 
 @dataclass(frozen=True)
 class Division:
-    """One rank's heads and MLP columns."""
+    """One rank's heads or MLP columns."""
 
     sizes: dict[Axis, int]
     index: int
@@ -51,15 +42,24 @@ class Division:
         return self.sizes["query"] // self.sizes["kv"]
 
     def is_whole(self, axis: Axis) -> bool:
-        return axis == "kv" and not splits_kv(self.sizes["query"], self.sizes["kv"], self.ranks)
+        if axis == "kv":
+            return not splits_kv(self.sizes["query"], self.sizes["kv"], self.ranks)
+        return axis == "latent"
 
-    def run(self, axis: Axis) -> slice:
+    def heads(self, axis: Axis) -> slice:
         if self.is_whole(axis):
             return slice(0, self.sizes[axis])
         if axis == "kv":
-            heads = self.run("query")
+            heads = self.heads("query")
             return slice(heads.start // self.per_kv, heads.stop // self.per_kv)
         return share(self.sizes[axis], self.index, self.ranks)
+
+    def run(self, axis: Axis, length: int, start: int = 0) -> slice:
+        """This rank's part of `length` entries from `start`, which belong to all heads in turn."""
+        if self.is_whole(axis):
+            return slice(start, start + length)
+        heads, unit = self.heads(axis), length // self.sizes[axis]
+        return slice(start + heads.start * unit, start + heads.stop * unit)
 
     def kv_heads_in_use(self) -> list[int] | None:
         """Where keys and values are whole: the heads that this rank's queries attend to."""
@@ -74,7 +74,6 @@ class Splitter:
     ) -> None:
         self.family, self.group, self.device = family, group, device
         self.async_allreduce = async_allreduce
-        self.division = Division(axis_sizes(model, family), group.index, group.size)
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.pieces: dict[nn.Parameter, Piece] = {}
 
@@ -101,59 +100,90 @@ class Splitter:
         bias = None if linear.bias is None else self.take(linear.bias, 0, run, copies)
         return Matrix(weight, bias, transposed=dim == 1)
 
+    def division(self, block: Block) -> Division:
+        return Division(block.sizes, self.group.index, self.group.size)
+
     def split_layer(self, layer: Any) -> None:
-        family, attention = self.family, getattr(layer, self.family.attention)
-        self._split_pair(attention, family.attention_in, family.attention_out, "query")
-        self._split_pair(layer.mlp, family.mlp_in, family.mlp_out, "mlp")
-        for name, axis in family.norms_over_heads.items():
-            if self.group.size > 1 and not self.division.is_whole(axis):
+        for block in blocks_of(layer, self.family):
+            if block.kind == "attention":
+                self._split_attention(block)
+            elif block.kind == "delta_net":
+                setattr(layer, str(self.family.delta_net), self._split_delta_net(block))
+            else:
+                self.split_linears(block, self.group)
+        self.keep_whole(layer)
+
+    def split_linears(self, block: Block, group: Group) -> None:
+        """The first layers by columns and the last by rows: one all-reduce each way, in `group`."""
+        self._split_columns(block, block.inputs, group)
+        for name, axes in block.from_latents.items():
+            # A latent's gradient stays a term of the whole, up to the block's input.
+            self._split_columns(block, {name: axes}, None)
+        last = getattr(block.module, block.output)
+        dim = 1 - output_dim(last)
+        weight = self.take(
+            last.weight, dim, self.division(block).run(block.inner, block.inner_width)
+        )
+        bias = None if last.bias is None else self.take(last.bias, copies="replicated")
+        split = RowParallelLinear(Matrix(weight, transposed=dim == 0), bias, group)
+        setattr(block.module, block.output, split)
+
+    def _split_attention(self, block: Block) -> None:
+        attention, division = block.module, self.division(block)
+        for name, (parameter,) in self._take_others(block).items():
+            setattr(attention, name, parameter)
+        self.split_linears(block, self.group)
+        for name, axis in self.family.norms_over_heads.items():
+            if self.group.size > 1 and not division.is_whole(axis):
                 norm = getattr(attention, name)
-                weight = self.take(norm.weight, 0, self._run(axis, len(norm.weight)))
+                weight = self.take(norm.weight, 0, division.run(axis, len(norm.weight)))
                 split = SplitRMSNorm(weight, len(norm.weight), norm.variance_epsilon, self.group)
                 setattr(attention, name, split)
         self.keep_whole(attention, "partial")  # such as a head's norm, which sees only local heads
-        self.keep_whole(layer)
-        self._tell_head_counts(attention)
+        _tell_head_counts(attention, division)
 
-    def _split_pair(self, block: nn.Module, inputs: Outputs, output: str, inner: Axis) -> None:
-        """Split the first layers by columns and the last by rows: one all-reduce each way."""
-        shared = SharedInput(self.group, self.async_allreduce)
-        for name, axes in inputs.items():
-            setattr(
-                block,
-                name,
-                ColumnParallelLinear(self._matrices(getattr(block, name), axes), shared),
-            )
-        last = getattr(block, output)
-        dim = 1 - output_dim(last)
-        weight = self.take(last.weight, dim, self._run(inner, last.weight.shape[dim]))
-        bias = None if last.bias is None else self.take(last.bias, copies="replicated")
-        setattr(
-            block, output, RowParallelLinear(Matrix(weight, transposed=dim == 0), bias, self.group)
-        )
+    def _split_delta_net(self, block: Block) -> GatedDeltaNet:
+        others = self._take_others(block)
+        self.split_linears(block, self.group)
+        self.keep_whole(block.module.norm, "partial")
+        return GatedDeltaNet(block.module, others, self.division(block).kv_heads_in_use())
 
-    def _matrices(self, linear: Any, axes: tuple[Axis, ...]) -> list[Matrix]:
-        outputs, sizes = linear.weight.shape[output_dim(linear)], self.division.sizes
+    def _take_others(self, block: Block) -> dict[str, list[nn.Parameter]]:
+        return {
+            name: [self.take(whole, 0, *run) for run in self._runs(block, axes, len(whole))]
+            for name, axes in block.others.items()
+            for whole in [block.module.get_parameter(name)]
+        }
+
+    def _split_columns(self, block: Block, linears: Outputs, group: Any) -> None:
+        shared = SharedInput(group, self.async_allreduce)
+        for name, axes in linears.items():
+            linear = getattr(block.module, name)
+            runs = self._runs(block, axes, output_width(linear))
+            matrices = [self.columns(linear, *run) for run in runs]
+            setattr(block.module, name, ColumnParallelLinear(matrices, shared))
+
+    def _runs(
+        self, block: Block, axes: tuple[Axis, ...], total: int
+    ) -> Iterator[tuple[slice, Copies]]:
         if self.group.size == 1:
-            return [self.columns(linear, slice(0, outputs))]
-        unit = outputs // sum(sizes[axis] for axis in axes)
-        matrices, start = [], 0
-        for axis in axes:
-            run = self._run(axis, unit * sizes[axis], start)
-            whole = self.division.is_whole(axis)
-            matrices.append(self.columns(linear, run, "partial" if whole else "none"))
-            start += unit * sizes[axis]
-        return matrices
+            yield slice(0, total), "none"
+            return
+        division, start = self.division(block), 0
+        for axis, length in zip(axes, block.lengths(axes, total), strict=True):
+            yield (
+                division.run(axis, length, start),
+                "partial" if division.is_whole(axis) else "none",
+            )
+            start += length
 
-    def _run(self, axis: Axis, length: int, start: int = 0) -> slice:
-        run, unit = self.division.run(axis), length // self.division.sizes[axis]
-        return slice(start + run.start * unit, start + run.stop * unit)
 
-    def _tell_head_counts(self, attention: Any) -> None:
-        """Most attention layers infer them from shapes. Those with a fused input look them up."""
-        heads, kv_heads = (width(self.division.run(axis)) for axis in ("query", "kv"))
-        attention.num_key_value_heads = kv_heads
-        if hasattr(attention, "split_size"):
-            attention.split_size = heads * attention.head_dim
-        attention.config = copy.copy(attention.config)
-        vars(attention.config)["num_attention_heads"] = heads
+def _tell_head_counts(attention: Any, division: Division) -> None:
+    """Most attention layers infer them from shapes. Those with a fused input look them up."""
+    heads, kv_heads = (width(division.heads(axis)) for axis in ("query", "kv"))
+    attention.num_key_value_heads = kv_heads
+    attention.kv_heads_in_use = division.kv_heads_in_use()
+    if hasattr(attention, "split_size"):
+        attention.split_size = heads * attention.head_dim
+    attention.config = copy.copy(attention.config)
+    vars(attention.config)["num_attention_heads"] = heads

@@ -11,10 +11,11 @@ from skerry.spec import JobSpec
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.families import Family
+from skerry_worker.runtime.models.families import Family, decoder_of
 from skerry_worker.runtime.models.fused import fuse
 from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.models.rope import RotaryTables
+from skerry_worker.runtime.models.side_inputs import PROJECTION, TABLE, SideInputs, stage_width
 from skerry_worker.runtime.models.split import Splitter
 from skerry_worker.runtime.models.stage import DecoderStage, view_of
 from skerry_worker.runtime.models.weights import DrawnWeights, StoredWeights
@@ -27,7 +28,8 @@ class SplitModel:
     def __init__(self, blueprint: Blueprint, family: Family, spec: JobSpec, mesh: Mesh) -> None:
         self.blueprint, self.family, self.spec, self.mesh = blueprint, family, spec, mesh
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
-        self.hidden_size = model.config.hidden_size
+        self.decoder = decoder_of(model)
+        self.hidden_size = stage_width(self.decoder.config, family)
         self._weights: StoredWeights | DrawnWeights | None = None
         self._splitter = Splitter(model, family, mesh.tensor, spec.mp.async_allreduce, mesh.device)
         table = model.get_input_embeddings().weight
@@ -47,6 +49,7 @@ class SplitModel:
         self.units = [(module, list(module.parameters())) for module in self._modules]
         used = dict.fromkeys(parameter for _, held in self.units for parameter in held)
         self.pieces = [self._splitter.pieces[parameter] for parameter in used]
+        self._load_buffers()
 
     def initial_value(self, piece: Piece) -> Tensor:
         if not self._weights:
@@ -63,7 +66,7 @@ class SplitModel:
         self._weights = None
 
     def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
-        base, mesh = self.module.base_model, self.mesh
+        base, mesh = self.decoder, self.mesh
         if index == 0:
             self._take_embeddings()
         for number in span:
@@ -73,27 +76,36 @@ class SplitModel:
             self._modules.append(layer)
             self.layers.append(layer)
         view = view_of(base, self.family, span, index == 0) if span or index == 0 else None
-        attend = partial(
-            Attend,
-            kv_heads=self._splitter.division.kv_heads_in_use(),
-            tensor=mesh.tensor,
-            sequence=mesh.sequence,
-        )
-        return DecoderStage(index, view, self._take_ending() if is_last else None, attend)
+        attend = partial(Attend, tensor=mesh.tensor, sequence=mesh.sequence)
+        side_inputs = SideInputs(base, span, mesh.tensor) if self.family.has_side_inputs else None
+        if side_inputs and view:
+            side_inputs.prepare(view)
+        ids = (getattr(self.module.config, name) for name in self.family.placeholders)
+        read_as = {id: base.config.pad_token_id for id in ids if id is not None}
+        ending = self._take_ending() if is_last else None
+        return DecoderStage(index, view, ending, attend, side_inputs, read_as)
 
     def _take_embeddings(self) -> None:
         stock = self.module.get_input_embeddings()
+        self.module.set_input_embeddings(self._take_table(stock, self._table_copies))
+        if self.family.position_table:
+            self._keep_whole(self.family.position_table)
+        if self.family.has_side_inputs and hasattr(self.decoder, TABLE):
+            setattr(self.decoder, TABLE, self._take_table(getattr(self.decoder, TABLE), "none"))
+            for name in PROJECTION:
+                self._keep_whole(name)
+
+    def _take_table(self, stock: Any, copies: Copies) -> VocabParallelEmbedding:
+        words = share(len(stock.weight), self.mesh.tensor.index, self.mesh.tensor.size)
         embedding = VocabParallelEmbedding(
-            self._splitter.take(stock.weight, 0, self._words, self._table_copies),
-            self._words.start,
+            self._splitter.take(stock.weight, 0, words, copies),
+            words.start,
             self.mesh.tensor,
             stock.padding_idx,
             getattr(stock, "scalar_embed_scale", 1),
         )
-        self.module.set_input_embeddings(embedding)
         self._modules.append(embedding)
-        if self.family.position_table:
-            self._keep_whole(self.family.position_table)
+        return embedding
 
     def _take_ending(self) -> tuple[nn.Module, OutputLayer]:
         norm = self._keep_whole(self.family.final_norm)
@@ -115,17 +127,31 @@ class SplitModel:
         return norm, output
 
     def _keep_whole(self, name: str) -> nn.Module:
-        self._splitter.keep_whole(stock := getattr(self.module.base_model, name))
-        setattr(self.module.base_model, name, module := fuse(stock))
+        self._splitter.keep_whole(stock := getattr(self.decoder, name))
+        setattr(self.decoder, name, module := fuse(stock))
         self._modules.append(module)
         return module
 
     def _setting(self, name: str | None) -> Any:
-        return name and getattr(self.module.config, name)
+        return name and getattr(self.decoder.config, name)
+
+    def _load_buffers(self) -> None:
+        """Such as a router's correction bias. They never train, and stay in fp32."""
+        if self.mesh.device.type == "meta":
+            return
+        mine = {buffer for layer in self.layers for buffer in layer.buffers()}
+        for name, stock in self.module.state_dict(keep_vars=True).items():
+            if stock in mine:
+                value = self.initial_value(
+                    Piece(stock, name, stock.shape, 0, slice(0, len(stock)), "replicated")
+                )
+                owner, _, own_name = name.rpartition(".")
+                value = value.to(self.mesh.device, stock.dtype, copy=True)
+                setattr(self.module.get_submodule(owner), own_name, value)
 
     def _rebuild_rotary(self) -> None:
         """Its tables are in no file, and on the meta device they were never computed."""
-        base = self.module.base_model
+        base = self.decoder
         if rotary := getattr(base, "rotary_emb", None):
             stock, mesh = type(rotary)(base.config), self.mesh
             base.rotary_emb = RotaryTables(stock, self.spec.data.seq_len, mesh.sequence)

@@ -3,17 +3,17 @@
 That keeps whatever a family does around its layers: masks by layer type, rotary tables, scales.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from skerry_worker.runtime.microbatch import Documents, Microbatch
 from skerry_worker.runtime.models.attention import Attend, seed_draws
 from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.rope import RotaryTables
+from skerry_worker.runtime.models.side_inputs import SideInputs
 from skerry_worker.runtime.mp.vocabulary import OutputLayer
 from skerry_worker.runtime.objectives.objective import Outputs
 from skerry_worker.runtime.private import torch_calls
@@ -67,14 +67,15 @@ class DecoderStage:
     ending: tuple[nn.Module, OutputLayer] | None
     """On the last stage: the final norm, and the output layer."""
     attend: Callable[[Documents], Attend]
+    side_inputs: SideInputs | None
+    read_as: Mapping[int, int]
+    """Ids in whose place the model embeds another."""
 
     def __call__(self, batch: Microbatch, received: Tensor | None) -> Tensor | Outputs:
         seed_draws(batch.seed + self.index, batch.ids.device)
         hidden: Any = received
         if self.view is not None:
-            inputs: dict[str, torch.Tensor] = {"input_ids": batch.ids}
-            if received is not None:
-                inputs = {"inputs_embeds": received.detach(), "received": received}
+            inputs = self._inputs(batch.ids, received)
             if isinstance(rotary := getattr(self.view, "rotary_emb", None), RotaryTables):
                 rotary.documents = batch.documents
             hidden = self.view(
@@ -84,7 +85,20 @@ class DecoderStage:
                 use_cache=False,
                 return_dict=True,
             ).last_hidden_state
+            if self.side_inputs and self.ending is None:
+                return self.side_inputs.to_send(hidden, inputs, received)
+        elif self.side_inputs and self.ending:
+            hidden = hidden[..., : self.side_inputs.widths[0]]
         if self.ending is None:
             return hidden
         norm, head = self.ending
         return Outputs([norm(hidden).flatten(0, -2)], head)
+
+    def _inputs(self, ids: Tensor, received: Tensor | None) -> dict[str, Any]:
+        if received is not None:
+            if self.side_inputs:
+                return self.side_inputs.later(received)
+            return {"inputs_embeds": received.detach(), "received": received}
+        for given, read in self.read_as.items():
+            ids = ids.masked_fill(ids == given, read)
+        return self.side_inputs.first(ids) if self.side_inputs else {"input_ids": ids}

@@ -16,6 +16,7 @@ _aten: Any = torch.ops.aten
 
 # Attention over packed documents, and on CPUs with its normalizers.
 packed_flash_attention = _aten._flash_attention_forward
+packed_flash_attention_backward = _aten._flash_attention_backward
 packed_efficient_attention = _aten._efficient_attention_forward
 cpu_attention = _aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
