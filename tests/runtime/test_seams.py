@@ -1,7 +1,5 @@
 """Another objective, exchange or choice of parameters each needs a change in one place."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -40,10 +38,10 @@ def test_an_objective_decides_the_count_and_the_metrics(lab):
 
 
 def _without_exchange(request, emit):
-    def build(spec, mesh):
-        return replace(exact(spec, mesh), replicas=replace(mesh.replicas, twins=[]))
+    class Silent(trainer.ExactExchange):
+        start_gradients = start_values = lambda *_, **__: None
 
-    exact, trainer.build_exchange = trainer.build_exchange, build
+    trainer.build_exchange = lambda spec, mesh: Silent(torch.float32, divides_state=True)
     tasks.run(request, emit)
 
 

@@ -29,6 +29,7 @@ from skerry_worker.runtime.bootstrap.cuda import CudaBackend
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
 from skerry_worker.runtime.comm.control import ControlGroup
 from skerry_worker.runtime.comm.group import Group, Members
+from skerry_worker.runtime.comm.lanes import Lane
 from skerry_worker.runtime.distopt.replicas import Replicas, Twins
 from skerry_worker.runtime.pipeline.executor import Edges
 
@@ -61,15 +62,18 @@ class Mesh:
             if rank in planned.ranks
         }
         self.world = ControlGroup("world", list(range(len(self.plan.ranks))), rank)
-        pipelines = (g.ranks for g in self.plan.groups if g.kind == "pipeline")
-        pipeline = next((ranks for ranks in pipelines if rank in ranks), [rank])
-        self.pipeline = ControlGroup("pipeline", pipeline, pipeline.index(rank))
+        self.pipeline = self._hosts("pipeline")
+        self.shard_hosts = self._hosts("shard" if plan.shard_params else None)
+        """Those that gather layers together."""
         self.edges = self._edges()
         self.tensor = self._only("tensor")
         self.sequence = self._only("sequence")
         self.embedding = self._only("embedding")
         self.expert = self._only("expert")
-        self.replicas = self._replicas()
+        lanes = self.backend.lane("in-block"), self.backend.lane("cross-block")
+        self.replicas = self.expert_replicas = self._replicas("shard", "twin", lanes)
+        if plan.parallel.expert > 1:
+            self.expert_replicas = self._replicas("expert_shard", "expert_twin", lanes)
 
     def connect(self) -> list[str]:
         """Every rank calls this together: at the start, and again after `abort`.
@@ -103,8 +107,8 @@ class Mesh:
         with self._aborting:
             if self._connected:
                 self._connected = False
-                self.world.sever()
-                self.pipeline.sever()
+                for hosts in (self.world, self.pipeline, self.shard_hosts):
+                    hosts.sever()
                 self.backend.abort([group.backend for group in self.groups.values()])
 
     def check(self) -> None:
@@ -133,8 +137,8 @@ class Mesh:
         os.environ.update(GLOO_SOCKET_IFNAME=interface, TORCH_GLOO_LAZY_INIT="1")
         dist.init_process_group("gloo", None, COLLECTIVE_TIMEOUT, self.world.size, self.rank, store)
         del os.environ["TORCH_GLOO_LAZY_INIT"]
-        self.world.connect(store, COLLECTIVE_TIMEOUT)
-        self.pipeline.connect(store, COLLECTIVE_TIMEOUT)
+        for hosts in (self.world, self.pipeline, self.shard_hosts):
+            hosts.connect(store, COLLECTIVE_TIMEOUT)
         self.world.barrier()
 
     def _open(self, group: Group, planned: Communicator) -> str | None:
@@ -147,7 +151,7 @@ class Mesh:
             group.exchange(*((message, []) if sends else ([], message))).wait()
         else:
             group.all_reduce(ones(group.size))
-        if group.kind == "sequence":
+        if group.kind in ("sequence", "expert"):
             group.all_to_all(ones(group.size))
         warning = self.backend.confirm(planned)
         if not planned.crosses_nodes:
@@ -185,6 +189,11 @@ class Mesh:
         found = (group for group in self.groups.values() if group.kind == kind)
         return next(found, None) or self._group(kind, (self.rank,))
 
+    def _hosts(self, kind: str | None) -> ControlGroup:
+        planned = (group.ranks for group in self.plan.groups if group.kind == kind)
+        ranks = next((ranks for ranks in planned if self.rank in ranks), [self.rank])
+        return ControlGroup(kind or "lone", ranks, ranks.index(self.rank))
+
     def _edges(self) -> Edges:
         # Tensor and sequence groups tie pipelines together, so an edge is slow for all or for none.
         slow = frozenset(
@@ -199,13 +208,13 @@ class Mesh:
                 side[planned.backward] = group
         return edges
 
-    def _replicas(self) -> Replicas:
-        shards = [group.ranks for group in self.plan.groups if group.kind == "shard"]
+    def _replicas(self, shard_kind: str, twin_kind: str, lanes: tuple[Lane, Lane]) -> Replicas:
+        shards = [group.ranks for group in self.plan.groups if group.kind == shard_kind]
         sizes = {rank: len(shard) for shard in shards for rank in shard}
-        mine = {planned: group for planned, group in self.groups.items() if planned.kind == "twin"}
+        mine = {planned: g for planned, g in self.groups.items() if planned.kind == twin_kind}
         # Each twin group has a member of every shard group, in one order.
         members = next(iter(mine)).ranks if mine else (self.rank,)
-        shard, index = self._only("shard"), members.index(self.rank)
+        shard, index = self._only(shard_kind), members.index(self.rank)
         segments = twin_segments([sizes.get(rank, 1) for rank in members]) if mine else []
         covered = (segment for segment in segments if segment.owners[index] == shard.index)
         twins = [Twins(g, s.start, s.stop) for g, s in zip(mine.values(), covered, strict=True)]
@@ -215,8 +224,7 @@ class Mesh:
             twins,
             (index, len(members)),
             granule if granule <= LARGEST_GRANULE else ALIGNMENT,
-            self.backend.lane("in-block"),
-            self.backend.lane("cross-block"),
+            *lanes,
         )
 
 

@@ -57,8 +57,8 @@ class Shards:
     def _to_write(self, rescue: bool) -> Iterator[tuple[Piece, State]]:
         """Where several replicas hold a bucket's state, they take turns."""
         by_parameter = {piece.parameter: piece for piece in self.pieces}
-        duplicates = self.optimizer.replicas.duplicates(self.optimizer.distopt.shard)
         for number, bucket in enumerate(self.optimizer.buckets):
+            duplicates = bucket.replicas.duplicates(self.optimizer.distopt.shard)
             writes = _is_writer(number, duplicates, RESCUE_COPIES if rescue else 1)
             if writes and (rescue or bucket.sharing.counted):
                 for piece in map(by_parameter.__getitem__, bucket.members):

@@ -145,6 +145,16 @@ class Group(Members):
             dist.all_to_all_single(received, rows, group=self.backend)
         return received
 
+    def all_to_all_uneven(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Member i gets the next `sent[i]` rows, and gives the result's next `received[i]`."""
+        if self.size == 1:
+            return rows
+        result, parts = rows.new_empty(sum(received), *rows.shape[1:]), rows.split(sent)
+        self._count([(peer, parts[peer]) for peer in self._peers])
+        with self.blocking("all_to_all"):
+            dist.all_to_all_single(result, rows, received, sent, group=self.backend)
+        return result
+
     def gather_objects(self, mine: Any) -> list[Any]:
         """Every member's small Python object."""
         everyones = [mine] * self.size

@@ -12,7 +12,7 @@ from skerry.rules.ranges import between
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Ticket
 from skerry_worker.runtime.distopt.buckets import Bucket
-from skerry_worker.runtime.distopt.replicas import Collective, Replicas, on_wire
+from skerry_worker.runtime.distopt.replicas import Collective, on_wire
 
 
 class Exchange(Protocol):
@@ -25,7 +25,7 @@ class Exchange(Protocol):
     def start_gradients(self, bucket: Bucket, after: Ticket | None) -> Ticket | None:
         """The block's sum is in this rank's shard of `bucket.grad`. Leave there what to apply."""
 
-    def start_values(self, flat: Tensor, wire: torch.dtype) -> Ticket | None:
+    def start_values(self, bucket: Bucket, wire: torch.dtype) -> Ticket | None:
         """After an update, complete this rank's shard of a bucket's values."""
 
 
@@ -33,7 +33,6 @@ class Exchange(Protocol):
 class ExactExchange:
     """Every gradient crosses at every step, so blocks compute what one process would."""
 
-    replicas: Replicas
     dtype: torch.dtype
     divides_state: bool
     """Whether twins each update a part of their shard, and then send that."""
@@ -42,22 +41,23 @@ class ExactExchange:
         def summing(group: Group) -> Collective:
             return group.reduce_scatter if self.divides_state else group.start_all_reduce
 
-        return self._start(summing, bucket.grad, self.dtype, after)
+        return _start(summing, bucket, bucket.grad_at, self.dtype, after)
 
-    def start_values(self, flat: Tensor, wire: torch.dtype) -> Ticket | None:
+    def start_values(self, bucket: Bucket, wire: torch.dtype) -> Ticket | None:
         if not self.divides_state:
             return None
-        return self._start(lambda group: group.all_gather, flat, wire, after=None)
+        return _start(lambda group: group.all_gather, bucket, bucket.values_at, wire, after=None)
 
-    def _start(
-        self,
-        of: Callable[[Group], Collective],
-        flat: Tensor,
-        wire: torch.dtype,
-        after: Ticket | None,
-    ) -> Ticket | None:
-        for twins in self.replicas.twins:
-            segment = flat[between(len(flat), twins.start, twins.stop)]
-            task = partial(on_wire, of(twins.group), segment, wire)
-            after = self.replicas.cross_block.submit(task, after)
-        return after
+
+def _start(
+    of: Callable[[Group], Collective],
+    bucket: Bucket,
+    part: Callable[[slice], Tensor],
+    wire: torch.dtype,
+    after: Ticket | None,
+) -> Ticket | None:
+    for twins in bucket.replicas.twins:
+        segment = part(between(bucket.length, twins.start, twins.stop))
+        task = partial(on_wire, of(twins.group), segment, wire)
+        after = bucket.replicas.cross_block.submit(task, after)
+    return after

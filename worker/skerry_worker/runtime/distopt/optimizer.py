@@ -1,10 +1,10 @@
 """AdamW whose state is divided among replicas, with its traffic hidden under the compute."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,28 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim.adamw import adamw
 
 from skerry.plan import Plan
-from skerry.rules.ranges import overlap, shifted, width
+from skerry.rules.ranges import between, width
 from skerry.rules.replicas import Dtypes, bucket_elements
 from skerry.spec import JobSpec
 from skerry.spec.sections import OptimizerSpec
 from skerry_worker.runtime.comm.lanes import Ticket
 from skerry_worker.runtime.devices import DTYPES
-from skerry_worker.runtime.distopt.buckets import Bucket, Sharing, State, make_buckets
+from skerry_worker.runtime.distopt.buckets import (
+    Bucket,
+    Sharing,
+    State,
+    buckets_by_parameter,
+    make_flats,
+)
 from skerry_worker.runtime.distopt.exchange import Exchange
-from skerry_worker.runtime.distopt.replicas import Replicas
+
+
+class Layers(Protocol):
+    """What sums the gradients of sharded buckets in the block, as the passes go."""
+
+    def finish(self) -> None: ...
+
+    def forget(self) -> None: ...
 
 
 class DistributedAdamW:
@@ -31,79 +44,93 @@ class DistributedAdamW:
 
     def __init__(
         self,
-        parameters: Sequence[tuple[nn.Parameter, Sharing]],
+        parameters: Mapping[nn.Parameter, Sharing],
         spec: JobSpec,
         plan: Plan,
-        replicas: Replicas,
         exchange: Exchange,
         device: torch.device,
     ) -> None:
         """`parameters` are in the order of their use. Give each its value with `load`."""
         self.adam, self.distopt = spec.optimizer, spec.distopt
-        self.replicas, self.exchange, self.device = replicas, exchange, device
+        self.exchange, self.device = exchange, device
         dtypes = Dtypes.of(spec.distopt, plan.precision)
-        self._grad_wire, self._param_wire = DTYPES[dtypes.grad_sync], DTYPES[dtypes.param_sync]
+        self.grad_wire, self.param_wire = DTYPES[dtypes.grad_sync], DTYPES[dtypes.param_sync]
+        self.layers: Layers | None = None
         self.updates = 0
         self.reader: Ticket | None = None
         """A task that reads the state beside the compute. The next update waits for it."""
         cap, dtype = bucket_elements(plan.bucket_cap_mb), DTYPES[dtypes.compute]
-        self.buckets = make_buckets(parameters, cap, replicas.granule, dtype, device)
-        self._buckets_of: dict[nn.Parameter, list[Bucket]] = {p: [] for p, _ in parameters}
-        self._separate_master = dtypes.needs_masters
-        # A reduced gradient is exact in this type, so gathering it rounds no replica's differently.
-        self._last_wire = exchange.dtype if replicas.twins else self._grad_wire
+        self.flats = make_flats(parameters, cap, dtype, device)
+        self.buckets_of = buckets_by_parameter(self.flats)
+        position = {parameter: number for number, parameter in enumerate(parameters)}
+
+        def first_use(bucket: Bucket) -> tuple[bool, bool, int]:
+            # One of norms and biases spans the layers, so it is needed first and finished last.
+            return bucket.decays, bucket.is_sharded, position[next(iter(bucket.members))]
+
+        self.buckets = sorted((b for flat in self.flats for _, b in flat.buckets), key=first_use)
         for bucket in self.buckets:
-            runs = replicas.owned(len(bucket.values), spec.distopt.shard)
-            bucket.states = [self._new_state(bucket, run) for run in runs if width(run)]
-            for parameter in bucket.members:
-                self._buckets_of[parameter].append(bucket)
-        # Hooks on these nodes also fire for a layer that added its gradient in place.
-        self._accumulators = {p: get_gradient_edge(p).node for p in self._buckets_of}
+            self._make_states(bucket, dtypes.needs_masters)
+        # Hooks on these nodes also fire for a layer that added its gradient in place. When they
+        # fire may depend on the data, and the gathers of sharded layers need one order everywhere.
+        watched = [] if plan.shard_params else parameters
+        self._accumulators = {p: get_gradient_edge(p).node for p in watched}
         for parameter, node in self._accumulators.items():
             node.register_hook(partial(self._gradient_is_final, parameter))
-        self._in_last_backward = False
+        self.in_last_backward = False
         self._rearm()
 
     def load(self, parameter: nn.Parameter, value: Tensor) -> None:
         """Start a parameter afresh, with its master copy at the full precision of `value`."""
-        parameter.data.copy_(value)
-        flat = value.reshape(-1) if self._separate_master else parameter.data.view(-1)
-        for state in self.states_of(parameter):
-            state.master.copy_(flat[state.run])
-            state.exp_avg.zero_()
-            state.exp_avg_sq.zero_()
+        flat = value.reshape(-1)
+        for bucket in self.buckets_of[parameter]:
+            for run, values in bucket.values_of(parameter):
+                values.copy_(flat[run])
+            for state in bucket.states_of(parameter):
+                if bucket.separate_master:
+                    state.master.copy_(flat[state.run])
+                state.exp_avg.zero_()
+                state.exp_avg_sq.zero_()
 
     def states_of(self, parameter: nn.Parameter) -> Iterator[State]:
-        for bucket in self._buckets_of[parameter]:
+        for bucket in self.buckets_of[parameter]:
             yield from bucket.states_of(parameter)
 
     @contextmanager
     def last_backward(self) -> Iterator[None]:
         """Gradients that are computed in here are final, so their buckets can leave at once."""
-        self._in_last_backward = self.distopt.overlap_grad_sync
+        self.in_last_backward = True
         try:
             yield
         finally:
-            self._in_last_backward = False
+            self.in_last_backward = False
+
+    def is_summed(self, bucket: Bucket, after: Ticket) -> None:
+        """After that, a sharded bucket holds the block's whole gradient of this step."""
+        if self.distopt.overlap_grad_sync:
+            del self._unsent[bucket]
+            bucket.ticket = self.exchange.start_gradients(bucket, after)
 
     def finish_gradients(self) -> Tensor:
         """Complete the reduction. Returns this rank's share of the squared gradient norm."""
+        if self.layers:
+            self.layers.finish()
         while self._unsent:
-            self._start_reduce(self._unsent.pop())
+            self._start_reduce()
         if self.distopt.shard == "none":
             for bucket in reversed(self.buckets):
-                bucket.ticket = self.replicas.start_gather(
-                    bucket.grad, self._last_wire, bucket.ticket
-                )
+                # A reduced gradient is exact in this type, so no replica's is rounded differently.
+                wire = self.exchange.dtype if bucket.replicas.twins else self.grad_wire
+                bucket.ticket = bucket.replicas.start_gather(bucket.grad, wire, bucket.ticket)
         squares = []
         for bucket in reversed(self.buckets):
             self._wait(bucket)
             if bucket.sharing.on_gradient:
                 for state in bucket.states:
-                    bucket.sharing.on_gradient(bucket.grad[state.run])
+                    bucket.sharing.on_gradient(bucket.grad_at(state.run))
             if bucket.sharing.counted:  # `all` is the division in which no replicas overlap
-                runs = self.replicas.owned(len(bucket.grad), "all")
-                squares += [bucket.grad[run].dot(bucket.grad[run]) for run in runs]
+                parts = map(bucket.grad_at, bucket.replicas.owned(bucket.length, "all"))
+                squares += [part.dot(part) for part in parts]
         return torch.stack(squares).double().sum() if squares else torch.zeros(())
 
     def update(self, lr: float, grad_scale: float) -> None:
@@ -126,48 +153,59 @@ class DistributedAdamW:
     def wait_for(self, parameters: Iterable[nn.Parameter]) -> None:
         """Call before using these parameters: their gather may be under way."""
         for parameter in parameters:
-            for bucket in self._buckets_of[parameter]:
+            for bucket in self.buckets_of[parameter]:
                 self._wait(bucket)
 
     def finish_parameters(self) -> None:
+        if self.layers:
+            self.layers.finish()
         for bucket in self.buckets:
             self._wait(bucket)
 
     def restore_parameters(self) -> None:
         """Rebuild the parameters from the master shards, forgetting any step under way."""
+        if self.layers:
+            self.layers.forget()
         self._discard_gradients()
         for bucket in self.buckets:
             self._start_gather(bucket)
         self.finish_parameters()
 
-    def masters(self, parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
-        """Their whole fp32 values, from the shards of all replicas."""
-        found = {p: p.new_empty(p.shape, dtype=torch.float32) for p in parameters}
-        for bucket in self.buckets:
-            if members := bucket.members.keys() & found.keys():
-                flat = torch.zeros_like(bucket.values, dtype=torch.float32)
-                for state in bucket.states:
-                    flat[state.run] = state.master
-                if ticket := self._gathering(flat, flat.dtype):
-                    ticket.wait()
-                for parameter in members:
-                    place = bucket.members[parameter]
-                    run = overlap(place, slice(0, len(flat)))
-                    found[parameter].view(-1)[shifted(run, -place.start)] = flat[run]
-        return found
+    def whole(self, parameter: nn.Parameter, from_masters: bool) -> Tensor:
+        """Its value in fp32, from the shards of its replicas. They all call this, when idle."""
+        flat = torch.zeros(parameter.numel(), dtype=torch.float32, device=self.device)
+        bits = flat.view(torch.int32)  # whose sum with zeros changes nothing, not even a sign
+        sharding = self.distopt.shard if from_masters else "block"
+        for bucket in self.buckets_of[parameter]:
+            masters = ((state.run, state.master) for state in bucket.states_of(parameter))
+            for run, values in masters if from_masters else bucket.values_of(parameter):
+                flat[run] = values
+            for twins in bucket.replicas.twins if sharding == "all" else ():
+                segment = between(bucket.length, twins.start, twins.stop)
+                if width(run := bucket.part_of(parameter, segment)):
+                    twins.group.all_reduce(bits[run])
+        if sharding != "none" and len(flat):
+            self.buckets_of[parameter][0].replicas.shard.all_reduce(bits)
+        return flat.view(parameter.shape)
 
     def free_gradients(self) -> None:
         """Training is over."""
         self.finish_parameters()
-        for parameter in self._buckets_of:
+        for parameter in self.buckets_of:
             parameter.grad = None
         for bucket in self.buckets:
             bucket.grad = torch.empty(0)
 
-    def _new_state(self, bucket: Bucket, run: slice) -> State:
-        zeros = partial(torch.zeros, width(run), dtype=torch.float32, device=self.device)
-        master = zeros() if self._separate_master else bucket.values[run]
-        return State(run, master, zeros(), zeros())
+    def _make_states(self, bucket: Bucket, is_rounded: bool) -> None:
+        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
+        runs = bucket.replicas.owned(bucket.length, self.distopt.shard)
+        if bucket.is_sharded and (self.distopt.shard == "block" or not bucket.replicas.twins):
+            bucket.values = bucket.values.float()  # each gather rounds it, so no copy need be kept
+        else:
+            bucket.separate_master = is_rounded
+        for run in filter(width, runs):
+            master = zeros(width(run)) if bucket.separate_master else bucket.values_at(run)
+            bucket.states.append(State(run, master, zeros(width(run)), zeros(width(run))))
 
     def _discard_gradients(self) -> None:
         for bucket in self.buckets:
@@ -175,29 +213,32 @@ class DistributedAdamW:
         self._rearm()
 
     def _rearm(self) -> None:
-        self._unsent = list(self.buckets)
+        self._unsent = dict.fromkeys(self.buckets)
         for bucket in self.buckets:
             bucket.missing = len(bucket.members)
 
     def _gradient_is_final(self, parameter: nn.Parameter, *_: Any) -> None:
-        if not self._in_last_backward:
+        if not (self.in_last_backward and self.distopt.overlap_grad_sync):
             return
-        for bucket in self._buckets_of[parameter]:
+        for bucket in self.buckets_of[parameter]:
             bucket.missing -= 1
         # Strictly last to first, since every replica must start them in one order.
-        while self._unsent and not self._unsent[-1].missing:
-            self._start_reduce(self._unsent.pop())
+        while self._unsent and not next(reversed(self._unsent)).missing:
+            self._start_reduce()
 
-    def _start_reduce(self, bucket: Bucket) -> None:
+    def _start_reduce(self) -> None:
+        bucket, _ = self._unsent.popitem()
         self._wait(bucket)
-        in_block = self.replicas.start_reduce(bucket.grad, self._grad_wire)
+        in_block = None
+        if not bucket.is_sharded:
+            in_block = bucket.replicas.start_reduce(bucket.grad, self.grad_wire)
         bucket.ticket = self.exchange.start_gradients(bucket, after=in_block)
 
     def _update(self, bucket: Bucket, state: State, lr: float, divisor: Tensor) -> None:
         adam, sharing = self.adam, bucket.sharing
         adamw(
             [state.master],
-            [bucket.grad[state.run]],
+            [bucket.grad_at(state.run)],
             [state.exp_avg],
             [state.exp_avg_sq],
             [],
@@ -219,23 +260,19 @@ class DistributedAdamW:
             sharing.on_moment(state.exp_avg_sq)
 
     def _start_gather(self, bucket: Bucket) -> None:
-        wire = self._param_wire
-        if self._separate_master:
+        wire = self.param_wire
+        if bucket.separate_master:
             for state in bucket.states:  # rounded here too, so that the owner has what others get
                 exact = wire == bucket.values.dtype
-                bucket.values[state.run].copy_(state.master if exact else state.master.to(wire))
-        bucket.ticket = self._gathering(bucket.values, wire)
-
-    def _gathering(self, flat: Tensor, wire: torch.dtype) -> Ticket | None:
-        """Make whole a bucket of which this rank holds what it updates."""
-        across = self.exchange.start_values(flat, wire)
-        is_whole = self.distopt.shard == "none"
-        return across if is_whole else self.replicas.start_gather(flat, wire, across)
+                bucket.values_at(state.run).copy_(state.master if exact else state.master.to(wire))
+        bucket.ticket = self.exchange.start_values(bucket, wire)
+        if self.distopt.shard != "none" and not bucket.is_sharded:
+            bucket.ticket = bucket.replicas.start_gather(bucket.values, wire, bucket.ticket)
 
     def _wait(self, bucket: Bucket) -> None:
         if ticket := bucket.ticket:
             bucket.ticket = None
-            with self.replicas.shard.meter.during("waiting", None, bool(self.replicas.twins)):
+            with bucket.replicas.shard.meter.during("waiting", None, bool(bucket.replicas.twins)):
                 ticket.wait()
 
 

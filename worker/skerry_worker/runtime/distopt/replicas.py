@@ -30,7 +30,7 @@ class Twins:
     stop: Fraction
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replicas:
     shard: Group
     twins: list[Twins]

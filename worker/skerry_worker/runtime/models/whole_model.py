@@ -62,6 +62,7 @@ class WholeModel:
         self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._outputs}
+        self._in_step = mesh.shard_hosts
         self._has_routers = RouterLoss.of(model) is not None
         forget_earlier_calls(model)
         unused, head = try_out(model)
@@ -100,6 +101,9 @@ class WholeModel:
     def _outputs(self, batch: Microbatch, _: Tensor | None) -> Outputs:
         seed_draws(batch.seed, batch.ids.device)
         groups = _unpack(batch, self.module.config)
+        # Replicas that gather each layer together must make equally many passes.
+        blank = torch.full_like(groups[0][:1], batch.ids.numel())
+        groups += [blank] * (max(self._in_step.gather_objects(len(groups))) - len(groups))
         ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
         tokens = [upload(group, ids.device) for group in groups]
         hidden, passes = zip(*(self._forward(ids[rows]) for rows in tokens), strict=True)

@@ -7,9 +7,10 @@ from typing import Literal, Protocol
 import numpy as np
 import torch
 
-from skerry.rules.batches import microbatch_samples, replica_share
-from skerry.rules.ranges import shifted, width
+from skerry.rules.batches import largest_share, microbatch_samples, replica_share
+from skerry.rules.ranges import ceil_div, shifted, width
 from skerry.spec import JobSpec
+from skerry_worker.corpus.tokens.words import IGNORED_LABEL
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.weights import derive_seed
@@ -44,7 +45,7 @@ class Batches:
     def train(self, step: int) -> list[Microbatch]:
         run = slice((step - 1) * self.global_size, step * self.global_size)
         microbatches = self._take(run, "train")
-        if self._samples and microbatches:
+        if self._samples and width(self._mine(run)):
             following = self._mine(shifted(run, self.global_size))
             self._samples.prefetch(following.start, following.stop)
         return microbatches
@@ -63,24 +64,34 @@ class Batches:
         return shifted(mine, run.start)
 
     def _take(self, run: slice, split: Literal["train", "eval"]) -> list[Microbatch]:
-        mesh, spec, mine = self.mesh, self.spec, self._mine(run)
-        if not width(mine):
-            return []
-
-        def read() -> torch.Tensor:
-            assert self._samples
-            method = self._samples.train if split == "train" else self._samples.eval
-            return torch.from_numpy(method(mine.start, mine.stop)).contiguous()
-
-        samples = self.sync.batch(read, (3, width(mine), spec.data.seq_len), mesh.device)
-        part, parts = mesh.sequence.index, mesh.sequence.size
+        plan, mine = self.mesh.plan, self._mine(run)
+        samples = self._read(mine, split).split(self.size, dim=1) if width(mine) else ()
+        if plan.shard_params or plan.parallel.expert > 1:  # replicas meet in every pass
+            count = ceil_div(largest_share(width(run), plan.parallel), self.size)
+            samples += (_blank(self.spec.data.seq_len),) * (count - len(samples))
+        part, parts = self.mesh.sequence.index, self.mesh.sequence.size
         return [
             Microbatch.of(
-                samples[:, at : at + self.size],
-                mesh.device,
-                derive_seed(spec.train.seed, mine.start + at, part),
+                some,
+                self.mesh.device,
+                derive_seed(self.spec.train.seed, mine.start + number * self.size, part),
                 part,
                 parts,
             )
-            for at in range(0, width(mine), self.size)
+            for number, some in enumerate(samples)
         ]
+
+    def _read(self, run: slice, split: Literal["train", "eval"]) -> torch.Tensor:
+        def read() -> torch.Tensor:
+            assert self._samples
+            method = self._samples.train if split == "train" else self._samples.eval
+            return torch.from_numpy(method(run.start, run.stop)).contiguous()
+
+        return self.sync.batch(read, (3, width(run), self.spec.data.seq_len), self.mesh.device)
+
+
+def _blank(seq_len: int) -> torch.Tensor:
+    """A sample that is all padding."""
+    sample = torch.zeros(3, 1, seq_len, dtype=torch.int32)
+    sample[1], sample[2] = torch.arange(seq_len), IGNORED_LABEL
+    return sample

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from skerry.plan import Rank
+from skerry.rules.replicas import bucket_elements
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.devices import DTYPES
-from skerry_worker.runtime.distopt.buckets import Sharing
+from skerry_worker.runtime.distopt.buckets import (
+    Bucket,
+    Flat,
+    Sharing,
+    buckets_by_parameter,
+    make_flats,
+)
 from skerry_worker.runtime.distopt.exchange import Exchange
+from skerry_worker.runtime.distopt.layers import ShardedLayers, sharded_layers
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
+from skerry_worker.runtime.distopt.replicas import Replicas
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.pieces import Copies, Piece, RankModel
+from skerry_worker.runtime.models.pieces import Piece, RankModel
 from skerry_worker.runtime.mp.sync import TensorSync
 
 
@@ -28,7 +38,7 @@ def trains(piece: Piece) -> bool:
 
 
 class Parameters:
-    """Gives a model's pieces their memory and values. Every replica holds them whole."""
+    """Gives a model's pieces their memory and values."""
 
     def __init__(
         self, model: RankModel, spec: JobSpec, mesh: Mesh, sync: TensorSync, exchange: Exchange
@@ -36,19 +46,28 @@ class Parameters:
         self.model, self.mesh, self.dtype = model, mesh, DTYPES[mesh.plan.precision]
         self.trained = list(filter(trains, model.pieces))
         """Only these have a gradient, optimizer state and a place in checkpoints."""
-        for piece in model.pieces:
-            if not trains(piece):
-                self._freeze(piece)
-        sharings = _sharings(mesh, sync)
-        shared = [
-            (piece.parameter, sharings.get(piece.copies, Sharing())) for piece in self.trained
-        ]
-        self.optimizer = DistributedAdamW(
-            shared, spec, mesh.plan, mesh.replicas, exchange, mesh.device
-        )
+        layers = sharded_layers(model.module, model.units) if mesh.plan.shard_params else {}
+        by_copies = _sharings(mesh, sync)
+
+        def sharing(piece: Piece) -> Sharing:
+            replicas = self._replicas(piece)
+            shared = by_copies.get(piece.copies) if trains(piece) else None
+            layer = layers.get(piece.parameter)
+            return replace(shared or Sharing(replicas), replicas=replicas, layer=layer)
+
+        frozen = self._freeze([(p, sharing(p)) for p in model.pieces if not trains(p)])
+        trained = {piece.parameter: sharing(piece) for piece in self.trained}
+        self.optimizer = DistributedAdamW(trained, spec, mesh.plan, exchange, mesh.device)
+        self._buckets_of = self.optimizer.buckets_of | buckets_by_parameter(frozen)
+        self._sharded = {p for p in layers if p in self._buckets_of}
+        if self._sharded:
+            _refuse_layerdrop(model.module.config)
+            self.optimizer.layers = ShardedLayers(
+                model.module, model.units, frozen, self.optimizer, mesh.backend.meter
+            )
         if spec.distopt.overlap_param_sync:
             for module, held in model.units:
-                needed = [parameter for parameter in held if parameter.requires_grad]
+                needed = [p for p in held if p.requires_grad and p not in self._sharded]
                 module.register_forward_pre_hook(partial(self._before_use, needed))
 
     def begin(self, blueprint: Blueprint, restored: bool) -> None:
@@ -57,7 +76,8 @@ class Parameters:
             self.optimizer.restore_parameters()
         else:
             for piece in self.trained:
-                self.optimizer.load(piece.parameter, self.model.initial_value(piece))
+                if _held(piece, self.optimizer.buckets_of[piece.parameter]):
+                    self.optimizer.load(piece.parameter, self.model.initial_value(piece))
         self.model.forget_initial_values()
         self._check_replicas_agree(blueprint)
 
@@ -65,43 +85,119 @@ class Parameters:
         """Wait for the last update to reach them all."""
         self.optimizer.finish_parameters()
 
+    def value(self, piece: Piece, in_fp32: bool = False) -> Tensor:
+        """A trained piece, in the compute type or from the master weights.
+
+        Every rank that holds it calls this, for all pieces in one order, after `settle`.
+        """
+        parameter, optimizer = piece.parameter, self.optimizer
+        if in_fp32 and self.dtype.itemsize < 4:
+            return optimizer.whole(parameter, from_masters=True)
+        if parameter not in self._sharded:
+            return parameter.detach()
+        return optimizer.whole(parameter, False).to(optimizer.param_wire).to(self.dtype)
+
     def whole_values(self, in_fp32: Collection[str]) -> Callable[[Piece], Tensor]:
         """For an export. Every rank calls this, with the names whose master weights it needs."""
-        rounded = (
-            p.parameter for p in self.trained if p.name in in_fp32 and self.dtype.itemsize < 4
-        )
-        exact = self.optimizer.masters(rounded)
-        return lambda piece: exact.get(piece.parameter, piece.parameter).detach()
+        values = {p.parameter: self.value(p, p.name in in_fp32) for p in self.trained}
+        return lambda piece: values[piece.parameter]
+
+    def resident(self) -> Iterator[Tensor]:
+        """What takes memory between steps."""
+        yield from (p.parameter for p in self.model.pieces if p.parameter not in self._buckets_of)
+        for bucket in self._buckets():
+            yield from (bucket.values, bucket.grad)
+            for state in bucket.states:
+                yield from (state.master, state.exp_avg, state.exp_avg_sq)
+
+    def _buckets(self) -> list[Bucket]:
+        return list(dict.fromkeys(b for buckets in self._buckets_of.values() for b in buckets))
 
     def _before_use(self, parameters: list[nn.Parameter], *_: Any) -> None:
         self.optimizer.wait_for(parameters)
 
-    def _freeze(self, piece: Piece) -> None:
-        parameter, device = piece.parameter.requires_grad_(False), self.mesh.device
-        value = parameter.data if device.type == "meta" else self.model.initial_value(piece)
-        parameter.data = value.to(device, self.dtype).contiguous()
+    def _freeze(self, pieces: list[tuple[Piece, Sharing]]) -> list[Flat]:
+        """Returns those that are sharded."""
+        device, cap = self.mesh.device, bucket_elements(self.mesh.plan.bucket_cap_mb)
+        for piece, _ in pieces:
+            piece.parameter.requires_grad_(False)
+        sharded = {
+            p.parameter: s for p, s in pieces if s.layer is not None and s.replicas.shard.size > 1
+        }
+        flats = make_flats(sharded, cap, self.dtype, device)
+        buckets_of = buckets_by_parameter(flats)
+        for piece, _ in pieces:
+            parameter, is_real = piece.parameter, device.type != "meta"
+            if parameter not in sharded:
+                value = self.model.initial_value(piece) if is_real else parameter.data
+                parameter.data = value.to(device, self.dtype).contiguous()
+            elif is_real and (held := _held(piece, buckets_of[parameter])):
+                value = self.model.initial_value(piece).reshape(-1)
+                for run, values in held:
+                    values.copy_(value[run])
+        return flats
 
     def _check_replicas_agree(self, blueprint: Blueprint) -> None:
         """They exchange only gradients and updates, so would never notice that they began apart."""
-        world, values = self.mesh.world, [bucket.values for bucket in self.optimizer.buckets]
-        # Sums of the bits as integers, which no device's order of adding changes.
-        bits = {2: torch.int16, 4: torch.int32}
-        sums = [int(flat.view(bits[flat.itemsize]).sum()) for flat in values]
+        mesh, world = self.mesh, self.mesh.world
         settings = blueprint.config.to_dict() | {"transformers_version": None}
-        checksum = zlib.crc32(json.dumps([sums, settings], default=str).encode())
-        everyones = world.gather(checksum) or []
-        if fault := world.from_first(lambda: _disagreement(self.mesh.plan.ranks, everyones)):
+        config = zlib.crc32(json.dumps(settings, default=str).encode())
+        dense = (mesh.place.pipeline, mesh.place.tensor)
+        mine = {(*dense, None): (config, self._checksum(mesh.replicas))}
+        if mesh.expert.size > 1:
+            mine[*dense, mesh.expert.index] = config, self._checksum(mesh.expert_replicas)
+        everyones = world.gather(mine) or []
+        if fault := world.from_first(lambda: _disagreement(mesh.plan.ranks, everyones)):
             raise InputError(blueprint.field, fault)
 
+    def _checksum(self, replicas: Replicas) -> int:
+        """Of the values that these replicas have in common, whole or between them."""
+        buckets = [bucket for bucket in self._buckets() if bucket.replicas is replicas]
+        whole = [bucket.values for bucket in buckets if not bucket.is_sharded]
+        for piece in self.model.pieces:
+            if piece.parameter not in self._buckets_of and self._replicas(piece) is replicas:
+                whole.append(piece.parameter.data)
+        sums = [_sum_of_bits(values) for values in whole]
+        if shards := [_sum_of_bits(bucket.values) for bucket in buckets if bucket.is_sharded]:
+            replicas.shard.all_reduce(total := torch.stack(shards).sum()[None])
+            sums.append(total[0])
+        return zlib.crc32(json.dumps(torch.stack(sums).tolist() if sums else []).encode())
 
-def _sharings(mesh: Mesh, sync: TensorSync) -> dict[Copies, Sharing]:
+    def _replicas(self, piece: Piece) -> Replicas:
+        return self.mesh.expert_replicas if piece.is_expert else self.mesh.replicas
+
+
+def _held(piece: Piece, buckets: list[Bucket]) -> list[tuple[slice, Tensor]]:
+    return [part for bucket in buckets for part in bucket.values_of(piece.parameter)]
+
+
+def _sum_of_bits(values: Tensor) -> Tensor:
+    """As integers, which no order of adding changes. In parts, since each is widened to 64 bits."""
+    bits = values.view(-1).view({2: torch.int16, 4: torch.int32}[values.itemsize])
+    return torch.stack([part.sum() for part in bits.split(2**22)]).sum()
+
+
+def _refuse_layerdrop(config: Any) -> None:
+    for name, value in config.get_text_config().to_dict().items():
+        if name.endswith("layerdrop") and name != "encoder_layerdrop" and value:
+            message = "replicas that skip different layers cannot gather them together. Write 0."
+            raise InputError(f"model.config.{name}", f"with distopt.shard_params, {message}")
+
+
+def _sharings(mesh: Mesh, sync: TensorSync) -> dict[str, Sharing]:
     """How the copies of a parameter agree: after the replicas' sum, and so shard by shard."""
-    tied = Sharing(mesh.embedding.index == 0, on_gradient=mesh.embedding.all_reduce)
+    tied = Sharing(mesh.replicas, mesh.embedding.index == 0, on_gradient=mesh.embedding.all_reduce)
     if mesh.tensor.size == 1:
         return {"tied": tied}
+
+    def sum_in_both(grad: Tensor) -> None:
+        mesh.tensor.all_reduce(grad)
+        mesh.embedding.all_reduce(grad)
+
     settings = sync.settings
     in_tensor_group = partial(
         Sharing,
+        mesh.replicas,
         counted=mesh.tensor.index == 0,
         on_value=sync.equalize if settings.sync_param else None,
         on_moment=sync.equalize if settings.sync_moment else None,
@@ -110,17 +206,22 @@ def _sharings(mesh: Mesh, sync: TensorSync) -> dict[Copies, Sharing]:
         "tied": tied,
         "replicated": in_tensor_group(on_gradient=sync.equalize if settings.sync_grad else None),
         "partial": in_tensor_group(on_gradient=mesh.tensor.all_reduce),
+        "partial_tied": in_tensor_group(
+            counted=tied.counted and mesh.tensor.index == 0, on_gradient=sum_in_both
+        ),
     }
 
 
-def _disagreement(places: list[Rank], checksums: list[int]) -> str | None:
-    firsts: dict[tuple[int, int], Rank] = {}
+def _disagreement(places: list[Rank], checksums: list[dict[Any, Any]]) -> str | None:
+    """Each rank has a checksum for each part of the model that it holds."""
+    firsts: dict[Any, Rank] = {}
     for place in places:
-        first = firsts.setdefault((place.pipeline, place.tensor), place)
-        if checksums[place.rank] != checksums[first.rank]:
-            return (
-                f"rank {first.rank} on {first.node} and rank {place.rank} on "
-                f"{place.node} would start from different weights or configs. Give both nodes "
-                "the same files, and the same versions of torch and transformers."
-            )
+        for part, checksum in checksums[place.rank].items():
+            first = firsts.setdefault(part, place)
+            if checksum != checksums[first.rank][part]:
+                return (
+                    f"rank {first.rank} on {first.node} and rank {place.rank} on "
+                    f"{place.node} would start from different weights or configs. Give both nodes "
+                    "the same files, and the same versions of torch and transformers."
+                )
     return None

@@ -173,4 +173,4 @@ def build_objective(model: RankModel) -> Objective:
 
 def build_exchange(spec: JobSpec, mesh: Mesh) -> Exchange:
     dtype = DTYPES[Dtypes.of(spec.distopt, mesh.plan.precision).cross_block]
-    return ExactExchange(mesh.replicas, dtype, divides_state=spec.distopt.shard == "all")
+    return ExactExchange(dtype, divides_state=spec.distopt.shard == "all")

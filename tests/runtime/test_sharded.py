@@ -1,0 +1,136 @@
+"""`distopt.shard_params`: the same result, from a share of the weights and gradients."""
+
+from functools import partial
+
+import pytest
+
+from skerry_worker.runtime.training.loop import start
+from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.models import tiny
+from tests.runtime.test_checkpoints import dying, pause
+from tests.runtime.test_memory_errors import _short_of_memory
+from tests.runtime.tracing import settle
+
+SHARDED = {"shard_params": True}
+UNLISTED = {
+    "model_type": "opt",
+    "hidden_size": 32,
+    "word_embed_proj_dim": 32,
+    "ffn_dim": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 32,
+    "dropout": 0.0,
+}
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+def job(family="llama", blocks=None, distopt=None, train=None, config=None, **parallel):
+    return {
+        "model": {"config": (UNLISTED if family == "opt" else tiny(family)) | (config or {})},
+        "blocks": blocks,
+        "parallel": parallel,
+        "distopt": SHARDED | (distopt or {}),
+        "train": train or {},
+    }
+
+
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+AGAIN = {"activation_checkpointing": True}
+ALL = {"shard": "all", "overlap_param_sync": True}
+INTERLEAVED = {"pipeline_schedule": "interleaved"}
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        job(blocks=[2, 1], data=3, distopt=ALL, train=AGAIN | {"global_batch_size": 7}),
+        job(config=TIED, data=2, pipeline=2, train=INTERLEAVED),
+        job("gpt2", sequence=2, tensor=2),
+        job("opt", data=3, train={"global_batch_size": 7}),
+        exhaustive(job(config=TIED, data=2)),
+        exhaustive(job(config=UNTIED, data=1)),
+        exhaustive(job(blocks=[2, 2], data=4, train={"global_batch_size": 3})),
+        exhaustive(job(blocks=[3, 2], data=5, distopt={"overlap_grad_sync": False})),
+        exhaustive(job(blocks=[4, 2], data=3, pipeline=2, config=TIED, distopt=ALL)),
+        exhaustive(job("opt", blocks=[2, 2], data=4, train=AGAIN)),
+        exhaustive(job(data=2, train=AGAIN | {"compile": True})),
+    ],
+)
+def test_sharded_parameters_give_the_reference_result(lab, sections):
+    run = lab.train(**sections)
+    assert run.job.plan.shard_params
+    lab.assert_reference(run)
+
+
+@pytest.mark.parametrize("shard", ["block", exhaustive("all")])
+@pytest.mark.parametrize(
+    "narrow", [{"train": {"precision": "bf16"}}, exhaustive({"param_sync_dtype": "bf16"})]
+)
+def test_16_bits_stay_near_the_reference(lab, narrow, shard):
+    wires = {"grad_sync_dtype": "bf16", "shard": shard} | narrow
+    run = lab.train(**job(blocks=[2, 1], data=3, train=wires.pop("train", None), distopt=wires))
+    assert run.curve() == pytest.approx(lab.reference(run.job).losses, rel=1e-2)
+
+
+def _watched(request, emit):
+    """In step 2: the most layers that are whole at once, and what starts when."""
+    loop, whole, trace = start(request, emit), [], []
+    layers = loop.trainer.model.layers
+    weights = [next(p for p in layer.parameters() if p.ndim == 2) for layer in layers]
+    lane = loop.mesh.replicas.cross_block
+
+    def look(*_):
+        have = [n for n, weight in enumerate(weights) if weight.untyped_storage().nbytes()]
+        whole.append((have, [n for n, weight in enumerate(weights) if weight.grad is not None]))
+        trace.append("layer")
+
+    def after(_, __, output):
+        look()
+        output.register_hook(look)
+
+    loop.step(1)
+    for layer in layers:
+        layer.register_forward_hook(after)
+    submit, lane.submit = lane.submit, lambda *task: trace.append("cross") or submit(*task)
+    loop.step(2)
+    look()
+    settle(loop)
+    return whole, trace
+
+
+def test_two_layers_are_whole_at_a_time_and_gradients_cross_once_in_the_last_pass(lab):
+    train = {"global_batch_size": 8, "device_microbatch_size": 1}
+    sections = job(config={"num_hidden_layers": 3}, blocks=[2, 2], data=4, train=train)
+    run = lab.train(_watched, **sections)
+    whole, trace = run.results[0]
+    forward = [([0, 1], []), ([1, 2], []), ([1, 2], [])]
+    backward = [([1, 2], [2]), ([0, 1], [1]), ([0], [0])]
+    assert whole == 2 * (forward + backward) + [([], [])]
+    assert trace[: trace.index("cross")] == ["layer"] * 9
+    assert run.curve("cross_block_bytes")[-1] == pytest.approx(8 * run.parameters, rel=0.03)
+
+
+def test_a_job_resumes_with_the_switch_either_way_and_a_twin_rescues_a_lost_rank(lab):
+    paused = pause(lab, after=3, parallel={"data": 2})
+    sharded = job(blocks=[2, 1], data=3)
+    lost = partial(dying, rank=1, step=7, where="backward")
+    with pytest.raises(RankError, match=r"PeerError|died") as failure:
+        lab.resume(paused, lost, **sharded)
+    failure.value.run.events[:0] = paused.events
+    run = lab.resume(failure.value.run, parallel={"tensor": 2})
+    assert run.from_step == 6
+    lab.assert_reference(run)
+
+
+def test_halving_the_microbatch_drops_the_layers_in_flight(lab):
+    planned = lab.job(**job(data=3, train={"device_microbatch_size": "auto"}))
+    planned.plan.device_microbatch_size = 3
+    run = run_ranks(planned, partial(_short_of_memory, rank=1, from_step=3, fits=2, backward=True))
+    assert run.warnings == ["Out of memory: the microbatch is halved to 2 sample(s)."]
+    lab.assert_reference(run)
+
+
+def test_a_model_that_skips_layers_by_chance_is_refused(lab):
+    with pytest.raises(RankError, match=r"model.config.layerdrop: with distopt.shard_params"):
+        lab.train(**job("opt", config={"layerdrop": 0.1}))
