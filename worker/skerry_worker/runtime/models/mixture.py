@@ -1,5 +1,6 @@
 """Replaces the experts of a skeleton's layers with this rank's share. Routers stay as they are."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,19 +68,24 @@ class Mixtures:
         held = partial(held_experts, count, mesh.plan.parallel, mesh.tensor.index)
         runs, pieces = list(map(held, range(group.size))), self.splitter.pieces
 
-        def take(name: str) -> Any:
-            if (whole := getattr(stock, name, None)) is None:
-                return None
+        def take(whole: Tensor) -> nn.Parameter:
             parameter = self.splitter.take(whole, 0, runs[group.index])
             pieces[parameter] = replace(pieces[parameter], is_expert=True)
             return parameter
 
-        gate_up, down = (
-            Stack(take(name), take(f"{name}_bias"), stock.is_transposed)
-            for name in ("gate_up_proj", "down_proj")
-        )
-        gate = partial(_gate if stock.is_concatenated else _clamped_gate, stock)
-        return Experts(gate_up, down, gate, count, runs, group)
+        return experts_like(stock, take, runs, group)
+
+
+def experts_like(
+    stock: Any, take: Callable[[Tensor], nn.Parameter], runs: list[slice], group: Group
+) -> Experts:
+    held = {name: take(whole) for name, whole in stock.named_parameters()}
+    gate_up, down = (
+        Stack(held[name], held.get(f"{name}_bias"), stock.is_transposed)
+        for name in ("gate_up_proj", "down_proj")
+    )
+    gate = partial(_gate if stock.is_concatenated else _clamped_gate, stock)
+    return Experts(gate_up, down, gate, len(stock.down_proj), runs, group)
 
 
 def _gate(stock: Any, wide: Tensor) -> Tensor:

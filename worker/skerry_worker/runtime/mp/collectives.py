@@ -69,7 +69,7 @@ class Trade(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], got: list[int], group: Group) -> Tensor:
         ctx.back = got, sent, group
-        return group.all_to_all(rows.contiguous(), sent, got)
+        return group.all_to_all_uneven(rows.contiguous(), sent, got)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

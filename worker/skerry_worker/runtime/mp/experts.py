@@ -99,7 +99,7 @@ class Experts(nn.Module):
             sizes = known[:, group.size :].sum(0)[held].tolist()
             first = wanted.flatten().argsort(descending=True, stable=True)[: sum(sent)]
             leaving = Copies(first % tokens, tokens)
-            chosen = group.all_to_all(leaving.spread(chosen), sent, got)
+            chosen = group.all_to_all_uneven(leaving.spread(chosen), sent, got)
         elif at_once and width(held) == self.count:
             sizes = [self.routes.tokens * top_k]
         else:

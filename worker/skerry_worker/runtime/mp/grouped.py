@@ -90,7 +90,7 @@ def has_kernel(weight: Tensor) -> bool:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The kernel reads 16 bytes at a time. Real models' sizes suit that, but not every adapter's."""
+    """The kernel reads 16 bytes at a time. Real models suit that, but not every adapter."""
     spare = [side for size in x.shape[:0:-1] for side in (0, -size % 8)]
     return pad(x, spare).contiguous() if any(spare) else x.clone() if x.data_ptr() % 16 else x
 
