@@ -5,6 +5,8 @@ transformers' balancing loss of one layer.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -19,10 +21,12 @@ from skerry.spec import JobSpec
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.distopt.optimizer import learning_rate
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import family_of
 from skerry_worker.runtime.models.rope import forget_earlier_calls
 from skerry_worker.runtime.models.weights import DrawnWeights
 from skerry_worker.runtime.models.whole_model import load_whole
 from skerry_worker.runtime.objectives.router_loss import METRIC, RouterLoss
+from skerry_worker.runtime.objectives.routing import LOAD, busiest_load
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,10 @@ def train(spec: JobSpec, dataset: Dataset, storage: str) -> Reference:
     norms: list[float | None] = []
     for step in range(1, steps + 1):
         batch = samples.train((step - 1) * size, step * size)
-        metrics.append(mean_losses(model, batch))
+        with _choices(model) as chosen:
+            metrics.append(mean_losses(model, batch))
+        if chosen:
+            metrics[-1][LOAD] = busiest_load(torch.stack(list(chosen.values())))
         losses.append(metrics[-1].pop("loss", None))
         if losses[-1] is None:  # a step without a target is skipped
             norms.append(None)
@@ -83,6 +90,22 @@ def train(spec: JobSpec, dataset: Dataset, storage: str) -> Reference:
         count = dataset.eval_samples
         held_out = mean_losses(model, samples.eval(0, count)).get("loss") if count else None
     return Reference(losses, norms, metrics, held_out, model)
+
+
+@contextmanager
+def _choices(model: Any) -> Iterator[dict[Any, Tensor]]:
+    """For each layer of a mixture that can be split, how many tokens chose each expert."""
+    counts: dict[Any, Tensor] = {}
+
+    def count(experts: Any, inputs: tuple[Tensor, ...]) -> None:
+        new = inputs[1].flatten().bincount(minlength=experts.num_experts)
+        counts[experts] = counts.get(experts, 0) + new
+
+    with ExitStack() as hooks:
+        for module in model.modules() if family_of(model.config) else ():
+            if type(module).__name__.endswith("Experts"):
+                hooks.enter_context(module.register_forward_pre_hook(count))
+        yield counts
 
 
 def mean_losses(model: Any, samples: np.ndarray) -> dict[str, float]:

@@ -75,7 +75,10 @@ class Trainer:
         self._update_communicates = syncs and mesh.tensor.size > 1
         self.batches = Batches(spec, mesh, sync, open_samples)
         self.model = build_model(spec, blueprint, mesh)
-        self.objective = build_objective(self.model)
+        self.objective, self.routers = (
+            build_objective(self.model),
+            getattr(self.model, "routers", None),
+        )
         self.parameters = Parameters(self.model, spec, mesh, sync, build_exchange(spec, mesh))
         self.optimizer = self.parameters.optimizer
         self.pipeline = Pipeline(
@@ -99,6 +102,8 @@ class Trainer:
 
     def compute_gradients(self, step: int, signals: Callable[[int], Signals]) -> Totals:
         """Changes no lasting state, so it can be cut short and done again."""
+        if self.routers:
+            self.routers.clear()
         with self.meter.during("data"):
             microbatches = self.batches.train(step)
         losses = self.pipeline.run(microbatches, training=True)  # buckets leave as they finish
@@ -119,6 +124,8 @@ class Trainer:
     def evaluate(self, samples: int) -> Totals:
         self.parameters.settle()
         self.model.module.eval()
+        if self.routers:
+            self.routers.clear()
         terms = self._terms([], [])
         try:
             for microbatches in self.batches.held_out(samples):
@@ -136,15 +143,18 @@ class Trainer:
         return torch.cat([torch.tensor(counts).double(), figures.cpu()])
 
     def _totals(self, terms: Tensor, squared_norm: Tensor, signals: Signals) -> Totals:
-        sums = torch.cat([terms, squared_norm.cpu().double()[None], torch.tensor(signals)])
+        own = torch.cat([terms, squared_norm.cpu().double()[None], torch.tensor(signals)])
+        sums = torch.cat([own, self.routers.sums()]) if self.routers else own
         self.mesh.check()
         with self.meter.during("waiting"):
             self.mesh.world.all_reduce(sums)
-        targets, count, loss, *metrics, squares, save, pause = sums.tolist()
+        targets, count, loss, *metrics, squares, save, pause = sums[: len(own)].tolist()
         loss, norm, *metrics = (
             total / max(1, count) for total in (loss, math.sqrt(squares), *metrics)
         )
         named = dict(zip(self.objective.metrics, metrics, strict=True))
+        if self.routers:
+            named |= self.routers.metrics(sums[len(own) :], targets)
         return Totals(loss, norm, int(count), int(targets), Signals(save > 0, pause > 0), named)
 
 
@@ -167,7 +177,8 @@ def build_model(spec: JobSpec, blueprint: Blueprint, mesh: Mesh) -> RankModel:
 
 
 def build_objective(model: RankModel) -> Objective:
-    router = RouterLoss.of(model.module)
+    # A split model's stages each add their own routers' loss.
+    router = None if getattr(model, "routers", None) else RouterLoss.of(model.module)
     return WithRouterLoss(NextToken(), router) if router else NextToken()
 
 
