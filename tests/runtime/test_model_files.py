@@ -14,8 +14,8 @@ from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.loading import load_whole
 from skerry_worker.runtime.models.shape import measure
-from skerry_worker.runtime.models.whole_model import load_whole
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.pool import PROCESSES

@@ -14,8 +14,8 @@ from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.loading import load_whole
 from skerry_worker.runtime.models.trial import try_out
-from skerry_worker.runtime.models.whole_model import load_whole
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from skerry.spec.sections import ModelSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.whole_model import load_whole
+from skerry_worker.runtime.models.loading import load_whole
 from tests.runtime.models import tiny
 from tests.runtime.test_models import saved
 

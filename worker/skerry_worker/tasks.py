@@ -12,7 +12,7 @@ from skerry.messages.reports import Emit
 from skerry.spec import JobSpec
 from skerry_worker.corpus import prepare
 from skerry_worker.corpus.files import roots
-from skerry_worker.corpus.files.model_folder import pinned
+from skerry_worker.corpus.files.model_folder import pinned_job
 from skerry_worker.corpus.preview import first_samples
 from skerry_worker.runtime.bootstrap.matmul import measure_rate
 from skerry_worker.runtime.models.blueprint import Blueprint
@@ -53,7 +53,7 @@ def _run(task: tasks.Task[Any], emit: Emit, commands: SimpleQueue[Command] | Non
         case tasks.Train():
             return start(task, emit, commands).run()
         case tasks.Pin(spec=spec):
-            return pinned(spec.model)
+            return pinned_job(spec)
         case tasks.Probe(spec=spec, storage=storage):
             return measure(Blueprint.read(spec.model, storage))
         case tasks.Rehearse():

@@ -11,7 +11,6 @@ from skerry.plan import Plan
 from skerry.preview import DataPreview
 from skerry.rules.restarts import Restarts
 from skerry.spec import JobSpec
-from skerry.spec.sections import ModelSpec
 
 Result = TypeVar("Result")
 
@@ -36,8 +35,8 @@ class SpecTask(Task[Result]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pin(SpecTask[ModelSpec]):
-    """The spec's model, with commits for its revisions."""
+class Pin(SpecTask[JobSpec]):
+    """The spec, with commits for its revisions."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -168,9 +168,7 @@ class Cluster:
         adapter = spec.lora.adapter if spec.lora else None
         if not any(map(is_hub_id, (spec.model.name, spec.model.tokenizer, adapter))):
             return spec
-        return spec.model_copy(
-            update={"model": self._run(Pin(spec=spec, storage=self._storage, bounds=self.bounds))}
-        )
+        return self._run(Pin(spec=spec, storage=self._storage, bounds=self.bounds))
 
     def probe(self, spec: JobSpec, job_id: str | None = None) -> ModelShape:
         """Raises `SpecError`. With `job_id`, output goes to its logs, and `release` ends it."""

@@ -129,7 +129,7 @@ def finish(streams: Sealed[list[Packing]], spec: JobSpec, storage: str) -> Datas
         eval_key=eval_key,
         shuffle_seed=spec.train.seed if data.shuffle else None,
         warnings=warnings,
-        model_digest=folder_digest(spec.model, storage),
+        model_digest=folder_digest(spec, storage),
         **totals._asdict(),
     )
 

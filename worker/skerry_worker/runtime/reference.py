@@ -22,9 +22,8 @@ from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.distopt.optimizer import learning_rate
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import family_of
+from skerry_worker.runtime.models.loading import load_whole
 from skerry_worker.runtime.models.rope import forget_earlier_calls
-from skerry_worker.runtime.models.weights import DrawnWeights
-from skerry_worker.runtime.models.whole_model import load_whole
 from skerry_worker.runtime.objectives.router_loss import METRIC, RouterLoss
 from skerry_worker.runtime.objectives.routing import LOAD, busiest_load
 
@@ -46,10 +45,6 @@ def initial_model(spec: JobSpec, storage: str) -> Any:
     forget_earlier_calls(model)
     if getattr(blueprint.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the fused kernel would leave the cap out
-    if blueprint.family and not spec.model.name:
-        drawn = DrawnWeights(blueprint.skeleton(), blueprint.family, seed)
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(drawn.whole(name))
     return model
 
 

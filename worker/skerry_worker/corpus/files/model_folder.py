@@ -13,7 +13,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry.retries import is_passing, retried
-from skerry.spec.sections import ModelSpec
+from skerry.spec import JobSpec
+from skerry.spec.sections import LoraSpec, ModelSpec
 from skerry.storage import node_cache
 from skerry_worker.corpus.files.roots import checked_folder
 from skerry_worker.corpus.files.untrusted import check_tokenizer_settings
@@ -53,6 +54,8 @@ OTHER_FILES = (
 """What an export takes over beside the weights. None of these is code or a pickle."""
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 Provide = Callable[[Sequence[str]], Path]
 """Makes the files that match some patterns local, and returns their folder."""
@@ -65,14 +68,8 @@ def model_folder(
 
     Pickles and code are never fetched. Any number of ranks may call this at once.
     """
-    provide: Provide
-    if name.startswith(SCHEME):
-        provide = partial(_from_upload, name, storage, field)
-    elif Path(name).is_absolute():
-        provide = partial(_from_disk, name, field)
-    else:
-        provide = partial(_from_hub, name, revision, field)
-    wanted = [*TOKENIZER_FILES, "generation_config.json", "adapter_config.json", WEIGHTS_INDEX]
+    provide = _provider(name, storage, field, revision)
+    wanted = [*TOKENIZER_FILES, "generation_config.json", ADAPTER_CONFIG, WEIGHTS_INDEX]
     folder = provide(wanted)
     check_tokenizer_settings(folder, name, field)
     if not weights:
@@ -92,6 +89,28 @@ def model_folder(
     return folder
 
 
+def adapter_folder(lora: LoraSpec, storage: str) -> Path:
+    """That of `lora.adapter`, with its settings, its weights and the names of its new tokens."""
+    assert lora.adapter
+    provide = _provider(lora.adapter, storage, "lora.adapter", lora.adapter_revision)
+    folder = provide([ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer.json"])
+    for file, way_out in (
+        (ADAPTER_CONFIG, "Name a peft adapter's folder, such as adapter/ in a merged export."),
+        (ADAPTER_WEIGHTS, "Only safetensors weights are loaded: save it again with peft."),
+    ):
+        if not (folder / file).is_file():
+            raise InputError("lora.adapter", f"{lora.adapter} has no {file}. {way_out}")
+    return folder
+
+
+def _provider(name: str, storage: str, field: str, revision: str | None) -> Provide:
+    if name.startswith(SCHEME):
+        return partial(_from_upload, name, storage, field)
+    if Path(name).is_absolute():
+        return partial(_from_disk, name, field)
+    return partial(_from_hub, name, revision, field)
+
+
 def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
     """The files in the `model_folder` of `name`, less hidden ones and links that lead out of it."""
     homes = [Path(name).resolve()]
@@ -107,9 +126,14 @@ def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Pat
     }
 
 
-def folder_digest(model: ModelSpec, storage: str) -> str | None:
-    """Of the config and the tokenizer in folders. Unlike a commit or an upload, those change."""
-    digest, found = hashlib.sha256(), False
+def folder_digest(spec: JobSpec, storage: str) -> str | None:
+    """Of the config, tokenizer and adapter in folders. Unlike a commit or an upload, those change."""
+    model, digest, found = spec.model, hashlib.sha256(), False
+    if spec.lora and Path(spec.lora.adapter or "").is_absolute():
+        folder, found = adapter_folder(spec.lora, storage), True
+        for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            with (folder / file).open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
     for field, name in ("model.name", model.name), ("model.tokenizer", model.tokenizer):
         if name and Path(name).is_absolute():
             folder, found = model_folder(name, storage, field=field, weights=False), True
@@ -118,12 +142,13 @@ def folder_digest(model: ModelSpec, storage: str) -> str | None:
     return digest.hexdigest() if found else None
 
 
-def check_unchanged(model: ModelSpec, storage: str, digest: str | None) -> None:
-    if digest and digest != folder_digest(model, storage):
+def check_unchanged(spec: JobSpec, storage: str, digest: str | None) -> None:
+    if digest and digest != folder_digest(spec, storage):
+        or_adapter = ", or lora.adapter," if spec.lora and spec.lora.adapter else ""
         raise InputError(
             "model",
-            "its config or tokenizer has changed on disk since the job's data was prepared. Put "
-            "the earlier files back and resume the job, or submit a new one.",
+            f"its config or tokenizer{or_adapter} has changed on disk since the job's data was "
+            "prepared. Put the earlier files back and resume the job, or submit a new one.",
         )
 
 
@@ -182,9 +207,19 @@ def pinned(model: ModelSpec) -> ModelSpec:
     return model.model_copy(update=commits)
 
 
-def _commit(name: str, revision: str | None) -> str:
+def pinned_job(spec: JobSpec) -> JobSpec:
+    if (lora := spec.lora) and lora.adapter and not lora.adapter.startswith(("/", SCHEME)):
+        with _explaining(lora.adapter, lora.adapter_revision, "lora.adapter"):
+            commit = retried(_commit, lora.adapter, lora.adapter_revision, ADAPTER_CONFIG)
+        spec = spec.model_copy(
+            update={"lora": lora.model_copy(update={"adapter_revision": commit})}
+        )
+    return spec.model_copy(update={"model": pinned(spec.model)})
+
+
+def _commit(name: str, revision: str | None, file: str = "config.json") -> str:
     try:  # unlike the API's call it has a timeout, after which this node's cache answers
-        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+        config = huggingface_hub.hf_hub_download(name, file, revision=revision)
     except hub_errors.RemoteEntryNotFoundError:  # a tokenizer needs none
         return str(huggingface_hub.resolve_revision(name, revision=revision).resolved)
     return Path(config).parent.name

@@ -57,7 +57,7 @@ def check_exportable(spec: JobSpec, storage: str) -> None:
 
 def _as_exported(trained: Any, model: ModelSpec, storage: str, model_type: str) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
-        if (model.tokenizer or model.name or BYTES) == BYTES:
+        if (model.tokenizer or model.name or BYTES) == BYTES or model.add_tokens:
             trained.save_pretrained(scratch)
         else:
             folder = tokenizer_folder(model, storage)

@@ -16,6 +16,7 @@ from skerry_worker.corpus.documents.turns import Chat, ChatFormat
 from skerry_worker.corpus.files.model_folder import TOKENIZER_FILES, VOCABULARIES, model_folder
 from skerry_worker.corpus.templates.process import TemplateProcess
 from skerry_worker.corpus.templates.sandbox import TemplateFault
+from skerry_worker.corpus.tokens.added import add_tokens
 from skerry_worker.errors import InputError
 
 BYTES = "bytes"
@@ -31,6 +32,10 @@ CHATML = (
 def load_tokenizer(model: ModelSpec, storage: str) -> "transformers.PreTrainedTokenizerBase | None":
     """None for a model that comes without one, which can still train on whole samples of ids."""
     tokenizer = _load(model, storage)
+    if tokenizer is not None:
+        tokenizer.new_ids = add_tokens(tokenizer, model.add_tokens) if model.add_tokens else []
+    elif model.add_tokens:
+        raise InputError("model.add_tokens", "it needs a tokenizer. Set model.tokenizer.")
     if template := model.chat_template:
         if tokenizer is None:
             raise InputError("model.chat_template", "it needs a tokenizer. Set model.tokenizer.")
@@ -102,13 +107,14 @@ def _load(model: ModelSpec, storage: str) -> "transformers.PreTrainedTokenizerBa
 def tokenizer_fingerprint(model: ModelSpec, storage: str) -> list[str]:
     """Changes whenever the tokenizer's output might, and is far quicker than loading it."""
     (_, name), template = _choice(model), model.chat_template or ""
+    added = [json.dumps(model.add_tokens)] if model.add_tokens else []
     if name == BYTES:
-        return [BYTES, template]
+        return [BYTES, template, *added]
     folder = tokenizer_folder(model, storage)
     files = [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
     versions = transformers.__version__, tokenizers.__version__
     hashes = [f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}" for path in files]
-    return [*versions, template, str(_model_stops(model, folder)), *hashes]
+    return [*versions, template, str(_model_stops(model, folder)), *hashes, *added]
 
 
 def _choice(model: ModelSpec) -> tuple[str, str]:

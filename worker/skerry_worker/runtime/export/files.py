@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import AddedToken, GenerationConfig
 
 from skerry_worker.corpus.documents.kinds import RowError
 from skerry_worker.corpus.documents.turns import Chat
@@ -49,20 +49,46 @@ def write_files(blueprint: Blueprint, folder: Path) -> None:
         others = own_files(spec.name, source, OTHER_FILES)
         replaced = (*OUTDATED, *OF_A_TOKENIZER) if tokenizer else OUTDATED
         _copy({n: f for n, f in others.items() if not _is_any(n, replaced)}, folder)
+    _write_for_text(tokenizer, blueprint, source, folder, is_beside_its_config=True)
+
+
+def write_changed_tokenizer(blueprint: Blueprint, folder: Path) -> None:
+    """For an adapter, whose base has its own."""
+    spec = blueprint.spec
+    if spec.add_tokens or spec.chat_template or spec.tokenizer not in (None, spec.name):
+        tokenizer, source = load_tokenizer(spec, blueprint.storage), blueprint.folder(weights=False)
+        _write_for_text(tokenizer, blueprint, source, folder, is_beside_its_config=False)
+
+
+def _write_for_text(
+    tokenizer: Any,
+    blueprint: Blueprint,
+    source: Path | None,
+    folder: Path,
+    is_beside_its_config: bool,
+) -> None:
+    spec = blueprint.spec
+    ends = list(_chat_ends(tokenizer)) if tokenizer else []
     if tokenizer:
-        _write_tokenizer(tokenizer, blueprint, folder)
+        # So that a decoded answer does not end with it.
+        if stops := [tokenizer.added_tokens_decoder[id] for id in ends if id in tokenizer.new_ids]:
+            special = [AddedToken(str(stop), normalized=False, special=True) for stop in stops]
+            tokenizer.add_tokens(special, special_tokens=True)
+        _write_tokenizer(tokenizer, blueprint, folder, is_beside_its_config)
     if spec.chat_template and tokenizer:
         _replace_template(tokenizer.chat_template, folder)
     for file in folder.glob("*_config.json"):  # the code that it names is left behind
         _edit(file, lambda settings: {k: v for k, v in settings.items() if k != "auto_map"})
-    _write_generation(tokenizer, blueprint, source, folder)
+    _write_generation(tokenizer, ends, blueprint, source, folder)
 
 
-def _write_tokenizer(tokenizer: Any, blueprint: Blueprint, folder: Path) -> None:
+def _write_tokenizer(
+    tokenizer: Any, blueprint: Blueprint, folder: Path, is_beside_its_config: bool
+) -> None:
     name = blueprint.spec.tokenizer or blueprint.spec.name or BYTES
-    is_the_sources = name == blueprint.spec.name
+    is_the_sources = is_beside_its_config and name == blueprint.spec.name
     files = {}
-    if name != BYTES:
+    if name != BYTES and not blueprint.spec.add_tokens:
         source = tokenizer_folder(blueprint.spec, blueprint.storage)
         files = own_files(name, source, OF_A_TOKENIZER)
         if len(files) < len({path for each in OF_A_TOKENIZER for path in source.glob(each)}):
@@ -93,7 +119,7 @@ def _replace_template(template: str, folder: Path) -> None:
 
 
 def _write_generation(
-    tokenizer: Any, blueprint: Blueprint, source: Path | None, folder: Path
+    tokenizer: Any, chat_ends: list[int], blueprint: Blueprint, source: Path | None, folder: Path
 ) -> None:
     spec, text = blueprint.spec, blueprint.config.get_text_config()
     from_config = {
@@ -116,7 +142,7 @@ def _write_generation(
             # To another tokenizer, the source's stop may be an ordinary word.
             meant = "eos_token_id" in asked
             ends = [end for end in ends if meant or end in tokenizer.added_tokens_decoder]
-        learned = [tokenizer.eos_token_id, *_chat_ends(tokenizer)]
+        learned = [tokenizer.eos_token_id, *chat_ends]
         if (ends := [*dict.fromkeys(e for e in (*ends, *learned) if e is not None)]) != given:
             settings["eos_token_id"] = ends
     if settings != before:

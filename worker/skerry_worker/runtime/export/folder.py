@@ -1,27 +1,36 @@
-"""The trained model, as its source's folder with new weights."""
+"""The trained model, as its source's folder with new weights, or its adapter."""
 
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from skerry import storage
-from skerry_worker.corpus.files.model_folder import TOKENIZER_FILES
+from skerry.spec import JobSpec
+from skerry_worker.corpus.files.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.comm.control import ControlGroup
+from skerry_worker.runtime.export.adapter import Adapter, gather_adapter
 from skerry_worker.runtime.export.config import exported_config
-from skerry_worker.runtime.export.files import GENERATION, write_files
-from skerry_worker.runtime.export.shards import Publish, write_weights
+from skerry_worker.runtime.export.files import GENERATION, write_changed_tokenizer, write_files
+from skerry_worker.runtime.export.shards import write_weights
+from skerry_worker.runtime.export.trained import trained_names
+from skerry_worker.runtime.export.writing import Publish
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.training.trainer import Trainer
 
 CONFIG = "config.json"
+ADAPTER, BASE = "adapter", "base"
+"""Subfolders: the adapter of a merged model, and the new model under an adapter alone."""
 LOADED = (
     "model*.safetensors*",
     GENERATION,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     "*processor_config.json",
     *(pattern.partition("/")[0] for pattern in TOKENIZER_FILES),
 )
@@ -34,20 +43,49 @@ def export(trainer: Trainer, blueprint: Blueprint, uri: str) -> None:
     If one rank cannot write, all raise its `OSError`, and may call this again.
     """
 
-    def publish(name: str) -> AbstractContextManager[Path]:
-        return storage.publish(storage.join(uri, name))
+    def into(*folder: str) -> Publish:
+        return lambda name: storage.publish(storage.join(uri, *folder, name))
 
-    world = trainer.mesh.world
+    world, lora = trainer.mesh.world, trainer.spec.lora
     trainer.optimizer.free_gradients()  # the rest is rescued if this fails
     with _failing_together(world):
         if world.index == 0:
-            _clear(uri, blueprint)
+            _clear(uri, trainer.spec)
             blueprint.folder(weights=True)  # a resumed job may not have fetched it yet
+    own, added = trained_names(trainer)
+    adapter = gather_adapter(trainer, added)
+    if lora and not lora.merge:
+        if not blueprint.spec.name:  # its first weights are nowhere else
+            _write_model(trainer, own, None, into(BASE))
+        _write_adapter(trainer, adapter, into())
+        return
+    if lora:
+        _write_adapter(trainer, adapter, into(ADAPTER))
+    _write_model(trainer, own, adapter, into())
+
+
+def _write_model(
+    trainer: Trainer, own: list[str], adapter: Adapter | None, publish: Publish
+) -> None:
+    world, blueprint = trainer.mesh.world, trainer.blueprint
     with _failing_together(world):
-        write_weights(trainer, blueprint, publish)
+        write_weights(trainer, own, adapter, publish)
     with _failing_together(world):
         if world.index == 0:
-            _write_the_rest(trainer, blueprint, publish)
+            _publish_files(partial(write_files, blueprint), publish)
+            architecture, dtype = type(trainer.model.module).__name__, trainer.parameters.dtype
+            with publish(CONFIG) as path:
+                config = exported_config(blueprint, architecture, dtype)
+                path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_adapter(trainer: Trainer, adapter: Adapter | None, publish: Publish) -> None:
+    with _failing_together(trainer.mesh.world):
+        if adapter:
+            adapter.write_weights(publish)
+            _publish_files(partial(write_changed_tokenizer, trainer.blueprint), publish)
+            with publish(ADAPTER_CONFIG) as path:
+                path.write_text(adapter.config())
 
 
 @contextmanager
@@ -62,27 +100,29 @@ def _failing_together(world: ControlGroup) -> Iterator[None]:
         raise fault or first
 
 
-def _write_the_rest(trainer: Trainer, blueprint: Blueprint, publish: Publish) -> None:
+def _publish_files(write: Callable[[Path], None], publish: Publish) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_files(blueprint, Path(folder))
+        write(Path(folder))
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             with publish(file.relative_to(folder).as_posix()) as path:
                 shutil.copyfile(file, path)
-    architecture, dtype = type(trainer.model.module).__name__, trainer.parameters.dtype
-    with publish(CONFIG) as path:
-        config = exported_config(blueprint, architecture, dtype)
-        path.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _clear(uri: str, blueprint: Blueprint) -> None:
-    local = Path(uri.removeprefix("file://"))
-    for field, name in ("name", blueprint.spec.name), ("tokenizer", blueprint.spec.tokenizer):
-        if name and Path(name).resolve() == local.resolve():
-            raise InputError(
-                f"model.{field}", "the export would overwrite it. Give another output."
-            )
-    storage.remove(storage.join(uri, CONFIG))
-    drafts = [draft.name for draft in local.glob(".draft-*")]  # of a writer that was killed
-    loaded = [n for n in storage.names(uri) if any(fnmatchcase(n, each) for each in LOADED)]
-    for name in (*drafts, *loaded):
-        storage.remove(storage.join(uri, name))
+def _clear(uri: str, spec: JobSpec) -> None:
+    """Also the subfolders that an earlier LoRA job left, which would pass for this one's."""
+    folders, names = [uri], storage.names(uri)
+    if ADAPTER in names:
+        folders.append(storage.join(uri, ADAPTER))
+    if BASE in names and spec.lora and not spec.lora.merge and not spec.model.name:
+        folders.append(storage.join(uri, BASE))
+    places = [Path(folder.removeprefix("file://")).resolve() for folder in folders]
+    inputs = {"model.name": spec.model.name, "model.tokenizer": spec.model.tokenizer}
+    for field, name in (inputs | {"lora.adapter": spec.lora and spec.lora.adapter}).items():
+        if name and Path(name).resolve() in places:
+            raise InputError(field, "the export would overwrite it. Give another output.")
+    for folder, local in zip(folders, places, strict=True):
+        drafts = [draft.name for draft in local.glob(".draft-*")]  # of a writer that was killed
+        loaded = [n for n in storage.names(folder) if any(fnmatchcase(n, p) for p in LOADED)]
+        loaded.sort(key=lambda name: name not in (CONFIG, ADAPTER_CONFIG))
+        for name in (*loaded, *drafts):
+            storage.remove(storage.join(folder, name))

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -13,7 +14,13 @@ from torch import Tensor
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.export.config import source_config
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.stored import Stored, StoredNames, Target, stored_tensors
+from skerry_worker.runtime.models.stored import (
+    Stored,
+    StoredNames,
+    Target,
+    layer_of,
+    stored_tensors,
+)
 from skerry_worker.runtime.private.transformers_calls import as_stored, kept_in_fp32, natural_order
 
 
@@ -42,34 +49,37 @@ class Contents:
     """Those by which transformers renamed and converted the source's tensors."""
 
 
-def contents(blueprint: Blueprint, trained: set[str], dtype: torch.dtype) -> Contents:
-    """`trained` names the parameters that were trained, in `dtype`."""
+def contents(
+    blueprint: Blueprint, trained: set[str], merged: set[str], dtype: torch.dtype
+) -> Contents:
+    """Of a job in `dtype`, which `trained` some parameters, or has `merged` an adapter in."""
     skeleton = blueprint.skeleton(dtype=dtype)
     state = _typed_state(skeleton, dtype)
     if (folder := blueprint.folder(weights=True)) is None:
         names = [n for n in state if n in trained or n not in skeleton.all_tied_weights_keys]
-        return Contents(_converted(skeleton, state, names, None))
+        return Contents(_converted(skeleton, state, names, None, layer_of))
 
     stored = stored_tensors(folder)
     source = StoredNames(skeleton, stored)
     found = Contents(rules=source.rules_used)
-    for name in sorted(trained):
+    changed = trained | merged | blueprint.token_tables.keys()
+    for name in sorted(changed):
         # transformers unties a matrix that the files hold twice with different values.
         owners = {key: source.targets[key].name for key in source.keys_of(name)}
-        if keys := [key for key, owner in owners.items() if owner == name or owner not in trained]:
+        if keys := [key for key, owner in owners.items() if owner == name or owner not in changed]:
             found.units.append(
                 Unit([name], dict.fromkeys(keys, name), dict.fromkeys(keys, state[name]))
             )
     written = {key for unit in found.units for key in unit.keys}
 
-    layers = {_layer(name) for name in trained if not source.keys_of(name)}
+    remade = {source.unit_of(name) for name in changed if not source.keys_of(name)}
     waiting: dict[Target, list[str]] = defaultdict(list)
     for key, target in source.targets.items():
-        if target.pattern and _layer(target.name) in layers:
+        if target.pattern and source.unit_of(target.name) in remade:
             waiting[target].append(key)
             written.add(key)
-    names = [name for name in state if _layer(name) in layers and not source.keys_of(name)]
-    for unit in _converted(skeleton, state, names, found.rules):
+    names = [name for name in state if source.unit_of(name) in remade and not source.keys_of(name)]
+    for unit in _converted(skeleton, state, names, found.rules, source.unit_of):
         # The way back through the rules may end at another spelling, such as one with a prefix.
         keys = [(waiting[source.target(made)] or [made]).pop(0) for made in unit.keys]
         unit.tensors = dict(zip(keys, unit.tensors.values(), strict=True))
@@ -77,17 +87,23 @@ def contents(blueprint: Blueprint, trained: set[str], dtype: torch.dtype) -> Con
         found.units.append(unit)
 
     exact = _stored_in_fp32(stored)
+    wide = {key for key, tensor in stored.items() if tensor.dtype == "F32"}
     for unit in found.units:
-        unit.tensors |= {key: unit.tensors[key].float() for key in exact & unit.keys.keys()}
+        kept = wide if trained.isdisjoint(unit.names) else exact  # what was frozen loses no bit
+        unit.tensors |= {key: unit.tensors[key].float() for key in kept & unit.keys.keys()}
     left_out = written | _cut_off(blueprint, stored.keys() - source.targets.keys())
     found.copied = {key: tensor for key, tensor in stored.items() if key not in left_out}
     return found
 
 
 def _converted(
-    skeleton: Any, state: dict[str, Tensor], names: list[str], rules: list[Any] | None
+    skeleton: Any,
+    state: dict[str, Tensor],
+    names: list[str],
+    rules: list[Any] | None,
+    unit_of: Callable[[str], str],
 ) -> list[Unit]:
-    """A tensor that is only renamed is a unit. The others make one for each layer."""
+    """A tensor that is only renamed is a unit. The others are grouped by `unit_of`."""
     made = as_stored(skeleton, {name: state[name] for name in names}, rules)
     same = {id(tensor): key for key, tensor in made.items()}
     units, layers = [], defaultdict(list)
@@ -95,16 +111,12 @@ def _converted(
         if key := same.get(id(state[name])):
             units.append(Unit([name], {key: name}, {key: state[name]}))
         else:
-            layers[_layer(name)].append(name)
+            layers[unit_of(name)].append(name)
     for together in layers.values():
         made = as_stored(skeleton, {name: state[name] for name in together}, rules)
         keys = sorted(made, key=natural_order)
         units.append(Unit(together, {k: k for k in keys}, {k: made[k] for k in keys}, True))
     return units
-
-
-def _layer(name: str) -> str:
-    return layer[0] if (layer := re.match(r".*?\.\d+\.", name)) else ""
 
 
 def _typed_state(skeleton: Any, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -3,7 +3,8 @@
 import copy
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,10 @@ class Blueprint:
     spec: ModelSpec
     storage: str
     warnings: list[str]
+    new_tokens: range = range(0)
+    """The rows that `model.add_tokens` brings into use. `config` has room for them."""
+    stored_vocabulary: int = 0
+    """With new tokens, the rows that there were before, spare ones included."""
 
     @classmethod
     def read(cls, spec: ModelSpec, storage: str) -> "Blueprint":
@@ -68,7 +73,47 @@ class Blueprint:
         except Exception as error:  # configs validate with exceptions of many kinds
             raise InputError(field, " ".join(str(error).split())) from error
         _refuse_other_attention(config, field)
-        return cls(config, spec, storage, warnings)
+        blueprint = cls(config, spec, storage, warnings)
+        return blueprint._with_new_tokens() if spec.add_tokens else blueprint
+
+    def _with_new_tokens(self) -> "Blueprint":
+        tokenizer: Any = load_tokenizer(self.spec, self.storage)
+        ids, rows = set(tokenizer.new_ids), self.config.get_text_config().vocab_size
+        texts = self.spec.add_tokens
+        if known := [text for text in texts if tokenizer.convert_tokens_to_ids(text) not in ids]:
+            more = f" and {len(known) - 1} more" * (len(known) > 1)
+            message = f"the tokenizer has {known[0]!r}{more} already, so no row is added for that."
+            self.warnings.append(f"model.add_tokens: {message}")
+        if not ids:
+            return self
+        new = range(min(rows, *ids), max(ids) + 1)
+        config = _with_vocabulary(self.config, max(rows, new.stop))
+        return replace(self, config=config, new_tokens=new, stored_vocabulary=rows)
+
+    @cached_property
+    def token_tables(self) -> dict[str, int]:
+        """With new tokens, the tensors that the vocabulary sizes, and along which dimension. A
+        tied matrix has its first name."""
+        tied = self.skeleton().all_tied_weights_keys if self.new_tokens else {}
+        return {name: dim for name, dim in self._table_dims.items() if name not in tied}
+
+    def table_dim(self, name: str) -> int | None:
+        """As in `token_tables`, under any of a tensor's names."""
+        return self._table_dims.get(name)
+
+    @cached_property
+    def _table_dims(self) -> dict[str, int]:
+        if not self.new_tokens:
+            return {}
+        rows = self.config.get_text_config().vocab_size
+        larger = replace(self, config=_with_vocabulary(self.config, rows + 1)).skeleton()
+        shapes = {name: tensor.shape for name, tensor in larger.state_dict().items()}
+        return {
+            name: dim
+            for name, tensor in self.skeleton().state_dict().items()
+            for dim, size in enumerate(tensor.shape)
+            if (size, shapes[name][dim]) == (rows, rows + 1)
+        }
 
     @property
     def field(self) -> str:
@@ -109,6 +154,19 @@ class Blueprint:
         return AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=False, **options
         )
+
+
+def _with_vocabulary(config: PreTrainedConfig, rows: int) -> PreTrainedConfig:
+    """Some configs size a further table by a setting of its own, such as one for each layer."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    before = text.vocab_size
+    for part in (config, text):
+        for key, value in list(vars(part).items()):
+            if re.fullmatch(r"vocab_size\w*|(unpadded|padded)_vocab_size", key) and value == before:
+                setattr(part, key, rows)
+    text.vocab_size = rows
+    return config
 
 
 def _folder(spec: ModelSpec, storage: str, weights: bool) -> Path:

@@ -18,7 +18,7 @@ from skerry_worker.runtime.models.rope import RotaryTables
 from skerry_worker.runtime.models.side_inputs import PROJECTION, TABLE, SideInputs, stage_width
 from skerry_worker.runtime.models.split import Splitter
 from skerry_worker.runtime.models.stage import DecoderStage, view_of
-from skerry_worker.runtime.models.weights import DrawnWeights, StoredWeights
+from skerry_worker.runtime.models.weights import Weights, first_weights
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.mp.vocabulary import OutputLayer, VocabParallelEmbedding
 from skerry_worker.runtime.pipeline.executor import Stage
@@ -30,7 +30,7 @@ class SplitModel:
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
         self.decoder = decoder_of(model)
         self.hidden_size = stage_width(self.decoder.config, family)
-        self._weights: StoredWeights | DrawnWeights | None = None
+        self._weights: Weights | None = None
         self._splitter = Splitter(model, family, mesh.tensor, spec.mp.async_allreduce, mesh.device)
         table = model.get_input_embeddings().weight
         self._tied = model.get_output_embeddings().weight is table
@@ -53,13 +53,7 @@ class SplitModel:
 
     def initial_value(self, piece: Piece) -> Tensor:
         if not self._weights:
-            folder, skeleton = self.blueprint.folder(weights=True), self.blueprint.skeleton()
-            self.blueprint.check_files(skeleton, weights=True)
-            self._weights = (
-                StoredWeights(folder, skeleton)
-                if folder
-                else DrawnWeights(skeleton, self.family, self.spec.train.seed)
-            )
+            self._weights = first_weights(self.blueprint, self.spec.train.seed)
         return self._weights.read(piece)
 
     def forget_initial_values(self) -> None:

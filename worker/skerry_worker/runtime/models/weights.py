@@ -1,19 +1,22 @@
-"""Where a split model's first values come from. Neither source holds more than one module."""
+"""Where a model's first values come from: its files, or a seeded draw."""
 
 import copy
 import hashlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
+from skerry.rules.ranges import overlap, shifted, width
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.families import Family
+from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
-from skerry_worker.runtime.models.stored import StoredNames, stored_tensors
-from skerry_worker.runtime.private.transformers_calls import initialize
+from skerry_worker.runtime.models.stored import Index, StoredNames, layer_of, stored_tensors
+from skerry_worker.runtime.private.transformers_calls import as_loaded, initialize, stacks_experts
+
+ROWS_AT_ONCE = 2**10
 
 
 def derive_seed(*parts: object) -> int:
@@ -21,58 +24,169 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
-def is_stored_in_bf16(folder: Path) -> bool:
-    """By the files themselves, since a config's `dtype` is often not theirs."""
-    return {t.dtype for t in stored_tensors(folder).values() if "F" in t.dtype} == {"BF16"}
+def first_weights(blueprint: Blueprint, seed: int) -> "Weights":
+    skeleton = blueprint.skeleton()
+    if folder := blueprint.folder(weights=True):
+        blueprint.check_files(skeleton, weights=True)
+        return StoredWeights(folder, skeleton, blueprint)
+    return DrawnWeights(skeleton, seed) if blueprint.family else BuiltWeights(blueprint, seed)
 
 
-class StoredWeights:
-    """Reads only the piece's own run from safetensors files."""
-
-    def __init__(self, folder: Path, skeleton: Any) -> None:
-        self.stored = stored_tensors(folder)
-        self.names = StoredNames(skeleton, self.stored)
+class Weights:
+    """Parameters and stored buffers, by their names in the model. Floats come in fp32."""
 
     def read(self, piece: Piece) -> Tensor:
-        if not (keys := self.names.keys_of(piece.name)):
-            raise InputError("model.name", f"the model's files have no {piece.name}.")
-        first, *others = (self._read(key, piece) for key in keys)
+        return self.part(piece.name, piece.index)
+
+    def whole(self, name: str) -> Tensor:
+        return self.part(name, ())
+
+    def part(self, name: str, index: Index) -> Tensor:
+        raise NotImplementedError
+
+
+class StoredWeights(Weights):
+    """Reads only what is asked for. A tensor that transformers converts is read whole, unless
+    that only stacks experts."""
+
+    def __init__(self, folder: Path, skeleton: Any, blueprint: Blueprint) -> None:
+        self.skeleton, self.blueprint = skeleton, blueprint
+        self.stored = stored_tensors(folder)
+        self.names = StoredNames(skeleton, self.stored)
+        self._shapes = {name: list(t.shape) for name, t in skeleton.state_dict().items()}
+
+    def part(self, name: str, index: Index) -> Tensor:
+        shape = self._shapes[name]
+        index = _in_full(index, shape)
+        is_table = self.blueprint.table_dim(name) is not None
+        value = self._grown(name, index) if is_table else self._read(name, shape, index)
+        return value.float() if value.is_floating_point() else value
+
+    def _grown(self, name: str, index: Index) -> Tensor:
+        """New tokens start from the mean of the others, so at first the model gives each of them
+        no more than an ordinary token's chance."""
+        dim, new = self.blueprint.table_dim(name) or 0, self.blueprint.new_tokens
+        shape = self._shapes[name].copy()
+        shape[dim] = self.blueprint.stored_vocabulary
+
+        def rows(run: slice) -> Tensor:
+            return self._read(name, shape, (*index[:dim], run, *index[dim + 1 :])).movedim(dim, 0)
+
+        asked = index[dim]
+        old = rows(overlap(slice(min(asked.start, shape[dim]), asked.stop), slice(0, shape[dim])))
+        value = old.new_empty(width(asked), *old.shape[1:])
+        value[: len(old)] = old
+        if width(fresh := overlap(asked, slice(new.start, new.stop))):
+            starts = range(0, new.start, ROWS_AT_ONCE)
+            runs = (slice(at, min(at + ROWS_AT_ONCE, new.start)) for at in starts)
+            total = sum(rows(run).double().sum(0) for run in runs)
+            value[shifted(fresh, -asked.start)] = total / new.start
+        return value.movedim(0, dim)
+
+    def _read(self, name: str, shape: list[int], index: Index) -> Tensor:
+        if not (keys := self.names.keys_of(name)):
+            return self._converted(name, shape, index)
+        for key in keys:
+            _check_shape(key, self.stored[key].shape, shape)
+        first, *others = (self.stored[key].read(index) for key in keys)
         if not all(map(first.equal, others)):
             message = "the model's files hold an output layer of its own. Write false."
             raise InputError("model.config.tie_word_embeddings", message)
         return first
 
-    def _read(self, key: str, piece: Piece) -> Tensor:
-        stored = self.stored[key]
-        if stored.shape != list(piece.whole_shape):
-            message = (
-                f"{key} is {stored.shape} in the model's files, but the config makes it "
-                f"{list(piece.whole_shape)}. Keep the sizes, or remove model.name."
-            )
-            raise InputError("model.config", message)
-        with safe_open(stored.file, "pt") as file:  # anew, so that its pages are let go
-            return file.get_slice(key)[piece.index].float()
+    def _converted(self, name: str, shape: list[int], index: Index) -> Tensor:
+        for first, (rule, _) in self.names.conversions.items():
+            if first == name and stacks_experts(rule):
+                return self._experts(name, shape, index)
+            if self.names.unit_of(first) == self.names.unit_of(name):
+                made = self._convert(first, slice(None))
+                if name in made:
+                    _check_shape(name, list(made[name].shape), shape)
+                    return made[name][index]
+        raise InputError("model.name", f"the model's files have no {name}.")
+
+    def _experts(self, name: str, shape: list[int], index: Index) -> Tensor:
+        for keys in self.names.conversions[name].keys.values():
+            _check_shape(name, [len(keys), *shape[1:]], shape)
+        value = torch.empty([width(run) for run in index])
+        for place, number in enumerate(range(shape[0])[index[0]]):
+            expert = self._convert(name, slice(number, number + 1))[name]
+            _check_shape(name, [shape[0], *expert.shape[1:]], shape)
+            value[place] = expert[0][index[1:]]
+        return value
+
+    def _convert(self, name: str, some: slice) -> dict[str, Tensor]:
+        rule, keys = self.names.conversions[name]
+        read = {pattern: [self.stored[k].read() for k in keys[pattern][some]] for pattern in keys}
+        return as_loaded(self.skeleton, name, rule, read)
 
 
-class DrawnWeights:
-    """The model's own initialization, seeded module by module so that no layout changes it."""
+def _in_full(index: Index, shape: list[int]) -> Index:
+    """With both ends, for each dimension."""
+    runs = (*index, *[slice(None)] * (len(shape) - len(index)))
+    return tuple(slice(*run.indices(size)[:2]) for run, size in zip(runs, shape, strict=True))
 
-    def __init__(self, skeleton: Any, family: Family, seed: int) -> None:
+
+def _check_shape(key: str, found: list[int], wanted: list[int]) -> None:
+    if found != wanted:
+        message = (
+            f"{key} is {found} in the model's files, but the config makes it {wanted}. "
+            "Keep the sizes, or remove model.name."
+        )
+        raise InputError("model.config", message)
+
+
+class DrawnWeights(Weights):
+    """The model's own initialization, seeded module by module and expert by expert, so that no
+    layout changes it."""
+
+    def __init__(self, skeleton: Any, seed: int) -> None:
         self.skeleton, self.seed = skeleton, seed
-        self._layers = f"{skeleton.base_model_prefix}.{family.layers}."
-        self._held: tuple[str, Any] | None = None
+        self._held: tuple[str, dict[str, Tensor]] | None = None
 
-    def read(self, piece: Piece) -> Tensor:
-        return self.whole(piece.name)[piece.index]
-
-    def whole(self, name: str) -> Tensor:
-        owner = name.rpartition(".")[0]
-        if name.startswith(self._layers):  # a layer's attention or MLP may set its children anew
-            owner = ".".join(owner.split(".")[:4])
+    def part(self, name: str, index: Index) -> Tensor:
+        owner, _, last = name.rpartition(".")
+        if _is_experts(module := self.skeleton.get_submodule(owner)):
+            shape = list(getattr(module, last).shape)
+            index = _in_full(index, shape)
+            value = torch.empty([width(run) for run in index])
+            for place, number in enumerate(range(shape[0])[index[0]]):
+                value[place] = self._draw(owner, number)[last][0][index[1:]]
+            return value
+        if layer := layer_of(name):  # a layer's attention or MLP may set its children anew
+            owner = ".".join(owner.split(".")[: layer.count(".") + 1])
         if self._held is None or self._held[0] != owner:
             self._held = None
-            module = copy.deepcopy(self.skeleton.get_submodule(owner)).to_empty(device="cpu")
-            torch.default_generator.manual_seed(derive_seed(self.seed, owner))
-            with torch.no_grad():
-                self._held = owner, initialize(self.skeleton, module)
-        return self._held[1].get_parameter(name.removeprefix(f"{owner}.")).detach()
+            self._held = owner, self._draw(owner)
+        return self._held[1][name.removeprefix(f"{owner}.")][index]
+
+    def _draw(self, owner: str, *expert: int) -> dict[str, Tensor]:
+        """Of a layer's experts it holds one."""
+        module = copy.deepcopy(self.skeleton.get_submodule(owner))
+        for experts in filter(_is_experts, module.modules()):
+            for name, parameter in list(experts.named_parameters()):
+                setattr(experts, name, nn.Parameter(parameter[:1]))
+        module.to_empty(device="cpu")
+        torch.default_generator.manual_seed(derive_seed(self.seed, owner, *expert))
+        with torch.no_grad():
+            return dict(initialize(self.skeleton, owner, module).state_dict())
+
+
+def _is_experts(module: nn.Module) -> bool:
+    own = list(module.parameters(recurse=False))
+    return type(module).__name__.endswith("Experts") and any(p.ndim == 3 for p in own)
+
+
+class BuiltWeights(Weights):
+    """An unlisted family may set any weight anywhere, so only building it whole tells them."""
+
+    def __init__(self, blueprint: Blueprint, seed: int) -> None:
+        self.blueprint, self.seed = blueprint, seed
+
+    @cached_property
+    def model(self) -> Any:
+        torch.default_generator.manual_seed(derive_seed(self.seed))
+        return self.blueprint.instantiate()
+
+    def part(self, name: str, index: Index) -> Tensor:
+        return self.model.get_parameter_or_buffer(name).detach()[index]

@@ -6,19 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.devices import DTYPES, upload
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.attention import seed_draws
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.files import refuse_dropped
+from skerry_worker.runtime.models.loading import load_whole
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.rope import forget_earlier_calls, longest_alike
 from skerry_worker.runtime.models.trial import try_out
-from skerry_worker.runtime.models.weights import derive_seed, is_stored_in_bf16
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.mp.vocabulary import OutputLayer
 from skerry_worker.runtime.objectives.objective import Outputs
@@ -26,33 +23,6 @@ from skerry_worker.runtime.objectives.router_loss import RouterLoss
 from skerry_worker.runtime.objectives.routing import Routers
 from skerry_worker.runtime.pipeline.executor import Stage
 from skerry_worker.runtime.private.transformers_calls import layer_classes
-
-
-def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float32) -> Any:
-    """On the CPU, by transformers' own means: in `dtype` if that loses no bit, or else in fp32.
-
-    In the files' own type the weights are their mapped pages, which a node's ranks share.
-    """
-    torch.default_generator.manual_seed(derive_seed(seed))
-    if (folder := blueprint.folder(weights=True)) is None:
-        return blueprint.instantiate()
-    blueprint.check_files(blueprint.skeleton(), weights=True)
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder,
-        config=blueprint.config,
-        dtype=dtype if is_stored_in_bf16(folder) else torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    if lacking := sorted(
-        {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    ):
-        message = f"the model's files have no {lacking[0]} of the size that the config gives it."
-        raise InputError(blueprint.field, message)
-    refuse_dropped(report["unexpected_keys"], model, blueprint.sets_layers)
-    return model
 
 
 class WholeModel:

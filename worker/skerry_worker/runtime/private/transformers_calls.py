@@ -1,11 +1,12 @@
 """What transformers and safetensors keep private, or do not export."""
 
+import copy
 from typing import Any
 
 import torch
 from safetensors.torch import _TYPES
 from torch import Tensor, nn
-from transformers import conversion_mapping, core_model_loading
+from transformers import PreTrainedModel, conversion_mapping, core_model_loading
 from transformers.models.mixtral import modeling_mixtral
 
 SAFETENSORS_TYPES = {dtype: spelling for spelling, dtype in _TYPES.items()}
@@ -22,6 +23,28 @@ def loaded_as(key: str, rules: list[Any], prefix: str, state: Any) -> tuple[str,
     return core_model_loading.rename_source_key(key, renamings, converters, prefix, state)
 
 
+def converter_of(pattern: str, rules: list[Any]) -> Any:
+    converters = (rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter))
+    return [rule for rule in converters if pattern in rule.source_patterns][-1]
+
+
+def stacks_experts(rule: Any) -> bool:
+    """Whether it converts each expert alone, as it stacks them."""
+    first, *others = rule.operations
+    is_stack = type(first) is core_model_loading.MergeModulelist and first.dim == 0
+    return is_stack and all(type(o) is core_model_loading.Concatenate and o.dim for o in others)
+
+
+def as_loaded(
+    model: Any, name: str, rule: Any, tensors: dict[str, list[Tensor]]
+) -> dict[str, Tensor]:
+    """What `rule` makes of stored tensors, by its patterns. `name` is the first of the results."""
+    rule = copy.deepcopy(rule)
+    rule.collected_tensors.update(tensors)
+    made = rule.convert(name, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
 def as_stored(model: Any, tensors: dict[str, Tensor], rules: list[Any] | None) -> dict[str, Tensor]:
     """As `save_pretrained` would store them. Without `rules`, as it does for a new model."""
     model._weight_conversions = rules
@@ -33,9 +56,11 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
     return list(model._get_dtype_plan(dtype))
 
 
-def initialize(model: Any, module: nn.Module) -> nn.Module:
-    """Draw a module's weights as `model` would."""
-    return module.apply(model._init_weights)
+def initialize(model: Any, name: str, module: nn.Module) -> nn.Module:
+    """Draw a module's weights as `model` would at `name`. A tower has its own way."""
+    path = name.split(".")
+    around = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
+    return module.apply(next(m for m in around if isinstance(m, PreTrainedModel))._init_weights)
 
 
 def layer_classes(model: Any) -> list[str]:

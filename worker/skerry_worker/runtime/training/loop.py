@@ -65,7 +65,7 @@ class Loop:
         self.steps = task.dataset.steps
         if self.spec.train.deterministic:
             torch.use_deterministic_algorithms(True)
-        check_unchanged(self.spec.model, task.storage, task.dataset.model_digest)
+        check_unchanged(self.spec, task.storage, task.dataset.model_digest)
         self.blueprint = Blueprint.read(self.spec.model, task.storage)
         samples = partial(Samples, task.dataset, task.storage)
         self.trainer = trainer = Trainer(
@@ -178,7 +178,7 @@ class Loop:
         return self.checkpointer.finish()
 
     def _export(self) -> str | None:
-        check_unchanged(self.spec.model, self.task.storage, self.task.dataset.model_digest)
+        check_unchanged(self.spec, self.task.storage, self.task.dataset.model_digest)
         try:
             export(self.trainer, self.blueprint, self.task.output)
         except StorageError as error:

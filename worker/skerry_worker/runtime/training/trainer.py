@@ -67,6 +67,7 @@ class Trainer:
         advanced: Callable[[], None],
     ) -> None:
         self.blueprint, self.mesh, self.meter = blueprint, mesh, mesh.backend.meter
+        self.spec = spec
         self.steps_done: int | None = None
         """The step after which the optimizer's state stands. None while it stands after none."""
         self.clip = spec.optimizer.clip_grad_norm

@@ -1,0 +1,105 @@
+"""Brings trained tensors together, one at a time, on the rank that writes their stage's files."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.models.pieces import Piece
+from skerry_worker.runtime.models.stored import Index
+from skerry_worker.runtime.training.trainer import Trainer
+
+Places = dict[str, list[Index]]
+"""By name, where the values that a rank sends belong in the whole tensor."""
+
+
+def trained_names(trainer: Trainer) -> tuple[list[str], list[str]]:
+    """What this rank's stage trained of the model's own, and what it trained beside that."""
+    names, own = _stage_pieces(trainer), trainer.blueprint.skeleton().state_dict()
+    return [name for name in names if name in own], sorted(names.keys() - own.keys())
+
+
+def _stage_pieces(trainer: Trainer) -> dict[str, list[Piece]]:
+    """This rank's trained pieces by name. A tied matrix is the first stage's."""
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for piece in trainer.parameters.trained:
+        if piece.copies not in ("tied", "partial_tied") or trainer.mesh.pipeline.index == 0:
+            pieces[piece.name].append(piece)
+    return dict(pieces)
+
+
+class Gathering:
+    """All ranks of a stage make one, with the same `names`, and `finish` it.
+
+    Values travel in the first copy of the model: through each expert group to its first rank, and
+    from there through the tensor group. The other replicas only help to make pieces whole.
+    """
+
+    def __init__(self, trainer: Trainer, names: list[str], in_fp32: Collection[str]) -> None:
+        self._mesh = mesh = trainer.mesh
+        self._pieces, self._due = _stage_pieces(trainer), deque(names)
+        self._value = trainer.parameters.whole_values(in_fp32)
+        self._sends = not mesh.place.sequence and mesh.place.data < mesh.expert.size
+        self.is_writer = not (mesh.place.sequence or mesh.place.data or mesh.tensor.index)
+        self._from_experts: list[Places] = []
+        self._from_tensor: list[Places] = []
+        if self._sends:
+            mine = {n: [p.index for p in self._pieces[n] if self._is_sent(p)] for n in names}
+            self._from_experts = mesh.expert.gather_objects(mine)
+            if mesh.expert.index == 0:
+                passed = {n: [at for rank in self._from_experts for at in rank[n]] for n in names}
+                self._from_tensor = mesh.tensor.gather_objects(passed)
+
+    def take(self, name: str) -> Tensor:
+        """On the writer, in the order of the names."""
+        assert name == self._due[0]
+        whole = None
+        for index, value in self._arriving(self._due.popleft()):
+            if whole is None:
+                whole = torch.empty(self._pieces[name][0].whole_shape, dtype=value.dtype)
+            whole[index] = value
+        assert whole is not None
+        return whole
+
+    def finish(self) -> None:
+        """Also after a failed write, since the others are still sending."""
+        while self._due:
+            deque(self._arriving(self._due.popleft()), maxlen=0)
+
+    def _is_sent(self, piece: Piece) -> bool:
+        """Of a piece's copies, the first."""
+        mesh, is_split = self._mesh, piece.copies in ("none", "tied")
+        is_first = (is_split or not mesh.tensor.index) and (
+            piece.is_expert or not mesh.expert.index
+        )
+        return self._sends and is_first
+
+    def _arriving(self, name: str) -> Iterator[tuple[Index, Tensor]]:
+        pieces, like = self._pieces[name], []
+
+        def own() -> Iterator[tuple[Index, Tensor]]:
+            for piece in pieces:
+                value = self._value(piece)  # a collective, where parameters are sharded
+                like[:] = [value.new_empty(0)]
+                if self._is_sent(piece):
+                    yield piece.index, value
+
+        def relayed(
+            found: Iterable[tuple[Index, Tensor]], group: Group, places: list[Places]
+        ) -> Iterator[tuple[Index, Tensor]]:
+            for index, value in found:
+                if not group.index:
+                    yield index, value
+                elif value.numel():
+                    group.exchange([(0, value.contiguous())], [], "export").wait()
+            whole = torch.empty(pieces[0].whole_shape, device="meta")
+            for peer in range(1, 0 if group.index else len(places)):
+                for index in (index for index in places[peer][name] if whole[index].numel()):
+                    value = like[0].new_empty(whole[index].shape)
+                    group.exchange([], [(peer, value)], "export").wait()
+                    yield index, value
+
+        found = relayed(own(), self._mesh.expert, self._from_experts)
+        return relayed(found, self._mesh.tensor, self._from_tensor)
