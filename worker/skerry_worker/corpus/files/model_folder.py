@@ -127,7 +127,7 @@ def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Pat
 
 
 def folder_digest(spec: JobSpec, storage: str) -> str | None:
-    """Of the config, tokenizer and adapter in folders. Unlike a commit or an upload, those change."""
+    """Of a config, tokenizer or adapter in a folder. Unlike a commit or an upload, it changes."""
     model, digest, found = spec.model, hashlib.sha256(), False
     if spec.lora and Path(spec.lora.adapter or "").is_absolute():
         folder, found = adapter_folder(spec.lora, storage), True

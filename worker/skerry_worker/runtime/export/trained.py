@@ -40,7 +40,7 @@ class Gathering:
     def __init__(self, trainer: Trainer, names: list[str], in_fp32: Collection[str]) -> None:
         self._mesh = mesh = trainer.mesh
         self._pieces, self._due = _stage_pieces(trainer), deque(names)
-        self._value = trainer.parameters.whole_values(in_fp32)
+        self._parameters, self._in_fp32 = trainer.parameters, in_fp32
         self._sends = not mesh.place.sequence and mesh.place.data < mesh.expert.size
         self.is_writer = not (mesh.place.sequence or mesh.place.data or mesh.tensor.index)
         self._from_experts: list[Places] = []
@@ -81,7 +81,7 @@ class Gathering:
 
         def own() -> Iterator[tuple[Index, Tensor]]:
             for piece in pieces:
-                value = self._value(piece)  # a collective, where parameters are sharded
+                value = self._parameters.value(piece, name in self._in_fp32)  # a collective
                 like[:] = [value.new_empty(0)]
                 if self._is_sent(piece):
                     yield piece.index, value

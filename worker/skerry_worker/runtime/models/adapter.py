@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from torch import Tensor
 
 from skerry.spec.paths import is_hub_id
@@ -138,14 +139,18 @@ def _check_base(settings: Settings, blueprint: Blueprint) -> None:
 def _tensors(folder: Path, model: Any) -> dict[str, Tensor]:
     """An adapter may be older than the names that transformers now gives its base's modules."""
     names, found = StoredNames(model, []), {}
-    for key, stored in read_header(folder / ADAPTER_WEIGHTS, FIELD).items():
+    header, values = (
+        read_header(folder / ADAPTER_WEIGHTS, FIELD),
+        load_file(folder / ADAPTER_WEIGHTS),
+    )
+    for key, stored in header.items():
         if (name := key.removeprefix(PREFIX)).endswith(BIAS):
             continue
         module = MATRIX.sub("", name).removesuffix(ROWS)
         target = names.target(f"{module}.weight")
         if module == name or target.pattern or stored.dtype not in ("F64", "F32", "F16", "BF16"):
             raise InputError(FIELD, f"it holds {name}, which Skerry's LoRA does not train. {MERGE}")
-        found[target.name.removesuffix(".weight") + name.removeprefix(module)] = stored.read()
+        found[target.name.removesuffix(".weight") + name.removeprefix(module)] = values[key]
     return found
 
 

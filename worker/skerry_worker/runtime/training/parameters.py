@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -96,11 +96,6 @@ class Parameters:
         if parameter not in self._sharded:
             return parameter.detach()
         return optimizer.whole(parameter, False).to(optimizer.param_wire).to(self.dtype)
-
-    def whole_values(self, in_fp32: Collection[str]) -> Callable[[Piece], Tensor]:
-        """For an export. Every rank calls this, with the names whose master weights it needs."""
-        values = {p.parameter: self.value(p, p.name in in_fp32) for p in self.trained}
-        return lambda piece: values[piece.parameter]
 
     def resident(self) -> Iterator[Tensor]:
         """What takes memory between steps."""
