@@ -12,7 +12,6 @@ LONGEST = (
     "tests/cluster/test_blocks.py",
     "tests/runtime/test_gpu_code.py",
     "tests/runtime/test_checkpoints.py",
-    "tests/runtime/test_two_blocks.py",
     "tests/cluster/",
     "tests/deploy/",
     "tests/service/",
@@ -22,6 +21,7 @@ LONGEST = (
 """These start first. Most of them wait a lot, and the tests that only compute fill their gaps."""
 SMALLEST = "tests/runtime/test_matrix.py"
 """Its many small groups go last, so that the workers end together."""
+ONE_RIG = "tests/faults/"
 FIRST_SERVICE = ("tests/cluster/", "tests/exports/", "tests/service/")
 
 
@@ -43,7 +43,9 @@ def pytest_collection_modifyitems(config, items):
         if own := item.get_closest_marker("xdist_group"):
             groups[item] = f"{group}/{own.args[0]}"
             continue
-        if item.path in served:
+        if group.startswith(ONE_RIG):
+            group = ONE_RIG
+        elif item.path in served:
             group = "first-service" if group.startswith(FIRST_SERVICE) else "second-service"
         groups[item] = group
         item.add_marker(pytest.mark.xdist_group(group))

@@ -3,9 +3,6 @@
 import queue
 import threading
 import time
-from contextlib import suppress
-
-import torch.distributed as dist
 
 from benchmarks.check_gpu.results import judged, short_of_memory
 from skerry_worker.errors import PeerError
@@ -88,8 +85,7 @@ def _one_hanging(request, emit):
 
     def hang():
         if loop.heartbeats.step + 1 == STEP:
-            with suppress(dist.DistError):  # until rank 0 has ended, and its store with it
-                store.wait(["never"])
+            store.wait(["rescued"])
             raise SystemExit
 
     if loop.mesh.rank == 1:
@@ -100,5 +96,6 @@ def _one_hanging(request, emit):
         loop.run()
     except PeerError:
         emit({"type": "rescued", "after": time.monotonic() - ordered[0]})
+        store.set("rescued", "")
     except SystemExit:
         return

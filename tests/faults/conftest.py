@@ -8,14 +8,16 @@ from tests.service.process import ROOT, ServerProcess
 from tests.spendable import Spendable
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def labs(tmp_path_factory):
+    """Each host has a home and a temporary folder that no other sees."""
+
     @contextmanager
     def make():
-        home = tmp_path_factory.mktemp("home")
+        home, private = map(tmp_path_factory.mktemp, ("home", "private"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", ROOT)
-            with two_blocks() as rig, rig.inside():
+            with two_blocks(private=private) as rig, rig.inside():
                 options = "--ray-address", rig.address, "--data-root", home
                 with ServerProcess(home, *options, tasks="tests.faults.tasks") as server:
                     yield Lab(server, rig)

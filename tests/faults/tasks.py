@@ -21,7 +21,7 @@ __all__ = ["preload", "run"]
 
 
 def run(task, emit, commands):
-    if not isinstance(task, Train):
+    if not isinstance(task, Train) or not task.spec.name:
         return tasks.run(task, emit, commands)
     folder = Path(task.storage, "faults", task.spec.name)
 
