@@ -1,10 +1,13 @@
 import gc
+import os
 
 import pytest
 
 from tests.service.process import PACED, ServerProcess
 
 pytest_plugins = ["tests.schedule"]
+# Tests run side by side, where a thread of torch spins while it waits for one that has no core.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

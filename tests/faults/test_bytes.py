@@ -10,10 +10,15 @@ MODEL = {"config": tiny("llama", hidden_size=192, intermediate_size=512, initial
 JOB = {"model": MODEL, "data": {"eval": None}, "distopt": {"bucket_cap_mb": "auto"}}
 
 
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("judge"))
+
+
 @pytest.fixture
-def measured(lab, tmp_path):
+def measured(lab, judge):
     """Gives the run, the model's bytes, and what each link carried meanwhile."""
-    judge, links = Lab(tmp_path), ["uplink-a", "a0-ib0", "b0-ib0"]
+    links = ["uplink-a", "a0-ib0", "b0-ib0"]
 
     def measure(**sections):
         spec = judge.spec(**JOB, **sections)

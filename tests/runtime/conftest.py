@@ -1,7 +1,6 @@
 from multiprocessing import forkserver
 
 import pytest
-import torch
 
 pytest.register_assert_rewrite("tests.runtime.lab")
 
@@ -11,7 +10,6 @@ from tests.runtime.pool import PROCESSES, Pool  # noqa: E402
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    torch.set_num_threads(1)
     PROCESSES.set_forkserver_preload(["tests.runtime.warm", "tests.runtime.crowded"])
     forkserver.ensure_running()  # now, or it would keep the variables and the network of some test
     return Lab(tmp_path_factory.mktemp("lab"), pool=Pool())
