@@ -18,7 +18,8 @@ class Degrees(Response, frozen=True):
         return self.data * self.tensor * self.pipeline * self.sequence
 
     def as_setting(self) -> str:
-        return f"parallel: {{{', '.join(f'{name}: {degree}' for name, degree in self)}}}"
+        given = [f"{name}: {n}" for name, n in self if name != "expert" or n > 1]
+        return f"parallel: {{{', '.join(given)}}}"
 
 
 class Rank(Response):
@@ -33,6 +34,8 @@ class Rank(Response):
     tensor: int
     pipeline: int
     sequence: int
+    expert: int = 0
+    """Its index in its expert group."""
     block_ifname: str | None = None
     """The interface of the block's fabric, from the node's label."""
     socket_ifname: str | None = None
@@ -83,6 +86,11 @@ class Plan(Response):
     bucket_cap_mb: float
     shard_params: bool = False
     """Whether each `shard` group divides its weights and gradients too."""
+    parameters: int | None = None
+    """The model's, with an adapter's."""
+    trained_parameters: int | None = None
+    experts: int = 0
+    """In each layer that has any."""
     stages: list[int]
     """Decoder layers in each stage. Stage i runs on pipeline index i mod `parallel.pipeline`."""
     ranks: list[Rank]

@@ -64,7 +64,9 @@ def test_the_number_of_workers_does_not_depend_on_who_else_is_running():
 
 
 def test_a_model_that_cannot_be_split_is_only_replicated():
-    shape = replace(SMALL, splittable=False, heads=0, kv_heads=0, mlp=0)
+    shape = replace(
+        SMALL, splittable=False, kinds=(replace(SMALL.kinds[0], heads=0, kv_heads=0, mlp=0),)
+    )
     planned = plan(job("auto", workers=4), shape, cluster([2], [2]), Speeds(cross_block=1e5))
     assert planned.parallel == Degrees(data=4)
     assert planned.cross_block_bytes == 2 * 4 * shape.parameters

@@ -42,7 +42,7 @@ def test_a_split_tensor_group_sends_four_reductions_a_layer():
 @pytest.mark.parametrize(("sequence", "heads", "kv_heads"), [(2, 6, 2), (3, 6, 6), (4, 8, 8)])
 def test_a_split_sequence_group_sends_padded_and_repeated_heads(sequence, heads, kv_heads):
     planned = plan(job({"sequence": sequence}, seq_len=240), SMALL, cluster(*[[1]] * sequence))
-    values = 16 * 240 * SMALL.layers * 2 * (heads + kv_heads) * SMALL.head_dim
+    values = 16 * 240 * SMALL.layers * 2 * (heads + kv_heads) * SMALL.kinds[0].head_dim
     attention = 2 * 4 * values * (sequence - 1) / sequence
     gradients = 2 * 4 * SMALL.parameters * (sequence - 1)
     assert planned.cross_block_bytes == pytest.approx(attention + gradients)
@@ -73,8 +73,8 @@ def test_a_replica_alone_in_its_block_holds_all_the_state():
 @pytest.mark.parametrize(("tensor", "kv_copies"), [(2, 2), (3, 1)])
 def test_keys_and_values_are_whole_unless_they_split_with_their_queries(tensor, kv_copies):
     planned = plan(job({"tensor": tensor}), SMOL, cluster([4]))
-    norms = SMOL.layers * SMOL.layer_replicated_parameters + SMOL.hidden
-    copied = (kv_copies - 1) * SMOL.layers * SMOL.layer_kv_parameters + (tensor - 1) * norms
+    norms = SMOL.layers * SMOL.kinds[0].whole_weights.held + SMOL.hidden
+    copied = (kv_copies - 1) * SMOL.layers * SMOL.kinds[0].kv_weights.held + (tensor - 1) * norms
     assert sum(rank.state_bytes for rank in planned.ranks) == 16 * (SMOL.parameters + copied)
 
 

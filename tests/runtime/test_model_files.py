@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from skerry.messages.tasks import Bounds
+from skerry.spec import JobSpec
 from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
@@ -36,7 +37,8 @@ def altered(folder, config, tensors=None, **settings):
 
 
 def probe(model):
-    return measure(blueprint_of(model))
+    blueprint = blueprint_of(model)
+    return measure(JobSpec.model_construct(model=blueprint.spec), blueprint)
 
 
 def blueprint_of(model):

@@ -66,18 +66,19 @@ def test_the_planner_knows_what_each_family_keeps(lab, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_planner_counts_exactly_what_an_mlp_keeps(lab, family):
     job = planned(lab, lab.spec(model={"config": tiny(family)}), "1xH200")
-    shape, kept = measure(blueprint := Blueprint.read(job.spec.model, "/")), {}
+    shape, kept = measure(job.spec, blueprint := Blueprint.read(job.spec.model, "/")), {}
+    layer = shape.kinds[0]
     mlp = step.lone_trainer(job, blueprint, 0, MetaBackend()).model.layers[0].mlp
 
     def keep(tensor):
-        if tensor.shape[-1] == shape.mlp:
+        if tensor.shape[-1] == layer.mlp:
             kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
         return tensor
 
     x = torch.empty(1, 7, shape.hidden, dtype=torch.bfloat16, device="meta", requires_grad=True)
     with saved_tensors_hooks(keep, lambda same: same):
         mlp(x)
-    assert sum(storage.nbytes() for storage in kept.values()) == shape.kept_mlp * shape.mlp * 7 * 2
+    assert sum(storage.nbytes() for storage in kept.values()) == layer.kept_mlp * layer.mlp * 7 * 2
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def _run(task: tasks.Task[Any], emit: Emit, commands: SimpleQueue[Command] | Non
         case tasks.Pin(spec=spec):
             return pinned_job(spec)
         case tasks.Probe(spec=spec, storage=storage):
-            return measure(Blueprint.read(spec.model, storage))
+            return measure(spec, Blueprint.read(spec.model, storage))
         case tasks.Rehearse():
             return max(peaks(task).values())
         case tasks.Preview(spec=spec, storage=storage):

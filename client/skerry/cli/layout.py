@@ -11,6 +11,7 @@ from rich.text import Text
 
 from skerry import plan as model
 from skerry.cli.terminal import counted, plain, size, table, warning_text
+from skerry.rules.ranges import ceil_div
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -22,7 +23,8 @@ RANKS_DRAWN = 64
 def summary(plan: model.Plan) -> str:
     ranks = counted(len(plan.ranks), "GPU" if plan.device == "cuda" else "CPU worker")
     blocks = counted(len({rank.block for rank in plan.ranks}), "block")
-    return f"{_degrees(plan.parallel)} on {ranks} in {blocks}, {plan.precision}"
+    sharded = ", sharded parameters" * plan.shard_params
+    return f"{_degrees(plan.parallel)} on {ranks} in {blocks}, {plan.precision}{sharded}"
 
 
 def draw_plan(plan: model.Plan, step_tokens: int) -> Group:
@@ -37,7 +39,21 @@ def draw_plan(plan: model.Plan, step_tokens: int) -> Group:
 
 
 def _degrees(degrees: model.Degrees) -> str:
-    return " x ".join(f"{name} {degree}" for name, degree in degrees if degree > 1) or "data 1"
+    factors = [f"{name} {n}" for name, n in degrees if n > 1 and name != "expert"]
+    experts = f" (expert {degrees.expert})" * (degrees.expert > 1)
+    return (" x ".join(factors) or "data 1") + experts
+
+
+def _parameters(total: int, trained: int) -> str:
+    if trained == total:
+        return f"{total:,}, and all train"
+    return f"{total:,}, of which {trained:,} train ({100 * trained / total:.3g}%)"
+
+
+def _experts(plan: model.Plan) -> str:
+    ranks = plan.parallel.tensor * plan.parallel.expert
+    held = dict.fromkeys([plan.experts // ranks, ceil_div(plan.experts, ranks)])
+    return f"{plan.experts} a layer, and {' or '.join(map(str, held))} of them on a rank"
 
 
 def _seconds(seconds: float) -> str:
@@ -66,6 +82,10 @@ def _figures(plan: model.Plan, step_tokens: int) -> RenderableType:
         rows.insert(3, ("Rehearsed", f"{size(plan.rehearsed_memory_bytes)} on the fullest rank"))
     if len(plan.stages) > 1:
         rows.insert(1, ("Layers by stage", " ".join(map(str, plan.stages))))
+    if plan.experts:
+        rows.insert(1, ("Experts", _experts(plan)))
+    if plan.parameters and plan.trained_parameters:
+        rows.insert(1, ("Parameters", _parameters(plan.parameters, plan.trained_parameters)))
     return table(None, rows)
 
 

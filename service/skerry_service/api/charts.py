@@ -48,7 +48,7 @@ def get_series(
 ) -> Curves:
     """Metrics as columns, in buckets of steps that each give their mean, lowest and highest."""
     with service.store.series.history(service.store.get(job_id)) as history:
-        return history.curves(metric or METRICS, *window)
+        return history.curves(metric, *window)
 
 
 @router.get("/jobs/{job_id}/overview", tags=["outputs"])

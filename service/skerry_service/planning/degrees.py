@@ -40,7 +40,7 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
             f"positions. Write {shape.max_positions} or less.",
         )
     if (cap := spec.distopt.bucket_cap_mb) != "auto":
-        buckets = shape.parameters // bucket_elements(cap)
+        buckets = shape.weights.trained // bucket_elements(cap)
         if buckets > MOST_BUCKETS:
             yield Fault(
                 field="distopt.bucket_cap_mb",
@@ -61,6 +61,14 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
             message=f"{fixed['tensor']} is more than the model's {shape.heads} attention heads. "
             f"Write {shape.heads} or less, and use parallel.pipeline for the rest.",
         )
+    elif fixed.get("tensor", 1) > shape.experts > 0:
+        yield Fault(
+            field="parallel.tensor",
+            message=f"{fixed['tensor']} is more than the model's {shape.experts} experts, which "
+            f"its ranks divide whole. Write {shape.experts} or less.",
+        )
+    if message := _against_expert(work, fixed.get("tensor", 1)):
+        yield Fault(field="parallel.expert", message=message)
     if workers := spec.resources.workers:
         left, over = divmod(workers, math.prod(fixed.values()))
         free = set(DEGREES if shape.splittable else ["data"]) - set(fixed)
@@ -73,6 +81,10 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
             )
         elif free == {"tensor"} and left > shape.heads:
             why = f"tensor {left} is more than the model's {shape.heads} attention heads"
+        elif free == {"tensor"} and left > _most_tensor(work):
+            why = f"tensor {left} leaves some ranks none of the model's {shape.experts} experts"
+        elif "data" in free and left % _least_expert(work):
+            why = f"parallel.expert {_least_expert(work)} has to divide parallel.data"
         else:
             return
         yield Fault(
@@ -81,20 +93,54 @@ def _faults(work: Workload, fixed: dict[str, int]) -> Iterator[Fault]:
         )
 
 
+def _against_expert(work: Workload, tensor: int) -> str | None:
+    shape, expert = work.shape, _least_expert(work)
+    if expert == 1:
+        return None
+    if not shape.experts:
+        return f"this {shape.model_type} model has no experts. Write 1 instead of {expert}."
+    if not shape.splittable:
+        return (
+            f"Skerry has no expert parallelism for {shape.model_type} models. "
+            f"Write 1 instead of {expert}, and use distopt.shard_params to save memory."
+        )
+    if tensor <= shape.experts < tensor * expert:
+        ranks = f"{expert} x parallel.tensor {tensor}" if tensor > 1 else expert
+        return (
+            f"{ranks} is more ranks than the model's {shape.experts} experts. "
+            f"Write {shape.experts // tensor} or less."
+        )
+    return None
+
+
+def _most_tensor(work: Workload) -> int:
+    """Each rank needs a head, and an expert if there are any."""
+    shape = work.shape
+    return min(shape.heads, shape.experts // _least_expert(work) or shape.heads)
+
+
+def _expert_degrees(work: Workload, data: int, tensor: int) -> list[int]:
+    shape, given = work.shape, work.spec.parallel.expert
+    most = shape.experts // tensor if shape.splittable and shape.experts else 1
+    wanted = range(1, min(data, most) + 1) if given == "auto" else [given]
+    return [expert for expert in wanted if data % expert == 0]
+
+
 def fillings(work: Workload, fixed: dict[str, int], workers: int) -> Iterator[Degrees]:
     """Every way for the other degrees to fill the workers, the most data-parallel first."""
     free = [name for name in DEGREES if name not in fixed]
-    left = workers // math.prod(fixed.values())
+    left, tensor = workers // math.prod(fixed.values()), _most_tensor(work)
     small = [n for n in range(1, math.isqrt(left) + 1) if left % n == 0]
     divisors = sorted({*small, *(left // n for n in small)}, reverse=True)
 
     def fill(chosen: dict[str, int], names: list[str], left: int) -> Iterator[Degrees]:
         if not names:
-            if left == 1 and chosen["data"] % _least_expert(work) == 0:
-                yield Degrees(**chosen, expert=_least_expert(work))
+            if left == 1:
+                for expert in _expert_degrees(work, chosen["data"], chosen["tensor"]):
+                    yield Degrees(**chosen, expert=expert)
             return
         for degree in divisors if names[1:] else [left]:
-            if left % degree == 0 and (names[0] != "tensor" or degree <= work.shape.heads):
+            if left % degree == 0 and (names[0] != "tensor" or degree <= tensor):
                 yield from fill({**chosen, names[0]: degree}, names[1:], left // degree)
 
     return fill(fixed, free, left)

@@ -57,6 +57,12 @@ class Seating:
         return all(end % size == 0 for end in self.run_ends)
 
 
+def expert_span(degrees: Degrees, outer: Outer) -> int:
+    """Each aligned run of so many ranks holds whole expert groups."""
+    cell = degrees.tensor * degrees.sequence
+    return degrees.expert * cell * (degrees.pipeline if outer == "data" else 1)
+
+
 class ShardGroup(NamedTuple):
     """Copies of the model that lie on the same blocks, rank for rank.
 
@@ -84,6 +90,10 @@ class Layout:
     def cell(self) -> int:
         """Ranks that share a data and a pipeline index."""
         return self.degrees.tensor * self.degrees.sequence
+
+    @cached_property
+    def expert_span(self) -> int:
+        return expert_span(self.degrees, self.outer)
 
     @cached_property
     def straddles(self) -> int:

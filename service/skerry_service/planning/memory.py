@@ -1,103 +1,68 @@
-"""What each rank holds."""
+"""The most memory that each rank takes."""
 
 from collections import Counter
+from itertools import product
 
-from skerry.rules.batches import loss_chunks
+from skerry.rules.experts import held_experts
 from skerry.rules.pipeline import PipelineShape
+from skerry.rules.ranges import width
+from skerry_service.planning.activations import kept_bytes, loss_bytes, scratch_bytes
 from skerry_service.planning.batches import Microbatches
 from skerry_service.planning.layout import Layout
 from skerry_service.planning.pieces import Pieces
-from skerry_service.planning.workload import Workload
+from skerry_service.planning.state import Replicas, gathered_bytes, state_bytes
 
 MESSAGES = 5
 """Hidden states that a stage holds on their way in or out, beside those that it works on."""
 
 
-def sharers(work: Workload, shard_size: int, shard_groups: int) -> int:
-    """How many ranks divide a piece's optimizer state."""
-    counts = {"none": 1, "block": shard_size, "all": shard_size * shard_groups}
-    return counts[work.spec.distopt.shard]
-
-
-def state_bytes(work: Workload, parameters: int, sharers: int) -> int:
-    """Whole weights and fp32 gradients; moments, and masters where needed, of the owned part."""
-    masters = 4 if work.dtypes.needs_masters else 0
-    return parameters * (work.value_bytes + 4) + parameters * (8 + masters) // sharers
-
-
 def working_bytes(pieces: Pieces, batches: Microbatches, slow_edges: frozenset[int]) -> list[int]:
-    """Activations, scratch and the runtime itself, by pipeline index."""
-    work, part = pieces.workload, pieces.slices[-1]
-    row = batches.tokens * work.value_bytes
-    hidden, saved = work.shape.hidden * row, _saved_bytes(pieces, batches)
-    # In the backward pass: gradients through the MLP, or through the scores.
-    scratch: float = 3 * hidden + max(3 * part.mlp * row, _scores(pieces, batches) * 8)
-    if recomputes := work.spec.train.activation_checkpointing:
-        scratch += saved
-    if work.precision == "bf16" and work.device == "cpu":  # a gradient, before it is added in fp32
-        scratch += 2 * work.shape.hidden * max(part.vocab, part.mlp)
-    working, shape = [], PipelineShape(pieces.pipeline, len(pieces.stages), slow_edges)
-    for index, ahead in enumerate(shape.leads(batches.number)):
+    """Activations, scratch, gathered weights and the runtime itself, by pipeline index."""
+    work, shape = pieces.workload, pieces.workload.shape
+    hidden = (shape.hidden + shape.side_width) * batches.tokens * work.value_bytes
+    kept = [kept_bytes(pieces, batches, part) for part in pieces.widest]
+    scratch = max(scratch_bytes(pieces, batches, part) for part in pieces.widest)
+    messages = hidden * min(batches.number - 1, MESSAGES) * (pieces.pipeline > 1)
+    working, schedule = [], PipelineShape(pieces.pipeline, len(pieces.stages), slow_edges)
+    for index, ahead in enumerate(schedule.leads(batches.number)):
         in_flight = min(batches.number * pieces.turns, 1 + ahead)
-        layers = pieces.layers[index] * (hidden if recomputes else saved) / pieces.turns
-        messages = hidden * min(batches.number - 1, MESSAGES) * (pieces.pipeline > 1)
-        is_last = index == pieces.pipeline - 1
-        peak = max(scratch, 3 * hidden + _loss_bytes(pieces, batches)) if is_last else scratch
+        layers = sum(count * kept[kind] for kind, count in pieces.layers[index]) / pieces.turns
+        in_layers, at_loss, at_embedding = gathered_bytes(pieces, index)
+        peak = max(scratch + in_layers, at_embedding - layers)
+        if index == pieces.pipeline - 1:
+            peak = max(peak, loss_bytes(pieces, batches) + at_loss)
         activations = in_flight * (layers + hidden)
         working.append(round(work.hardware.runtime_bytes + activations + messages + peak))
     return working
 
 
-def _saved_bytes(pieces: Pieces, batches: Microbatches) -> float:
-    """What autograd keeps of one layer on one microbatch."""
-    work, shape, part = pieces.workload, pieces.workload.shape, pieces.slices[-1]
-    queries = shape.kept_query + batches.splits_samples  # the output, before it is traded back
-    heads = queries * part.heads + shape.kept_kv * part.kv_heads
-    values = shape.kept_hidden * shape.hidden + heads * shape.head_dim + shape.kept_mlp * part.mlp
-    # The softmax in fp32, and in the model's type the capped scores and what is dropped or rounded.
-    copies = shape.caps_scores + (2 if shape.attention_dropout else work.precision == "bf16")
-    score_bytes = 4 + copies * work.value_bytes
-    return values * batches.tokens * work.value_bytes + _scores(pieces, batches) * score_bytes
-
-
-def _scores(pieces: Pieces, batches: Microbatches) -> int:
-    """Those that a layer keeps, because no fused kernel of the device computes its attention."""
-    work, shape = pieces.workload, pieces.workload.shape
-    needs = shape.caps_scores, shape.attention_dropout
-    is_unfused = shape.eager_attention or (all(needs) if work.device == "cuda" else any(needs))
-    return is_unfused * pieces.slices[-1].heads * batches.tokens * work.spec.data.seq_len
-
-
-def _loss_bytes(pieces: Pieces, batches: Microbatches) -> float:
-    """A chunk of logits in fp32, a copy where they are capped, and their gradient in bf16."""
-    work, logits = pieces.workload, batches.tokens * pieces.slices[-1].vocab
-    each = 4 + 4 * work.shape.caps_logits + 2 * (work.precision == "bf16")
-    on_gpu = work.device == "cuda"
-    return each * logits / loss_chunks(batches.tokens, work.shape.vocab, pieces.tensor, on_gpu)
-
-
 def peak_bytes(
-    pieces: Pieces, batches: Microbatches, sharers: int, slow_edges: frozenset[int]
+    pieces: Pieces, batches: Microbatches, replicas: Replicas, slow_edges: frozenset[int]
 ) -> int:
     """On the fullest rank."""
-    working = working_bytes(pieces, batches, slow_edges)
     return max(
-        state_bytes(pieces.workload, parameters[-1], sharers) + rest
-        for parameters, rest in zip(pieces.parameters, working, strict=True)
+        state_bytes(pieces, stage, *pieces.fullest[stage], replicas) + working
+        for stage, working in enumerate(working_bytes(pieces, batches, slow_edges))
     )
 
 
 def rank_bytes(pieces: Pieces, layout: Layout, batches: Microbatches) -> dict[int, tuple[int, int]]:
     """State and peak, by rank."""
-    work, working = pieces.workload, working_bytes(pieces, batches, layout.slow_edges)
+    working, degrees = working_bytes(pieces, batches, layout.slow_edges), layout.degrees
     held = {}
-    for shard in layout.shard_groups:
-        shared_by = sharers(work, len(shard.copies), len(layout.shard_groups))
-        for stage, row in enumerate(pieces.parameters):
-            for index, parameters in enumerate(row):
-                state = state_bytes(work, parameters, shared_by)
-                for copy in shard.copies:
-                    held[layout.rank_in_copy(copy, stage, index)] = state, state + working[stage]
+    for stage, index in product(range(pieces.pipeline), range(pieces.tensor)):
+        dense = pieces.dense(stage, index)
+        runs = (
+            held_experts(pieces.workload.shape.experts, degrees, index, member)
+            for member in range(pieces.expert)
+        )
+        experts = [pieces.one_expert[stage].times(width(run)) for run in runs]
+        for shard in layout.shard_groups:
+            replicas = Replicas(len(shard.copies), len(layout.shard_groups))
+            states = [state_bytes(pieces, stage, dense, own, replicas) for own in experts]
+            for copy in shard.copies:
+                state = states[copy // degrees.sequence % pieces.expert]
+                held[layout.rank_in_copy(copy, stage, index)] = state, state + working[stage]
     return held
 
 

@@ -1,25 +1,30 @@
-"""A model cut into pieces: stages of layers, and each tensor rank's slice of them."""
+"""A model cut into pieces: stages of layers, and each rank's slice of them."""
 
 import heapq
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
+from statistics import fmean
 
-from skerry.messages.shape import ModelShape
+from skerry.messages.shape import NONE, LayerShape, Weights
 from skerry.rules import heads
-from skerry.rules.ranges import share, width
+from skerry.rules.ranges import ceil_div, share, width
 from skerry_service.planning.workload import Workload
 
 
 @dataclass(frozen=True)
 class Slice:
-    """What one tensor rank holds of every layer, and of the vocabulary."""
+    """What one tensor rank holds of a kind of layer, but for its experts."""
 
+    layer: LayerShape
     heads: int
     kv_heads: int
     """That enter attention, which are not all that the rank holds where they are whole."""
     mlp: int
-    vocab: int
-    layer_parameters: int
+    weights: Weights
+    splits_kv: bool
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,33 @@ class Pieces:
     workload: Workload
     tensor: int
     pipeline: int
+    expert: int
 
     @cached_property
-    def splits_kv(self) -> bool:
-        shape = self.workload.shape
-        return heads.splits_kv(shape.heads, shape.kv_heads, self.tensor)
+    def slices(self) -> list[list[Slice]]:
+        """By kind, then by tensor index. The last is the widest."""
+        return [_slices(kind, self.tensor) for kind in self.workload.shape.kinds]
 
     @cached_property
-    def slices(self) -> list[Slice]:
-        """By tensor index. The last is the widest."""
+    def widest(self) -> list[Slice]:
+        """By kind."""
+        return [by_index[-1] for by_index in self.slices]
+
+    @cached_property
+    def most_experts(self) -> int:
+        """That a rank holds of one layer."""
+        return ceil_div(self.workload.shape.experts, self.tensor * self.expert)
+
+    @cached_property
+    def slots(self) -> float:
+        """Experts' inputs on that rank for each of its own tokens, if routers choose evenly."""
         shape = self.workload.shape
-        return [_slice(shape, self.tensor, i, self.splits_kv) for i in range(self.tensor)]
+        return shape.top_k * self.expert * self.most_experts / max(1, shape.experts)
+
+    @cached_property
+    def arrivals(self) -> float:
+        """Tokens that an expert group sends to that rank, for each of its own."""
+        return min(self.expert, self.slots) if self.expert > 1 else 0
 
     @cached_property
     def turns(self) -> int:
@@ -48,81 +69,131 @@ class Pieces:
     @cached_property
     def stages(self) -> list[int]:
         """Layers in each stage, so that the slowest rank has as little to do as it can."""
-        whole = _slice(self.workload.shape, 1, 0, True)
-        head = self._head_flops(whole) / max(1, self._layer_flops(whole))
-        layers = _balance(self.workload.shape.layers, self.pipeline, head)
+        shape = self.workload.shape
+        by_kind = [self._layer_flops(_slices(kind, 1)[0], shape.top_k) for kind in shape.kinds]
+        flops, head = [by_kind[kind] for kind in shape.order], self._head_flops(1)
+        if max(by_kind) > 1.5 * min(by_kind):  # as where the first layers are frozen
+            return _cut(flops, self.pipeline * self.turns, head)
+        head /= max(1, fmean(flops))
+        layers = _balance(shape.layers, self.pipeline, head)
         if self.turns == 1:
             return layers
         halves = [_balance(count, 2, 0) for count in layers[:-1]] + [_balance(layers[-1], 2, head)]
         return [half[turn] for turn in (0, 1) for half in halves]
 
     @cached_property
-    def layers(self) -> list[int]:
-        """By pipeline index."""
-        return [sum(self.stages[index :: self.pipeline]) for index in range(self.pipeline)]
+    def layers(self) -> list[list[tuple[int, int]]]:
+        """By pipeline index: each kind of layer there, and how many."""
+        order = self.workload.shape.order
+        kinds: list[list[int]] = [[] for _ in range(self.pipeline)]
+        for stage, (start, stop) in enumerate(pairwise(accumulate(self.stages, initial=0))):
+            kinds[stage % self.pipeline] += order[start:stop]
+        return [list(Counter(own).items()) for own in kinds]
 
     @cached_property
-    def parameters(self) -> list[list[int]]:
-        """By pipeline index, then by tensor index."""
+    def first_with_backward(self) -> int:
+        """The first stage on which something trains."""
         shape = self.workload.shape
-        table = [[n * part.layer_parameters for part in self.slices] for n in self.layers]
-        for index, part in enumerate(self.slices):
-            table[0][index] += part.vocab * shape.hidden + shape.position_parameters
-            table[-1][index] += self._final_parameters
+        if (shape.embedding + shape.side_table + shape.first_weights).trained:
+            return 0
+        without = sum(count for kind, count in shape.counted_kinds if not kind.has_backward)
+        return min(bisect_left(list(accumulate(self.stages)), without + 1), len(self.stages) - 1)
+
+    def rows(self, table: Weights, index: int = -1) -> Weights:
+        """A tensor index's share of what is split by the vocabulary."""
+        vocab = self.workload.shape.vocab
+        return table.times(width(share(vocab, index % self.tensor, self.tensor)), vocab)
+
+    def dense(self, stage: int, index: int) -> Weights:
+        """All but the experts, at a pipeline index and a tensor index."""
+        shape, total = self.workload.shape, NONE
+        for kind, count in self.layers[stage]:
+            total += self.slices[kind][index].weights.times(count)
+        if stage == 0:
+            total += self.rows(shape.embedding + shape.side_table, index) + shape.first_weights
+        if stage == self.pipeline - 1:
+            total += shape.last_weights
             if self.pipeline > 1 or not shape.tied:
-                table[-1][index] += part.vocab * shape.hidden
-        return table
+                total += self.rows(shape.head, index)
+        return total
 
     @cached_property
-    def largest(self) -> int:
-        """The parameters of the largest piece."""
-        return max(map(max, self.parameters))
+    def one_expert(self) -> list[Weights]:
+        """By pipeline index: one expert of each layer there."""
+        kinds = self.workload.shape.kinds
+        return [
+            sum((kinds[kind].expert_weights.times(count) for kind, count in own), NONE)
+            for own in self.layers
+        ]
+
+    @cached_property
+    def fullest(self) -> list[tuple[Weights, Weights]]:
+        """By pipeline index: the dense weights and the experts of the rank with the most."""
+        return [
+            (self.dense(stage, -1), expert.times(self.most_experts))
+            for stage, expert in enumerate(self.one_expert)
+        ]
+
+    @cached_property
+    def largest(self) -> tuple[Weights, Weights]:
+        """Those of the piece with the most that trains."""
+        return max(self.fullest, key=lambda pair: (pair[0] + pair[1]).trained)
+
+    @cached_property
+    def trained(self) -> list[list[int]]:
+        """By pipeline index, then by tensor index, with the experts of a whole expert group."""
+        experts = self.workload.shape.experts
+        held = [width(share(experts, index, self.tensor)) for index in range(self.tensor)]
+        return [
+            [self.dense(stage, index).trained + n * expert.trained for index, n in enumerate(held)]
+            for stage, expert in enumerate(self.one_expert)
+        ]
 
     @cached_property
     def flops(self) -> list[float]:
         """For a token's forward and backward pass on the widest slice, by pipeline index."""
-        flops = [count * self._layer_flops(self.slices[-1]) for count in self.layers]
-        flops[-1] += self._head_flops(self.slices[-1])
+        by_kind = [self._layer_flops(part, self.slots) for part in self.widest]
+        flops = [sum(count * by_kind[kind] for kind, count in own) + 0.0 for own in self.layers]
+        flops[-1] += self._head_flops(self.tensor)
         return flops
 
-    @cached_property
-    def _final_parameters(self) -> int:
-        """What the shape does not itemise, such as the last norm."""
+    def _layer_flops(self, part: Slice, slots: float) -> float:
+        layer, work = part.layer, self.workload
+        backward, experts = layer.has_backward, layer.expert_weights
+        attention = layer.attention_flops(part.heads, work.spec.data.seq_len)
+        forward = 2 * (part.weights.held + slots * experts.held) + attention
+        once = part.weights.flops(backward) + slots * experts.flops(backward) + attention
+        return once + backward * (2 * attention + (work.forward_passes - 1) * forward)
+
+    def _head_flops(self, tensor: int) -> float:
         shape = self.workload.shape
-        layers = shape.layers * _slice(shape, 1, 0, True).layer_parameters
-        embeddings = shape.vocab * shape.hidden * (1 if shape.tied else 2)
-        return shape.parameters - layers - embeddings - shape.position_parameters
-
-    def _layer_flops(self, part: Slice) -> float:
-        work = self.workload
-        # A token attends to half of its sample on average, in two products.
-        attention = work.spec.data.seq_len * part.heads * work.shape.head_dim
-        return 2.0 * (part.layer_parameters + attention) * (work.forward_passes + 2)
-
-    def _head_flops(self, part: Slice) -> float:
-        return 6.0 * (part.vocab * self.workload.shape.hidden + max(0, self._final_parameters))
+        rows = shape.head.times(ceil_div(shape.vocab, tensor), shape.vocab)
+        return (rows + shape.last_weights).flops()
 
 
-def _slice(shape: ModelShape, tensor: int, index: int, splits_kv: bool) -> Slice:
-    def part(size: int) -> int:
-        return width(share(size, index, tensor))
+def _slices(layer: LayerShape, tensor: int) -> list[Slice]:
+    splits_kv = heads.splits_kv(layer.heads, layer.kv_heads, tensor)
 
-    def scaled(amount: int, size: int) -> int:
-        return amount * part(size) // size if size else amount
+    def at(index: int) -> Slice:
+        own, mlp = (width(share(size, index, tensor)) for size in (layer.heads, layer.mlp))
+        kv = layer.kv_weights
+        if splits_kv:
+            kv_heads, kv = layer.kv_heads * own // max(1, layer.heads), kv.times(own, layer.heads)
+        else:
+            kv_heads = len(heads.kv_heads_in_use(layer.heads, layer.kv_heads, index, tensor))
+        split = layer.query_weights.times(own, layer.heads) + kv
+        split += layer.mlp_weights.times(mlp, layer.mlp)
+        return Slice(layer, own, kv_heads, mlp, split + layer.whole_weights, splits_kv)
 
-    kv_parameters = shape.layer_kv_parameters
-    if splits_kv:
-        kv_heads = scaled(shape.kv_heads, shape.heads)
-        kv_parameters = scaled(kv_parameters, shape.heads)
-    else:
-        kv_heads = len(heads.kv_heads_in_use(shape.heads, shape.kv_heads, index, tensor))
-    parameters = (
-        scaled(shape.layer_query_parameters, shape.heads)
-        + kv_parameters
-        + scaled(shape.layer_mlp_parameters, shape.mlp)
-        + shape.layer_replicated_parameters
-    )
-    return Slice(part(shape.heads), kv_heads, part(shape.mlp), part(shape.vocab), parameters)
+    return list(map(at, range(tensor)))
+
+
+def _cut(flops: list[float], stages: int, head: float) -> list[int]:
+    """Unequal layers: each goes to the stage in whose even share of the work its middle lies."""
+    each, counts = (sum(flops) + head) / stages, [0] * stages
+    for own, end in zip(flops, accumulate(flops), strict=True):
+        counts[min(stages - 1, int((end - own / 2) / each))] += 1
+    return counts
 
 
 def _balance(layers: int, stages: int, head: float) -> list[int]:

@@ -6,7 +6,7 @@ from itertools import product
 
 from skerry.plan import Degrees
 from skerry_service.planning.blocks import Blocks, Host, free_devices
-from skerry_service.planning.layout import Layout, Outer, Seating
+from skerry_service.planning.layout import Layout, Outer, Seating, expert_span
 
 Shares = tuple[tuple[int, int], ...]
 """Pairs of a bin's index and how much goes into it."""
@@ -61,7 +61,7 @@ class Placer:
         # Spreading groups that already straddle would only cut them further.
         spread = self.policy == "spread" and whole == cell
         if degrees.expert > 1:  # Its group never straddles, nor do the ranks between its members.
-            whole = degrees.expert * cell * (degrees.pipeline if outer == "data" else 1)
+            whole = expert_span(degrees, outer)
         if not (shares := self._shares(whole, 1, spread)):
             return None
         # With the number of blocks settled, keep groups in nodes, and cut along `outer` alone.

@@ -14,8 +14,8 @@ from skerry_service.planning.gpus import peak_flops
 from skerry_service.planning.groups import groups
 from skerry_service.planning.hardware import DEFAULTS
 from skerry_service.planning.memory import rank_bytes
-from skerry_service.planning.refusals import out_of_memory, too_busy, too_large
-from skerry_service.planning.search import Candidate, Search, capacity
+from skerry_service.planning.refusals import nothing_fits, too_busy, too_large
+from skerry_service.planning.search import Candidate, Search, capacity, fitting
 from skerry_service.planning.slow_link import link_warnings
 from skerry_service.planning.workload import Change, Workload
 
@@ -39,8 +39,11 @@ def plan(
     work = Workload.on(nodes, spec, shape, speeds)
     if choose_unmeasured:
         guessed = _ranked(Workload.on(nodes, spec, shape, UNMEASURED), nodes)
-        buckets: Change = {"distopt.bucket_cap_mb": guessed[0].timing.bucket_cap_mb}
-        chosen, others = guessed[0].retimed(work.changed(buckets)[0]), guessed[1:]
+        settled: Change = {
+            "distopt.bucket_cap_mb": guessed[0].timing.bucket_cap_mb,
+            "distopt.shard_params": guessed[0].pieces.workload.shards_params,
+        }
+        chosen, others = guessed[0].retimed(work.changed(settled)[0]), guessed[1:]
     else:
         chosen, *others = _ranked(work, nodes)
     listed = groups(chosen.layout, shape.tied, spec.network)
@@ -55,7 +58,10 @@ def plan(
         precision=work.precision,
         device_microbatch_size=chosen.batches.size,
         bucket_cap_mb=chosen.timing.bucket_cap_mb,
-        shard_params=spec.distopt.shard_params is True,
+        shard_params=chosen.pieces.workload.shards_params,
+        parameters=shape.parameters,
+        trained_parameters=shape.weights.trained,
+        experts=shape.experts,
         stages=chosen.pieces.stages,
         ranks=_ranks(chosen),
         groups=listed,
@@ -76,24 +82,22 @@ def rehearsed(chosen: Plan, tensor_bytes: int) -> Plan:
         warnings.append(
             f"The job does not fit after all: the rehearsal needs {peak / 1e9:.1f} GB of a GPU's "
             f"{room / 1e9:.1f} GB. Give a smaller train.device_microbatch_size, turn on "
-            "train.activation_checkpointing or split the model further."
+            "train.activation_checkpointing or distopt.shard_params, or split the model further."
         )
     return chosen.model_copy(update={"rehearsed_memory_bytes": peak, "warnings": warnings})
 
 
 def _ranked(work: Workload, nodes: list[Node]) -> list[Candidate]:
     """The idle cluster settles the job's size and whether groups may straddle, not today's load."""
-    fixed, given = fixed_degrees(work), work.spec.resources.workers
-    per_block = work.spec.network.gpus_per_block
+    fixed, per_block = fixed_degrees(work), work.spec.network.gpus_per_block
     whole = find_blocks(idle(nodes), work.device, per_block)
-    workers = given or math.prod(fixed.values())
+    workers = work.spec.resources.workers or math.prod(fixed.values())
     if workers > capacity(work, whole):
         raise too_large(work, workers, whole)
 
-    search = Search(work, fixed, whole)
-    ranked = search.ranked(workers) if given else search.on_fewest_workers()
-    if not ranked:
-        raise out_of_memory(search, workers)
+    if not (ranked := fitting(work, fixed, whole)):
+        raise nothing_fits(work, fixed, whole, workers)
+    work = ranked[0].pieces.workload
 
     free = find_blocks(nodes, work.device, per_block)
     if sum(free_devices(free)) == sum(free_devices(whole)):
@@ -123,6 +127,7 @@ def _ranks(chosen: Candidate) -> list[Rank]:
                 tensor=tensor,
                 pipeline=pipeline,
                 sequence=sequence,
+                expert=data % layout.degrees.expert,
                 block_ifname=host.node.block_ifname,
                 socket_ifname=network.socket_ifname or host.node.socket_ifname,
                 state_bytes=held[rank][0],

@@ -12,9 +12,10 @@ from skerry_service.planning.blocks import Blocks, free_devices, with_room
 from skerry_service.planning.degrees import fillings, worker_counts
 from skerry_service.planning.hardware import UNEVEN_MICROBATCHES
 from skerry_service.planning.layout import Layout, Outer
-from skerry_service.planning.memory import fits, peak_bytes, sharers, state_bytes
+from skerry_service.planning.memory import fits, peak_bytes
 from skerry_service.planning.pieces import Pieces
 from skerry_service.planning.placement import Placer
+from skerry_service.planning.state import Replicas, least_bytes
 from skerry_service.planning.timing import Timing
 from skerry_service.planning.workload import Workload
 
@@ -39,6 +40,16 @@ def capacity(work: Workload, blocks: Blocks) -> int:
     """The most workers that the job's placement allows."""
     one_block = work.spec.network.placement == "require_one_block"
     return max(free_devices(blocks), default=0) if one_block else sum(free_devices(blocks))
+
+
+def fitting(work: Workload, fixed: dict[str, int], blocks: Blocks) -> list[Candidate]:
+    """The job's layouts that fit, the best first. `auto` shards parameters only if none does."""
+    workers = work.spec.resources.workers
+    for settled in work.settled():
+        search = Search(settled, fixed, blocks)
+        if found := search.ranked(workers) if workers else search.on_fewest_workers():
+            return found
+    return []
 
 
 class Search:
@@ -77,8 +88,7 @@ class Search:
 
     def ranked(self, workers: int, most_stages: float = math.inf) -> list[Candidate]:
         """The layouts that fit in memory, the best first."""
-        one_copy = state_bytes(self.work, self.work.shape.parameters, sharers=1)
-        if one_copy + workers * self.work.hardware.runtime_bytes > self._all_memory:
+        if least_bytes(self.work) + workers * self.work.hardware.runtime_bytes > self._all_memory:
             return []
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
 
@@ -96,13 +106,13 @@ class Search:
                 return sorted(found, key=lambda candidate: candidate.step_s)
         return []
 
-    def smallest_peak(self, workers: int) -> int:
-        """Of the layout that comes nearest to fitting."""
+    def smallest_peak(self, workers: int) -> int | None:
+        """Of the layout that comes nearest to fitting. None if no block holds an expert group."""
         placer = Placer(self.blocks, self.work.spec.network.placement, workers)
         for degrees in sorted(fillings(self.work, self.fixed, workers), key=self._least_bytes):
             if peaks := [self._weigh(layout).peak_bytes for layout in _layouts(placer, degrees)]:
                 return min(peaks)
-        return 0
+        return None
 
     def _may_fit(self, degrees: Degrees) -> bool:
         return self._least_bytes(degrees) <= self._most_memory
@@ -110,9 +120,9 @@ class Search:
     def _least_bytes(self, degrees: Degrees) -> int:
         """A bound that needs no placement: the smallest microbatch, and all replicas in a block."""
         return peak_bytes(
-            self._pieces(degrees.tensor, degrees.pipeline),
+            self._pieces(degrees.tensor, degrees.pipeline, degrees.expert),
             microbatch_options(self.work, degrees)[0],
-            sharers(self.work, degrees.data * degrees.sequence, 1),
+            Replicas(degrees.data * degrees.sequence, 1),
             slow_edges=frozenset(),
         )
 
@@ -137,17 +147,18 @@ class Search:
 
     def _weigh(self, layout: Layout) -> Candidate:
         """With the fastest microbatch that fits, or else the smallest."""
-        pieces = self._pieces(layout.degrees.tensor, layout.degrees.pipeline)
+        degrees = layout.degrees
+        pieces = self._pieces(degrees.tensor, degrees.pipeline, degrees.expert)
         timing = Timing(pieces, layout)
-        options = microbatch_options(self.work, layout.degrees)
+        options = microbatch_options(self.work, degrees)
         by_speed = sorted(
             options, key=lambda b: timing.step_s(b) * (1 if b.even else UNEVEN_MICROBATCHES)
         )
         for batches in (*by_speed, options[0]):
-            peak = peak_bytes(pieces, batches, timing.sharers, layout.slow_edges)
-            if fitting := fits(pieces, layout, batches, peak):
+            peak = peak_bytes(pieces, batches, timing.replicas, layout.slow_edges)
+            if has_room := fits(pieces, layout, batches, peak):
                 break
-        return Candidate(pieces, layout, timing, batches, peak, fitting, timing.step_s(batches))
+        return Candidate(pieces, layout, timing, batches, peak, has_room, timing.step_s(batches))
 
 
 def _layouts(placer: Placer, degrees: Degrees) -> Iterator[Layout]:

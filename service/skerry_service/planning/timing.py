@@ -3,13 +3,20 @@
 import math
 from functools import cached_property
 
+from skerry.messages.shape import Weights
 from skerry_service.planning import hardware as constants
 from skerry_service.planning.batches import Microbatches
 from skerry_service.planning.hardware import MIB
 from skerry_service.planning.layout import Layout
-from skerry_service.planning.memory import sharers
 from skerry_service.planning.pieces import Pieces
-from skerry_service.planning.traffic import Traffic, tensor_reductions, traded_bytes
+from skerry_service.planning.state import Replicas
+from skerry_service.planning.traffic import (
+    Traffic,
+    expert_trades,
+    message_bytes,
+    tensor_reductions,
+    traded_bytes,
+)
 
 
 class Timing:
@@ -19,7 +26,9 @@ class Timing:
         self.pieces, self.layout = pieces, layout
         self.work, self.hardware = pieces.workload, pieces.workload.hardware
         self.traffic = Traffic(pieces, layout)
-        self.sharers = sharers(self.work, min(layout.shard_sizes), len(layout.shard_groups))
+        self.replicas = Replicas(min(layout.shard_sizes), len(layout.shard_groups))
+        """Of the ranks that have the fewest."""
+        self._trained = sum(weights.trained for weights in pieces.largest)
         self.core_share = min(1, self.hardware.cores / layout.degrees.workers)
 
     def step_s(self, batches: Microbatches) -> float:
@@ -27,6 +36,9 @@ class Timing:
         per_token, fixed, bubble = self._slowest_stage
         busy = batches.number * fixed + batches.step_tokens * per_token
         busy += traffic.in_layers.busiest / uplink
+        if self.work.shards_params:  # each layer's weights travel beside the one before
+            gathers = batches.number * self._gathers_s
+            busy += max(gathers - constants.OVERLAP * busy, constants.GATHERS_EXPOSED * gathers)
         microbatch = busy / batches.number
         # Activations cross beside other microbatches' work, but for the first out and last back.
         crossing = traffic.between_stages.busiest / uplink
@@ -38,8 +50,7 @@ class Timing:
             reduce = self._exposed(reduce, microbatch * 2 / 3)
         if distopt.overlap_param_sync and distopt.shard != "none":
             gather = self._exposed(gather, microbatch / 3)
-        update = self.pieces.largest / self.sharers / self.hardware.updates_per_s
-        return passes + reduce + traffic.reconcile.busiest / uplink + update + gather
+        return passes + reduce + traffic.reconcile.busiest / uplink + self._update_s + gather
 
     @cached_property
     def bucket_cap_mb(self) -> float:
@@ -51,7 +62,7 @@ class Timing:
         if "twin" in self.traffic.kinds:
             buckets = constants.BUCKETS_ACROSS_BLOCKS
             in_transit = max(in_transit, hardware.cross_block_latency_s * hardware.cross_block)
-        size = max(4 * self.pieces.largest / buckets, constants.BUCKET_LATENCIES * in_transit)
+        size = max(4 * self._trained / buckets, constants.BUCKET_LATENCIES * in_transit)
         least, most = constants.SMALLEST_BUCKET_MIB, hardware.largest_bucket_mib
         return float(min(max(round(size / MIB, 1), least), most))
 
@@ -61,7 +72,33 @@ class Timing:
 
     @cached_property
     def _buckets(self) -> int:
-        return math.ceil(4 * self.pieces.largest / (self.bucket_cap_mb * MIB))
+        return math.ceil(4 * self._trained / (self.bucket_cap_mb * MIB))
+
+    @cached_property
+    def _update_s(self) -> float:
+        (dense, experts), replicas = self.pieces.largest, self.replicas
+        owned = dense.trained / replicas.sharers(self.work)
+        owned += experts.trained / replicas.of_experts(self.pieces.expert).sharers(self.work)
+        return owned / self.hardware.updates_per_s
+
+    def _in_block_s(self, dense: float, experts: float) -> float:
+        """To gather or to scatter so many bytes of each among their replicas in the block."""
+        members = max(self.layout.shard_sizes)
+        others = dense * (1 - 1 / members) + experts * (1 - self.pieces.expert / members)
+        return others / self._shard_link
+
+    @cached_property
+    def _gathers_s(self) -> float:
+        """With sharded parameters, for each microbatch: two gathers, and the gradients' scatter."""
+        work, pieces = self.work, self.pieces
+        each = 2 * work.param_sync_bytes + work.grad_sync_bytes
+
+        def sent(weights: Weights) -> int:
+            return 2 * work.value_bytes * (weights.held - weights.trained) + each * weights.trained
+
+        waits = 3 * max(pieces.stages) * pieces.turns * math.log2(max(self.layout.shard_sizes))
+        slowest = max(self._in_block_s(*map(sent, pair)) for pair in pieces.fullest)
+        return slowest + waits * self.hardware.latency_s
 
     @cached_property
     def _lending(self) -> float:
@@ -89,7 +126,9 @@ class Timing:
         flops = max(pieces.flops)
         stage = pieces.flops.index(flops)
         per_token = flops / rate
-        fixed = hardware.overhead_tokens * per_token * degrees.tensor
+        # Each microbatch reads every expert, and adds to its gradient, however few tokens chose it.
+        unchosen = pieces.one_expert[stage].flops() * max(0, pieces.most_experts - pieces.slots)
+        fixed = hardware.overhead_tokens * (per_token * degrees.tensor + unchosen / rate)
 
         if degrees.tensor > 1:
             count = tensor_reductions(pieces, stage)
@@ -97,16 +136,21 @@ class Timing:
             per_token += size * (1 - 1 / degrees.tensor) / self._link(degrees.tensor)
             fixed += count * self._latency_s("tensor") * math.log2(2 * degrees.tensor)
         if degrees.sequence > 1:
-            layers, part = pieces.layers[stage], pieces.slices[-1]
-            size = layers * traded_bytes(pieces, part, degrees.sequence)
+            size = traded_bytes(pieces, stage, -1, degrees.sequence)
             per_token += size * (1 - 1 / degrees.sequence) / self._link(self.layout.cell)
-            fixed += layers * 4 * self._latency_s("sequence") * math.log2(2 * degrees.sequence)
-            # Attention is split by heads, so ranks wait for the one with the most.
-            spare = -part.heads % degrees.sequence
-            attention = 6 * self.work.spec.data.seq_len * self.work.shape.head_dim
-            per_token += layers * spare * attention / rate
+            for kind, layers in pieces.layers[stage]:
+                fixed += layers * 4 * self._latency_s("sequence") * math.log2(2 * degrees.sequence)
+                # Attention is split by heads, so ranks wait for the one with the most.
+                part, seq_len = pieces.widest[kind], self.work.spec.data.seq_len
+                spare = part.layer.attention_flops(-part.heads % degrees.sequence, seq_len)
+                per_token += layers * 3 * spare / rate
+        if degrees.expert > 1:
+            count = expert_trades(pieces, stage)
+            size = count * pieces.arrivals * self.work.shape.hidden * self.work.value_bytes
+            per_token += size * (1 - 1 / degrees.expert) / self._link(self.layout.expert_span)
+            fixed += 2 * count * hardware.latency_s * math.log2(2 * degrees.expert)
         if degrees.pipeline > 1:
-            size = pieces.turns * self.work.shape.hidden * self.work.value_bytes
+            size = pieces.turns * message_bytes(self.work)
             per_token += size / degrees.tensor / self._shard_link
             per_token += size * (1 - 1 / degrees.tensor) / self._link(degrees.tensor)
             fixed += pieces.turns * self._latency_s("pipeline")
@@ -118,8 +162,10 @@ class Timing:
         work, hardware, layout = self.work, self.hardware, self.layout
         members, shard_groups = max(layout.shard_sizes), len(layout.shard_groups)
         buckets = self._buckets
-        per_byte = self.pieces.largest * (1 - 1 / members) / self._shard_link
+        per_byte = self._in_block_s(*(weights.trained for weights in self.pieces.largest))
         waits = buckets * hardware.latency_s * math.log2(members)
+        if work.shards_params:  # Its work in the block is part of each microbatch.
+            per_byte = waits = 0
         reduce = per_byte * work.grad_sync_bytes + waits
         lap = buckets * (shard_groups - 1) * hardware.cross_block_latency_s
         across = self.traffic.reduce.busiest / hardware.cross_block + 2 * lap

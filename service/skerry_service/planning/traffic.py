@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, product
 
+from skerry.messages.shape import LayerShape
 from skerry.rules.heads import traded_heads
 from skerry_service.planning.batches import replica_samples, row_tokens
 from skerry_service.planning.layout import Layout
-from skerry_service.planning.memory import sharers
-from skerry_service.planning.pieces import Pieces, Slice
+from skerry_service.planning.pieces import Pieces
+from skerry_service.planning.state import Replicas
+from skerry_service.planning.workload import Workload
 
 
 class Uplinks:
@@ -24,7 +26,7 @@ class Uplinks:
         return max(self.sent.values(), default=0.0)
 
     def send(self, kind: str, source: str, target: str, size: float) -> None:
-        if source != target:
+        if size and source != target:
             self.sent[source] += size
             self.kinds.add(kind)
 
@@ -45,7 +47,7 @@ class Uplinks:
 class Traffic:
     """Kept apart by when it flows, which decides what can hide it.
 
-    Shard groups have no part here: each lies in one block.
+    Shard and expert groups have no part here: each lies in one block.
     """
 
     def __init__(self, pieces: Pieces, layout: Layout) -> None:
@@ -60,15 +62,19 @@ class Traffic:
         phases = self.in_layers, self.between_stages, self.reduce, self.reconcile, self.gather
         self.total = round(sum(sum(phase.sent.values()) for phase in phases))
         self.kinds = {kind for phase in phases for kind in phase.kinds}
+        if "twin" in self.kinds and pieces.expert > 1:
+            self.kinds.add("expert_twin")
 
     def _twins(self, pieces: Pieces, layout: Layout) -> None:
         """However shards cut a piece, its twin groups' segments add up to the piece."""
         work, lanes = pieces.workload, layout.lanes
         collective = Uplinks.exchange if work.device == "cpu" else Uplinks.ring
+        if len(layout.shard_groups) == 1:
+            return
         blocks = (shard.blocks for shard in layout.shard_groups)
         for position, twins in enumerate(zip(*blocks, strict=True)):
             stage, lane = divmod(position, lanes)
-            parameters = sum(pieces.parameters[stage][lane::lanes])
+            parameters = sum(pieces.trained[stage][lane::lanes])
             if work.spec.distopt.shard == "all":
                 collective(self.reduce, "twin", twins, parameters * work.twin_sync_bytes)
                 collective(self.gather, "twin", twins, parameters * work.param_sync_bytes)
@@ -79,28 +85,31 @@ class Traffic:
         """Each holder of a tied embedding, or of whole keys and values, sums what it owns."""
         work, shape, lanes = pieces.workload, pieces.workload.shape, layout.lanes
         for copies, blocks in layout.shard_groups:
-            size = 2 * 4 * len(copies) / sharers(work, len(copies), len(layout.shard_groups))
+            sharers = Replicas(len(copies), len(layout.shard_groups)).sharers(work)
+            size = 2 * 4 * len(copies) / sharers
             if shape.tied and pieces.pipeline > 1:
                 for lane in range(lanes):
-                    rows = sum(part.vocab for part in pieces.slices[lane::lanes])
+                    rows = pieces.rows(shape.embedding, lane) if lanes > 1 else shape.embedding
                     ends = blocks[lane], blocks[lane - lanes]
-                    self.reconcile.ring("embedding", ends, size * rows * shape.hidden)
-            if layout.straddles and not pieces.splits_kv:
-                for stage, layers in enumerate(pieces.layers):
-                    group = blocks[stage * lanes : (stage + 1) * lanes]
-                    self.reconcile.ring("tensor", group, size * layers * shape.layer_kv_parameters)
+                    self.reconcile.ring("embedding", ends, size * rows.trained)
+            for stage, layers in enumerate(pieces.layers if layout.straddles else ()):
+                parts = ((pieces.widest[kind], count) for kind, count in layers)
+                whole = sum(n * p.layer.kv_weights.trained for p, n in parts if not p.splits_kv)
+                group = blocks[stage * lanes : (stage + 1) * lanes]
+                self.reconcile.ring("tensor", group, size * whole)
 
     def _pipelines(self, pieces: Pieces, layout: Layout) -> None:
         work, degrees, lanes = pieces.workload, layout.degrees, layout.lanes
         samples = replica_samples(work, degrees)
-        row = row_tokens(work, degrees) * work.shape.hidden * work.value_bytes
+        row = row_tokens(work, degrees) * message_bytes(work)
         for copies, blocks in layout.shard_groups:
             rows = sum(samples[copy // degrees.sequence] for copy in copies)
             size = row * rows / lanes  # a tensor group's ranks each send a share
             for lane in range(lanes):
-                for here, there in pairwise(blocks[lane::lanes] * pieces.turns):
+                for stage, (here, there) in enumerate(pairwise(blocks[lane::lanes] * pieces.turns)):
                     self.between_stages.send("pipeline", here, there, size)
-                    self.between_stages.send("pipeline", there, here, size)
+                    if stage >= pieces.first_with_backward:
+                        self.between_stages.send("pipeline", there, here, size)
 
     def _cells(self, pieces: Pieces, layout: Layout) -> None:
         work, degrees = pieces.workload, layout.degrees
@@ -111,24 +120,46 @@ class Traffic:
             cell = layout.seating.blocks[first : first + layout.cell]
             size = tokens * tensor_reductions(pieces, stage) * work.shape.hidden * work.value_bytes
             received = 2 * pieces.turns - (stage == 0) - (stage == degrees.pipeline - 1)
-            gathered = tokens * received * work.shape.hidden * work.value_bytes
+            gathered = tokens * received * message_bytes(work)
             for start in range(0, layout.cell, degrees.tensor):
                 group = cell[start : start + degrees.tensor]
                 self.in_layers.ring("tensor", group, 2 * size + gathered)
-            for index, part in enumerate(pieces.slices):
-                size = tokens * pieces.layers[stage] * traded_bytes(pieces, part, degrees.sequence)
+            for index in range(degrees.tensor):
+                size = tokens * traded_bytes(pieces, stage, index, degrees.sequence)
                 self.in_layers.exchange("sequence", cell[index :: degrees.tensor], size)
+
+
+def message_bytes(work: Workload) -> int:
+    """For a token, from one stage to the next."""
+    return (work.shape.hidden + work.shape.side_width) * work.value_bytes
+
+
+def passes(work: Workload, layer: LayerShape) -> int:
+    return work.forward_passes + 1 if layer.has_backward else 1
 
 
 def tensor_reductions(pieces: Pieces, stage: int) -> int:
     """All-reduces of a microbatch's activations at one pipeline index."""
-    ends = (stage == 0) + (stage == pieces.pipeline - 1)
-    return 2 * (pieces.workload.forward_passes + 1) * pieces.layers[stage] + ends
+    work, ends = pieces.workload, (stage == 0) + (stage == pieces.pipeline - 1)
+    layers = pieces.layers[stage]
+    return ends + 2 * sum(count * passes(work, work.shape.kinds[kind]) for kind, count in layers)
 
 
-def traded_bytes(pieces: Pieces, part: Slice, ranks: int) -> int:
-    """A token's queries, keys, values and output in a layer's all-to-alls, over all passes."""
-    work = pieces.workload
-    repeats, blank = traded_heads(part.heads, part.kv_heads, ranks)
-    values = 2 * (part.heads + part.kv_heads * repeats + 2 * blank) * work.shape.head_dim
-    return values * work.value_bytes * (work.forward_passes + 1)
+def traded_bytes(pieces: Pieces, stage: int, index: int, ranks: int) -> int:
+    """A token's queries, keys, values and outputs in a sequence group's all-to-alls, over all
+    passes through the layers at a pipeline index and a tensor index."""
+    work, values = pieces.workload, 0
+    for kind, count in pieces.layers[stage]:
+        part = pieces.slices[kind][index]
+        repeats, blank = traded_heads(part.heads, part.kv_heads, ranks)
+        heads = 2 * (part.heads + part.kv_heads * repeats + 2 * blank)
+        values += count * heads * part.layer.head_dim * passes(work, part.layer)
+    return values * work.value_bytes
+
+
+def expert_trades(pieces: Pieces, stage: int) -> int:
+    """All-to-alls of a microbatch's tokens. A layer that is computed again sends none back."""
+    work, kinds = pieces.workload, pieces.workload.shape.kinds
+    layers = ((kinds[kind], count) for kind, count in pieces.layers[stage])
+    each = 1 + work.forward_passes
+    return sum(n * (2 + each * kind.has_backward) for kind, n in layers if kind.expert_width)

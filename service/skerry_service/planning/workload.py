@@ -1,5 +1,6 @@
 """A job with its device and number types settled: all that is known before a layout is chosen."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -14,7 +15,7 @@ from skerry_service.planning.hardware import Device, Hardware, hardware
 
 BYTES = {"fp32": 4, "bf16": 2}
 
-Change = dict[str, str | float | bool]
+Change = Mapping[str, str | float | bool]
 """Settings of a spec, by their dotted paths."""
 
 
@@ -47,6 +48,17 @@ class Workload:
                 setattr(getattr(spec, section), key, value)
                 news.append(f"{path}: {str(value).lower()}")
         return replace(self, spec=spec), ", ".join(news)
+
+    def settled(self) -> list[Self]:
+        """With each value that `distopt.shard_params` may take, in the order to try them."""
+        distopt = self.spec.distopt
+        if distopt.shard_params != "auto" or distopt.shard == "none":
+            return [self]
+        return [self, self.changed({"distopt.shard_params": True})[0]]
+
+    @cached_property
+    def shards_params(self) -> bool:
+        return self.spec.distopt.shard_params is True
 
     @cached_property
     def dtypes(self) -> Dtypes:

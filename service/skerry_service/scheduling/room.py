@@ -52,6 +52,8 @@ class Room:
 
 
 def _need(planner: Planner) -> tuple[str, int]:
-    if planner.spec.checkpoint.every is None:
-        return "model", EXPORT_BYTES * planner.shape.parameters
-    return "checkpoint", CHECKPOINT_BYTES * planner.shape.parameters
+    spec, weights = planner.spec, planner.shape.weights
+    exported = weights.trained if spec.lora and not spec.lora.merge else weights.held
+    saved = 0 if spec.checkpoint.every is None else weights.trained
+    needs = ("model", EXPORT_BYTES * exported), ("checkpoint", CHECKPOINT_BYTES * saved)
+    return max(needs, key=lambda need: need[1])

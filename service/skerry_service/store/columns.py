@@ -34,7 +34,7 @@ class Columns:
     """Rows in order of their steps. A row for an earlier step undoes that step and all after it."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+        self.names = list(names)
         self._steps = array("q")
         self._rows = array("d")
 
@@ -48,15 +48,23 @@ class Columns:
     def add(self, event: Mapping[str, Any]) -> None:
         self.undo_after(event["step"] - 1)
         self._steps.append(event["step"])
-        self._rows.fromlist([math.nan if v is None else v for v in map(event.get, self._names)])
+        self._rows.fromlist([math.nan if v is None else v for v in map(event.get, self.names)])
+
+    def widen(self, name: str) -> None:
+        """The rows so far have no value for it."""
+        old, width = self._rows, len(self.names)
+        self._rows = array("d", [math.nan]) * (len(self) * (width + 1))
+        for at in range(width):
+            self._rows[at :: width + 1] = old[at::width]
+        self.names.append(name)
 
     def undo_after(self, step: int) -> None:
         if self._steps and self._steps[-1] > step:
             kept = bisect_right(self._steps, step)
-            del self._steps[kept:], self._rows[kept * len(self._names) :]
+            del self._steps[kept:], self._rows[kept * len(self.names) :]
 
     def latest(self) -> dict[str, float | None]:
-        row = zip(self._names, self._rows[-len(self._names) :], strict=False)
+        row = zip(self.names, self._rows[-len(self.names) :], strict=False)
         return {name: value if math.isfinite(value) else None for name, value in row}
 
     def thinned(self, names: Sequence[str], first: int, last: int, points: int) -> Thinned:
@@ -83,7 +91,7 @@ class Columns:
         return stride, edges
 
     def _column(self, name: str, edges: list[int], stride: int) -> Column:
-        width, at = len(self._names), self._names.index(name)
+        width, at = len(self.names), self.names.index(name)
         mean, low, high = [], [], []
         for a, b in pairwise(edges):
             values = self._rows[a * width + at : b * width : width].tolist()

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic_core import from_json
 from sqlalchemy import select
@@ -36,6 +36,8 @@ Metric = Literal[
     "mfu",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
+MAX_COLUMNS = len(METRICS) + 16
+"""With those of the objective's own figures."""
 MAX_MILESTONES = 300
 """Of each type."""
 KEPT_JOBS = 64
@@ -59,7 +61,8 @@ class Milestone(Response):
 
 class Curves(Response):
     steps: Thinned
-    """Of a step that was redone, the latest attempt."""
+    """Of a step that was redone, the latest attempt. Where no metric is asked for, the step
+    events' own `metrics` are among the columns too, named like `metrics.router_loss`."""
     evals: Thinned
     """Its one column is `loss`."""
 
@@ -92,7 +95,7 @@ class History:
             self.seq = event["seq"]
             match event["type"]:
                 case "step":
-                    self.steps.add(event)
+                    self._add_step(event)
                     self.evals.undo_after(event["step"] - 1)
                 case "eval":
                     self.evals.add(event)
@@ -104,20 +107,27 @@ class History:
                     if kind == "recovery":
                         self.undo_after(step)
 
+    def _add_step(self, event: dict[str, Any]) -> None:
+        for name, value in event.get("metrics", {}).items():
+            event[column := f"metrics.{name}"] = value
+            if column not in self.steps.names and len(self.steps.names) < MAX_COLUMNS:
+                self.steps.widen(column)
+        self.steps.add(event)
+
     def undo_after(self, step: int) -> None:
         self.steps.undo_after(step)
         self.evals.undo_after(step)
 
     def curves(self, metrics: Sequence[str], first: int, last: int, points: int) -> Curves:
         return Curves(
-            steps=self.steps.thinned(metrics, first, last, points),
+            steps=self.steps.thinned(metrics or self.steps.names, first, last, points),
             evals=self.evals.thinned(["loss"], first, last, points),
         )
 
     def overview(self, first: int, last: int, points: int) -> Overview:
         kept = [each for kind in self._milestones.values() for each in kind]
         return Overview(
-            **dict(self.curves(METRICS, first, last, points)),
+            **dict(self.curves((), first, last, points)),
             seq=self.seq,
             step=self.steps.last_step,
             latest=self.steps.latest() | {"eval_loss": self.evals.latest().get("loss")},

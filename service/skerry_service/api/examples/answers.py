@@ -8,12 +8,13 @@ from skerry import events
 from skerry.access import Limits, NewToken, TokenInfo
 from skerry.cluster import Block, Check, ClusterInfo, Diagnosis, Node
 from skerry.job import Artifact, JobInfo, JobState, LogLine, LogPage, Page, Worker
+from skerry.messages.shape import LayerShape, ModelShape, Weights
 from skerry.preview import DataPreview, Sample, SourceCounts, SourcePreview, Span
 from skerry.sdk.sign_in import SignIn
 from skerry.spec import JobSpec
 from skerry_service.api.examples.requests import CORPUS, JOB_ID, SHA256, SPECS
 from skerry_service.api.stream import end_frame, frames_of
-from skerry_service.planning import ModelShape, plan
+from skerry_service.planning import plan
 from skerry_service.store import StoredEvent
 from skerry_service.store.series import History
 from skerry_service.store.summaries import Summary, SummaryPage
@@ -34,24 +35,19 @@ _NODES = [
     )
     for number, block in enumerate(("a", "b"))
 ]
+_LAYER = LayerShape(4, 4, 16, 128, *(Weights(n, n) for n in (8192, 8192, 24_576, 128)))
+_TABLE = Weights(257 * 64, 257 * 64)
 _SHAPE = ModelShape(
     model_type="llama",
     splittable=True,
-    layers=2,
+    kinds=(_LAYER,),
+    order=(0, 0),
     hidden=64,
-    heads=4,
-    kv_heads=4,
-    head_dim=16,
-    mlp=128,
     vocab=257,
     tied=False,
-    max_positions=None,
-    parameters=115_136,
-    layer_query_parameters=8192,
-    layer_kv_parameters=8192,
-    layer_mlp_parameters=24_576,
-    layer_replicated_parameters=128,
-    position_parameters=0,
+    embedding=_TABLE,
+    head=_TABLE,
+    last_weights=Weights(64, 64),
 )
 _COUNTS = {"documents": 1, "tokens": 448, "targets": 434, "samples": 14, "cut": 0, "empty": 0}
 _SOURCE = SourceCounts(name="corpus.txt", weight=1, **_COUNTS)

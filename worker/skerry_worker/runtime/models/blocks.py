@@ -1,6 +1,5 @@
 """A decoder layer's blocks: the parts that a tensor group splits, each with one sum of its own."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -50,19 +49,6 @@ class Block:
             return [total // len(axes)] * len(axes)
         rest = (total - self.inner_width) // (len(axes) - 1)
         return [self.inner_width if axis == self.inner else rest for axis in axes]
-
-    def parameters(self) -> Counter[Axis]:
-        """How many are divided by each axis. Norms and the last bias are left out."""
-        counts = Counter({self.inner: getattr(self.module, self.output).weight.numel()})
-        for name, axes in {**self.inputs, **self.from_latents}.items():
-            linear = getattr(self.module, name)
-            for axis, length in zip(axes, self.lengths(axes, output_width(linear)), strict=True):
-                counts[axis] += length * (input_width(linear) + (linear.bias is not None))
-        for name, axes in self.others.items():
-            whole = self.module.get_parameter(name)
-            for axis, length in zip(axes, self.lengths(axes, len(whole)), strict=True):
-                counts[axis] += length * whole[0].numel()
-        return counts
 
 
 def blocks_of(layer: Any, family: Family) -> list[Block]:

@@ -18,6 +18,17 @@ An attention layer may lack some of them.
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Where a layer keeps its `experts`. A layer without them is dense."""
+
+    holder: str = "mlp"
+    """Empty for the layer itself."""
+    router: str = "gate"
+    shared: str | None = None
+    """An MLP beside the experts, which every token passes."""
+
+
+@dataclass(frozen=True)
 class Family:
     layers: str = "layers"
     final_norm: str = "norm"
@@ -37,6 +48,7 @@ class Family:
     """RMS norms over all heads at once. Norms of single heads need no mention."""
     mlp_in: Outputs = field(default_factory=lambda: {"gate_proj": ("mlp",), "up_proj": ("mlp",)})
     mlp_out: str = "down_proj"
+    mixture: Mixture | None = None
     logit_divisor: str | None = None
     """This and the next name a setting of the config."""
     logit_cap: str | None = None

@@ -5,118 +5,149 @@ from typing import Any
 
 from torch import nn
 
-from skerry.messages.shape import ModelShape
+from skerry.messages.shape import NONE, LayerShape, ModelShape, Weights
+from skerry.spec import JobSpec
+from skerry.spec.sections import LoraSpec
 from skerry_worker.errors import InputError
+from skerry_worker.runtime.lora.selection import select
+from skerry_worker.runtime.lora.targets import candidates, named_by
+from skerry_worker.runtime.models import side_inputs
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.families import Axis, Family
-from skerry_worker.runtime.models.fused import gate_of
-from skerry_worker.runtime.models.split import axis_sizes
+from skerry_worker.runtime.models.families import Family, decoder_of
+from skerry_worker.runtime.models.layer_shape import Tally, layer_shape
+from skerry_worker.runtime.models.mixture import mixtures_of
 from skerry_worker.runtime.objectives.router_loss import RouterLoss
 from skerry_worker.runtime.private.transformers_calls import has_fused_attention
 
 MOST_PARAMETERS = 10**13
 ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
-UNFUSED_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")
 
 
-def measure(blueprint: Blueprint) -> ModelShape:
-    model, config = blueprint.skeleton(), blueprint.config.get_text_config()
-    if config.is_heterogeneous:  # the planner takes all layers for alike
-        config = config.per_layer_config[0]
-    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-    hidden, heads = table.shape[1], getattr(config, "num_attention_heads", None) or 1
-    layers = getattr(config, "num_hidden_layers", 1)
-    if min(layers, *table.shape) < 1:
+def measure(spec: JobSpec, blueprint: Blueprint) -> ModelShape:
+    """Whatever is wrong with the model, or with what is to train, is refused here."""
+    model = blueprint.skeleton()
+    _check(model, blueprint)
+    names = {name for name, _ in model.named_parameters()}
+    if spec.lora or spec.model.freeze:
+        chosen = select(spec, blueprint)
+        shape = _shape(model, blueprint, Tally(model, chosen.trained, chosen.targets))
+        rows = sum(rows.shape.numel() for rows in chosen.new_rows)
+        shape = replace(shape, first_weights=shape.first_weights + Weights(rows, rows))
+    else:
+        shape = _shape(model, blueprint, Tally(model, names, []))
+    shape = _with_backward(shape)
+    if spec.lora or not (targets := named_by(LoraSpec(), model, candidates(model, names))):
+        return shape
+    adapters = Tally(model, {name for target in targets for name in target.names}, targets)
+    return replace(shape, with_lora=_shape(model, blueprint, adapters))
+
+
+def _check(model: Any, blueprint: Blueprint) -> None:
+    config, table = _text_config(blueprint), model.get_input_embeddings().weight
+    if min(getattr(config, "num_hidden_layers", 1), *table.shape) < 1:
         raise InputError(blueprint.field, "a model needs a layer, a width and a vocabulary.")
-    tied = head is not None and head.weight is table
-    if (total := _count(model)) > MOST_PARAMETERS:
+    if (total := sum(parameter.numel() for parameter in model.parameters())) > MOST_PARAMETERS:
         message = f"{total:,} parameters are more than any model has. Check its sizes."
         raise InputError(blueprint.field, message)
     blueprint.check_files(model, weights=False)
-    RouterLoss.of(model)  # so that its refusal comes at submission
-    shape = ModelShape(
+    RouterLoss.of(model)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    if blueprint.family and heads % (getattr(config, "num_key_value_heads", None) or heads):
+        message = f"{heads} heads cannot share {config.num_key_value_heads} key-value heads."
+        raise InputError(blueprint.field, message)
+
+
+def _text_config(blueprint: Blueprint) -> Any:
+    """The first layer's, where they differ."""
+    config = blueprint.config.get_text_config()
+    return config.per_layer_config[0] if config.is_heterogeneous else config
+
+
+def _shape(model: Any, blueprint: Blueprint, tally: Tally) -> ModelShape:
+    config = _text_config(blueprint)
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    outer = ModelShape(
         model_type=blueprint.config.model_type,
         splittable=blueprint.family is not None,
-        layers=layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=getattr(config, "head_dim", None) or hidden // heads,
-        mlp=_active_mlp(config) or 4 * hidden,
+        kinds=(),
+        order=(),
+        hidden=table.shape[1],
         vocab=table.shape[0],
-        tied=tied,
+        tied=head is not None and head.weight is table,
+        embedding=tally.of(table),
+        head=NONE if head is None else tally.of(head.weight),
         max_positions=_longest_sample(model, config),
-        parameters=total,
-        layer_query_parameters=0,
-        layer_kv_parameters=0,
-        layer_mlp_parameters=max(0, total - table.numel() * (1 if tied else 2)) // layers,
-        layer_replicated_parameters=0,
-        position_parameters=0,
         caps_scores=bool(getattr(config, "attn_logit_softcapping", None)),
         caps_logits=bool(getattr(config, "final_logit_softcapping", None)),
         attention_dropout=any(getattr(config, name, None) for name in ATTENTION_DROPOUT),
         eager_attention=not (blueprint.family or has_fused_attention(model)),
-        # A guess for a layer of which nothing is known: two norms in fp32, and a gated MLP.
+    )
+    if family := blueprint.family:
+        return _of_family(outer, model, family, tally)
+    return _guessed(outer, model, config, tally)
+
+
+def _of_family(outer: ModelShape, model: Any, family: Family, tally: Tally) -> ModelShape:
+    decoder, holders = decoder_of(model), mixtures_of(model, family)
+    layers = getattr(decoder, family.layers)
+    first = [family.position_table, *(side_inputs.PROJECTION if family.has_side_inputs else ())]
+
+    def of_decoder(*names: str | None) -> Weights:
+        return tally.of(*(part for name, part in decoder.named_children() if name in names))
+
+    shape = replace(
+        _with_layers(outer, [layer_shape(x, holders.get(x), family, tally) for x in layers]),
+        side_table=of_decoder(side_inputs.TABLE),
+        first_weights=of_decoder(*first),
+        side_width=side_inputs.stage_width(decoder.config, family) - outer.hidden,
+        experts=next((len(holder.experts.down_proj) for holder in holders.values()), 0),
+        top_k=_top_k(decoder.config) if holders else 0,
+    )
+    everything = tally.of(decoder, model.get_output_embeddings())
+    return replace(shape, last_weights=everything - shape.weights)
+
+
+def _guessed(outer: ModelShape, model: Any, config: Any, tally: Tally) -> ModelShape:
+    """All layers are taken for alike: two norms in fp32, and a gated MLP or experts."""
+    layers, everything = getattr(config, "num_hidden_layers", 1), tally.of(model)
+    stacks = [p for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name]
+    experts, routed = (len(stacks[0]), tally.of(*stacks)) if stacks else (0, NONE)
+    heads, top_k = getattr(config, "num_attention_heads", None) or 1, _top_k(config)
+    width = getattr(config, "moe_intermediate_size", getattr(config, "intermediate_size", None))
+    layer = LayerShape(
+        heads=heads,
+        kv_heads=heads,
+        head_dim=getattr(config, "head_dim", None) or outer.hidden // heads,
+        mlp=(isinstance(width, int) and width * top_k) or 4 * outer.hidden,
+        query_weights=NONE,
+        kv_weights=NONE,
+        mlp_weights=(everything - outer.weights - routed).times(1, layers),
+        whole_weights=NONE,
+        expert_weights=routed.times(1, layers * experts),
         kept_hidden=8,
         kept_mlp=4,
     )
-    if family := blueprint.family:
-        if heads % (getattr(config, "num_key_value_heads", None) or heads):
-            message = f"{heads} heads cannot share {config.num_key_value_heads} key-value heads."
-            raise InputError(blueprint.field, message)
-        return _of_family(shape, model, family)
-    return shape
+    shape = replace(_with_layers(outer, [layer] * layers), experts=experts, top_k=top_k)
+    return replace(shape, last_weights=everything - shape.weights)
 
 
-def _of_family(shape: ModelShape, model: Any, family: Family) -> ModelShape:
-    sizes, layer = axis_sizes(model, family), getattr(model.base_model, family.layers)[0]
-    attention = getattr(layer, family.attention)
-    counts: dict[Axis, int] = {
-        "query": getattr(attention, family.attention_out).weight.numel(),
-        "kv": 0,
-        "mlp": getattr(layer.mlp, family.mlp_out).weight.numel(),
-    }
-    for block, inputs in ((attention, family.attention_in), (layer.mlp, family.mlp_in)):
-        for name, axes in inputs.items():
-            for axis in axes:
-                counts[axis] += (
-                    _count(getattr(block, name)) * sizes[axis] // sum(sizes[a] for a in axes)
-                )
-    table = family.position_table
-    return replace(
-        _with_kept(shape, layer, family),
-        kv_heads=sizes["kv"],
-        mlp=sizes["mlp"],
-        layer_query_parameters=counts["query"],
-        layer_kv_parameters=counts["kv"],
-        layer_mlp_parameters=counts["mlp"],
-        layer_replicated_parameters=_count(layer) - sum(counts.values()),
-        position_parameters=_count(getattr(model.base_model, table)) if table else 0,
-    )
+def _with_layers(shape: ModelShape, layers: list[LayerShape]) -> ModelShape:
+    kinds = {layer: index for index, layer in enumerate(dict.fromkeys(layers))}
+    return replace(shape, kinds=tuple(kinds), order=tuple(kinds[layer] for layer in layers))
 
 
-def _with_kept(shape: ModelShape, layer: Any, family: Family) -> ModelShape:
-    """How many tensors of each width the layer keeps for its backward pass."""
-    attention = getattr(layer, family.attention)
-    norms, head_norms = (
-        sum("Norm" in type(m).__name__ for m in part.children()) for part in (layer, attention)
-    )
-    dropouts = sum(isinstance(m, nn.Dropout) and m.p > 0 for m in layer.modules())
-    # Queries and keys are kept once more before a norm, or as part of a fused projection.
-    twice = bool(head_norms) + (len(family.attention_in) == 1)
-    mlp = 2
-    if not gate_of(layer.mlp):
-        in_python = any(type(m).__name__ in UNFUSED_ACTIVATIONS for m in layer.mlp.modules())
-        mlp = 2 * sum(map(len, family.mlp_in.values())) + 3 * in_python
-    hidden = norms + min(2, norms) + dropouts / 2
-    return replace(shape, kept_hidden=hidden, kept_query=2 + twice, kept_kv=2 + twice, kept_mlp=mlp)
+def _with_backward(shape: ModelShape) -> ModelShape:
+    """The backward pass ends at the first thing that trains."""
+    layers, trained = [], (shape.embedding + shape.side_table + shape.first_weights).trained
+    for layer in (shape.kinds[kind] for kind in shape.order):
+        trained += (layer.dense_weights + layer.expert_weights).trained
+        layers.append(replace(layer, has_backward=trained > 0))
+    return _with_layers(shape, layers)
 
 
-def _active_mlp(config: Any) -> int | None:
-    """The width that a token passes through, in all its experts together."""
-    width = getattr(config, "moe_intermediate_size", getattr(config, "intermediate_size", None))
-    experts = getattr(config, "num_experts_per_tok", 1)
-    return width * experts if isinstance(width, int) and isinstance(experts, int) else None
+def _top_k(config: Any) -> int:
+    found = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts"))
+    return next((count for count in found if isinstance(count, int)), 1)
 
 
 def _longest_sample(model: Any, config: Any) -> int | None:
@@ -124,7 +155,3 @@ def _longest_sample(model: Any, config: Any) -> int | None:
     words = model.get_input_embeddings()
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m is not words]
     return limit if limit and any(0 <= t.num_embeddings - limit <= 2 for t in tables) else None
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

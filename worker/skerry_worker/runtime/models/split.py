@@ -13,7 +13,7 @@ from skerry.rules.ranges import share, width
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.blocks import Block, blocks_of, output_dim, output_width
 from skerry_worker.runtime.models.delta_net import GatedDeltaNet
-from skerry_worker.runtime.models.families import Axis, Family, Outputs, decoder_of
+from skerry_worker.runtime.models.families import Axis, Family, Outputs
 from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.mp.linear import (
     ColumnParallelLinear,
@@ -22,11 +22,6 @@ from skerry_worker.runtime.mp.linear import (
     SharedInput,
     SplitRMSNorm,
 )
-
-
-def axis_sizes(model: Any, family: Family) -> dict[Axis, int]:
-    blocks = blocks_of(getattr(decoder_of(model), family.layers)[0], family)
-    return {axis: size for block in blocks for axis, size in block.sizes.items()}
 
 
 @dataclass(frozen=True)

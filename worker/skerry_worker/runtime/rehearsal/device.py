@@ -4,7 +4,8 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -33,10 +34,30 @@ class MetaGpu(torch_calls.DispatchMode):
         """Operators that ran on the device, by name."""
         self.reads = 0
         """Each would make the host wait for a GPU. It gets zeros."""
-        self._storages: set[int] = set()
+        self._storages: dict[int, int] = {}
+        """The bytes of each, by its id."""
         self._shapes: dict[Any, tuple[Any, ...]] = {}
         for tensor in resident:
             self._hold(tensor.untyped_storage())
+
+    def __enter__(self) -> Self:
+        """Gathered weights come and go by resizing their storage, which is no operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage: torch.UntypedStorage, size: int) -> Any:
+            resize(storage, size)
+            if storage.device.type == "meta":
+                self._hold(storage)
+                self._count(storage)
+            return storage
+
+        self._resizing = mock.patch.object(torch.UntypedStorage, "resize_", counted)
+        self._resizing.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._resizing.stop()
+        super().__exit__(*error)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -81,15 +102,17 @@ class MetaGpu(torch_calls.DispatchMode):
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._storages:
-            size = -(-storage.nbytes() // BLOCK_BYTES) * BLOCK_BYTES
-            self._storages.add(id(storage))
-            self.held_bytes += size
-            self.peak_bytes = max(self.peak_bytes, self.held_bytes)
-            weakref.finalize(storage, self._release, id(storage), size)
+            self._count(storage)
+            weakref.finalize(storage, self._release, id(storage))
 
-    def _release(self, storage: int, size: int) -> None:
-        self._storages.remove(storage)
-        self.held_bytes -= size
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        size = -(-storage.nbytes() // BLOCK_BYTES) * BLOCK_BYTES
+        self.held_bytes += size - self._storages.get(id(storage), 0)
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+        self._storages[id(storage)] = size
+
+    def _release(self, storage: int) -> None:
+        self.held_bytes -= self._storages.pop(storage)
 
 
 def _described(value: Any) -> Any:

@@ -87,13 +87,8 @@ def _peak(task: Rehearse, blueprint: Blueprint, rank: int) -> int:
 
 def _resident(trainer: Trainer) -> Iterator[Tensor]:
     """Without the parts of the skeleton that other ranks hold, which lie on this device too."""
-    module = trainer.model.module
-    yield from (frozen for frozen in module.parameters() if not frozen.requires_grad)
-    yield from module.buffers()
-    for bucket in trainer.optimizer.buckets:
-        yield from (bucket.values, bucket.grad)
-        for state in bucket.states:
-            yield from (state.master, state.exp_avg, state.exp_avg_sq)
+    yield from trainer.parameters.resident()
+    yield from trainer.model.module.buffers()
 
 
 def _shorten(trainer: Trainer, copies: int) -> None:

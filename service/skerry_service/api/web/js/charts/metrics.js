@@ -18,3 +18,11 @@ export const METRICS = {
   peak_memory_bytes: { label: "Peak memory", format: bytes, style: { isExact: true } },
   mfu: { label: "Model FLOPs utilization", format: percent },
 };
+
+/** Whether a column is one of the objective's own figures, such as `metrics.router_loss`. */
+export const isOwnMetric = (name) => name.startsWith("metrics.");
+
+export function describe(name) {
+  const words = name.slice("metrics.".length).replaceAll("_", " ");
+  return METRICS[name] ?? { label: words.replace(/^./, (c) => c.toUpperCase()), format: number };
+}

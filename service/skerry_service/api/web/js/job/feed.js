@@ -2,6 +2,7 @@
 
 import { json } from "../api.js";
 import { Buckets, POINTS } from "../charts/buckets.js";
+import { isOwnMetric } from "../charts/metrics.js";
 import { repeat } from "../repeat.js";
 import { events } from "../stream.js";
 import { isAtRest } from "../widgets.js";
@@ -85,13 +86,19 @@ export class Feed {
   #take(event) {
     const { overview } = this;
     const { type, step = overview.step, reason, message } = event;
+    const isFirst = !Object.keys(overview.steps.columns).some(isOwnMetric);
     switch (type) {
       case "recovery":
         return false;
       case "step":
         if (step <= overview.step) return false;
         overview.step = step;
+        for (const [name, value] of Object.entries(event.metrics ?? {})) {
+          event[`metrics.${name}`] = value;
+        }
         Object.assign(overview.latest, event);
+        // The server names the columns, and does so at the first step that has them.
+        if (isFirst && Object.keys(event.metrics ?? {}).length > 0) return false;
         return this.#plot(overview.steps, event);
       case "eval":
         if (step <= overview.evals.step.at(-1)) return false;

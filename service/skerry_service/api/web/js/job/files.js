@@ -46,7 +46,7 @@ export function filesTab({ id, feed, until }) {
   async function load(signal) {
     const { items } = await json(`jobs/${id}/artifacts`, { query: { limit: 10_000 }, signal });
     const none = "The model is here once the job has succeeded, and a trace once its step is over.";
-    const hint = h("p.faint", {}, items.length ? [command, " fetches the whole model."] : none);
+    const hint = h("p.faint", {}, items.length ? [command, " fetches them all."] : none);
     update(list, hint, items.length > 0 && table(["File", "Size.number", ""], items.map(row)));
   }
 

@@ -7,13 +7,18 @@ import { badge, outsideLink, progress, stepOf, when } from "../widgets.js";
 
 const OPEN_WARNINGS = 2;
 
-function layoutOf({ parallel, ranks, device, precision }) {
-  const degrees = Object.entries(parallel).filter(([, degree]) => degree > 1);
+function layoutOf(plan) {
+  const { ranks, device, precision, parameters, trained_parameters: trained } = plan;
+  const { expert, ...factors } = plan.parallel;
+  const degrees = Object.entries(factors).filter(([, degree]) => degree > 1);
   const blocks = new Set(ranks.map(({ block }) => block)).size;
   return [
     `${counted(ranks.length, device === "cuda" ? "GPU" : "CPU worker")} in ${counted(blocks, "block")}`,
     degrees.map((pair) => pair.join(" ")).join(" × "),
+    plan.experts > 0 && `${plan.experts} experts${expert > 1 ? ` (expert ${expert})` : ""}`,
+    plan.shard_params && "sharded parameters",
     precision,
+    trained < parameters && `${compact(trained)} of ${compact(parameters)} parameters train`,
   ];
 }
 

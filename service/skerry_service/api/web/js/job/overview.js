@@ -1,7 +1,7 @@
 // A job's first tab: its charts, its ranks and its timeline.
 
 import { Chart } from "../charts/chart.js";
-import { BLUE, GREEN, METRICS, ORANGE, PURPLE } from "../charts/metrics.js";
+import { BLUE, GREEN, ORANGE, PURPLE, describe, isOwnMetric } from "../charts/metrics.js";
 import { h, update } from "../dom.js";
 import { bytes, duration } from "../format.js";
 import { card } from "../widgets.js";
@@ -13,12 +13,13 @@ const WIDEST_BESIDE_LOSS = 480;
 function pictures({ steps, evals }, log) {
   const line = (name, label, color, more) => ({ label, color, curve: steps.curve(name), ...more });
   const single = (name, more) => {
-    const { label, format, style } = METRICS[name];
+    const { label, format, style } = describe(name);
     return { title: label, format, lines: [line(name, label, BLUE, style)], ...more };
   };
   const area = (...given) => line(...given, { shape: "area" });
   const evaluated = { label: "eval", color: ORANGE, curve: evals.curve("loss"), shape: "dots" };
   const hasMfu = steps.columns.mfu.mean.some((value) => value !== null);
+  const own = Object.keys(steps.columns).filter(isOwnMetric);
   return {
     loss: single("loss", {
       log,
@@ -49,6 +50,7 @@ function pictures({ steps, evals }, log) {
     rate: single("lr", { fromZero: true }),
     memory: single("peak_memory_bytes", { fromZero: true }),
     mfu: hasMfu && single("mfu", { fromZero: true }),
+    ...Object.fromEntries(own.map((name) => [name, single(name)])),
   };
 }
 
@@ -68,6 +70,11 @@ export function overviewTab({ feed, controls, until }) {
       .filter(({ type }) => type === "recovery")
       .map(({ step }) => step);
     const all = pictures(overview, controls.log);
+    for (const name of Object.keys(all).filter((each) => !names.includes(each))) {
+      names.push(name);
+      charts.push(new Chart(controls, until));
+      elements.push(lesser.appendChild(charts.at(-1).element));
+    }
     names.forEach((name, index) => {
       elements[index].hidden = !all[name];
       if (all[name]) charts[index].draw({ ...all[name], marks: name === "loss" ? marks : [] });

@@ -99,10 +99,11 @@ function blockBox({ name, nodes, left, width }, height) {
   ];
 }
 
-function rankDot(rank, cx, height, pid) {
+function rankDot(plan, rank, cx, height, pid) {
   const place = ["data", "tensor", "pipeline", "sequence"].map(
     (degree) => `${degree} ${rank[degree]}`,
   );
+  if (plan.parallel.expert > 1) place.push(`expert ${rank.expert}`);
   const facts = [...place, `about ${bytes(rank.memory_bytes)}`, pid && `process ${pid}`];
   return svg(
     "g",
@@ -132,7 +133,7 @@ export function ranksMap({ plan, workers }) {
       style: `min-width: ${width * 0.8}px`,
     },
     blocks.map((block) => blockBox(block, height)),
-    plan.ranks.map((rank) => rankDot(rank, x.get(rank.rank), height, pids.get(rank.rank))),
+    plan.ranks.map((rank) => rankDot(plan, rank, x.get(rank.rank), height, pids.get(rank.rank))),
     rows,
   );
   const key = (style, text) => h("span", {}, h(`i.swatch.${style}`), text);
