@@ -1,7 +1,7 @@
 """The judge of every layout: a plain PyTorch loop in one process, on the stock model.
 
-It shares with the runtime the samples, the first weights, the learning rates and its way to
-transformers' balancing loss of one layer.
+It shares with the runtime the samples, the first weights, the choice of what trains, the learning
+rates and its way to transformers' balancing loss of one layer. LoRA is peft's.
 """
 
 from collections import defaultdict
@@ -13,13 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.parametrize import remove_parametrizations
 
 from skerry.messages.dataset import Dataset
 from skerry.spec import JobSpec
 from skerry_worker.corpus.samples.reader import Samples
+from skerry_worker.errors import InputError
 from skerry_worker.runtime.distopt.optimizer import learning_rate
+from skerry_worker.runtime.lora.selection import Selection, select
+from skerry_worker.runtime.lora.stock import train_rows
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import family_of
 from skerry_worker.runtime.models.loading import load_whole
@@ -40,6 +44,12 @@ class Reference:
 
 
 def initial_model(spec: JobSpec, storage: str) -> Any:
+    """With `lora.adapter` merged into it."""
+    with _partly_trained(model := _base_model(spec, storage), spec, storage):
+        return model
+
+
+def _base_model(spec: JobSpec, storage: str) -> Any:
     blueprint, seed = Blueprint.read(spec.model, storage), spec.train.seed
     model = load_whole(blueprint, seed)
     forget_earlier_calls(model)
@@ -48,9 +58,60 @@ def initial_model(spec: JobSpec, storage: str) -> Any:
     return model
 
 
+@contextmanager
+def _partly_trained(model: Any, spec: JobSpec, storage: str) -> Iterator[None]:
+    """Inside, the model is peft's, or frozen in part. Afterwards all is merged into its weights."""
+    if not spec.lora and not spec.model.freeze:
+        yield
+        return
+    selection = select(spec, Blueprint.read(spec.model, storage))
+    with (_with_peft if spec.lora else _frozen)(model, selection):
+        yield
+
+
+@contextmanager
+def _with_peft(model: Any, selection: Selection) -> Iterator[None]:
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        message = "its reference is peft's model, and peft is missing. Run: pip install peft"
+        raise InputError("lora", message) from error
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**selection.peft_settings()))
+    first = {rows.name: (rows.name, selection.first_rows(rows)) for rows in selection.new_rows}
+    for target in selection.targets:
+        values = target.to_peft(*selection.first_values(target))
+        first.update(zip(target.keys, zip(target.names, values, strict=True), strict=True))
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            name, value = first.pop(key.replace(".default", ""))
+            parameter.requires_grad_(name in selection.trained).data.copy_(value)
+    assert not first, f"peft did not make {min(first)}"
+    yield
+    adapted.merge_and_unload()
+
+
+@contextmanager
+def _frozen(model: Any, selection: Selection) -> Iterator[None]:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in selection.trained)
+    users = []
+    for rows in selection.new_rows:
+        table, values = model.get_parameter(rows.weight), nn.Parameter(selection.first_rows(rows))
+        for module in [m for m in model.modules() if getattr(m, "weight", None) is table]:
+            train_rows(module, rows, values)
+            users.append(module)
+    yield
+    for module in users:
+        remove_parametrizations(module, "weight")
+
+
 def train(spec: JobSpec, dataset: Dataset, storage: str) -> Reference:
     """Without dropout, in fp32 but for two long sums."""
-    model, samples = initial_model(spec, storage).eval(), Samples(dataset, storage)
+    with _partly_trained(model := _base_model(spec, storage), spec, storage):
+        return _train(model.eval(), spec, dataset, Samples(dataset, storage))
+
+
+def _train(model: Any, spec: JobSpec, dataset: Dataset, samples: Samples) -> Reference:
     adam, size, steps = spec.optimizer, spec.train.global_batch_size, dataset.steps
     groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim >= 2]},

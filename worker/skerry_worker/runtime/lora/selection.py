@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import translate
 from typing import Any
 
@@ -12,11 +11,13 @@ from torch import Tensor
 
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.lora.targets import Target, candidates, named_by, with_keys
+from skerry_worker.runtime.lora.targets import Target, candidates, held_in, named_by, with_keys
+from skerry_worker.runtime.models.adapter import StoredAdapter
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import decoder_of
 from skerry_worker.runtime.models.overrides import did_you_mean
 from skerry_worker.runtime.models.trial import try_out
-from skerry_worker.runtime.models.weights import derive_seed
+from skerry_worker.runtime.models.weights import derive_seed, first_weights
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class NewRows:
 
     weight: str
     """The embedding's name, or that of an output layer which is not tied to it."""
-    ids: tuple[int, ...]
+    ids: range
     width: int
 
     @property
@@ -42,7 +43,7 @@ class NewRows:
         return torch.Size([len(self.ids), self.width])
 
     def merged(self, table: Tensor, rows: Tensor) -> Tensor:
-        return table.index_copy(0, torch.tensor(self.ids), rows)
+        return table.slice_scatter(rows, 0, self.ids.start, self.ids.stop)
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,23 @@ class Selection:
     """Names of the model's own parameters (a tied one by its first), adapters and new rows."""
     targets: list[Target]
     new_rows: list[NewRows]
+    blueprint: Blueprint
     seed: int
-    given: dict[str, Tensor] = field(default_factory=dict)
-    """By name, what `lora.adapter` holds."""
+    given: dict[str, Tensor]
+    """By peft's keys, what `lora.adapter` holds."""
 
     def first_values(self, target: Target) -> tuple[Tensor, Tensor]:
         """Of A and B, whole and in fp32. No layout changes them."""
-        a, b = target.names
-        if a in self.given:
-            return self.given[a].float(), self.given[b].float()
-        return target.drawn(torch.Generator().manual_seed(derive_seed(self.seed, a)))
+        if self.given:
+            return target.from_peft(*(self.given[key].float() for key in target.keys))
+        seed = derive_seed(self.seed, target.names[0])
+        return target.drawn(torch.Generator().manual_seed(seed))
+
+    def first_rows(self, rows: NewRows) -> Tensor:
+        if rows.name in self.given:
+            return self.given[rows.name].float()
+        run = slice(rows.ids.start, rows.ids.stop)
+        return first_weights(self.blueprint, self.seed).part(rows.weight, (run,))
 
     def peft_settings(self) -> dict[str, Any]:
         """The entries of peft's `LoraConfig` that make just this adapter, by whole names."""
@@ -84,17 +92,27 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
     first = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
     reached = _reached_by_text(model, blueprint)
     possible = candidates(model, {name for name in first if first[name] in reached})
-    targets = named_by(spec.lora, model, possible) if spec.lora else []
+    given: dict[str, Tensor] = {}
+    if spec.lora and spec.lora.adapter:
+        stored = StoredAdapter.read(spec.lora, blueprint)
+        given, targets = stored.tensors, held_in(stored.tensors, stored.alpha, possible)
+    else:
+        targets = named_by(spec.lora, model, possible) if spec.lora else []
 
     added = [name for target in targets for name in target.names]
     frozen = {first.get(name, name) for name in _matched(spec.model.freeze, [*first, *added])}
     for target in targets:
         if first[target.weight] in frozen:
             frozen.update(target.names)
-    # One whose zero matrix stays zero would never change anything.
-    targets = [t for t in targets if t.names[t.kind != "embedding"] not in frozen]
+    if not given:  # one whose zero matrix stays zero would never change anything
+        targets = with_keys([t for t in targets if t.names[t.kind != "embedding"] not in frozen])
     own = set() if spec.lora else reached - frozen
-    new_rows = _new_rows(model, (), first_names, own)
+    new_rows = [
+        NewRows(name, blueprint.new_tokens, table.shape[1])
+        for name, table in model.named_parameters()
+        if blueprint.table_dim(name) == 0 and table.ndim == 2 and name in reached - own
+    ]
+    _refuse_unused(given, targets, new_rows)
     _refuse_tables(targets, new_rows, first)
 
     adapters = {name for target in targets for name in target.names} - frozen
@@ -103,13 +121,13 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
         raise InputError("model.freeze", "it leaves nothing to train. Remove a pattern.")
     if not trained:
         raise InputError("lora.targets", "the model has no linear layer. Name the modules.")
-    return Selection(frozenset(trained), with_keys(targets), new_rows, spec.train.seed)
+    return Selection(frozenset(trained), targets, new_rows, blueprint, spec.train.seed, given)
 
 
 def _reached_by_text(model: Any, blueprint: Blueprint) -> set[str]:
     """The parameters that a job trains without `lora` and `model.freeze`."""
     if blueprint.family:
-        parts = model.get_decoder(), model.get_output_embeddings()
+        parts = decoder_of(model), model.get_output_embeddings()
         used = {parameter for part in parts for parameter in part.parameters()}
         unused = {name for name, parameter in model.named_parameters() if parameter not in used}
     else:
@@ -133,14 +151,18 @@ def _any(pattern: str, names: list[str]) -> bool:
     return any(map(re.compile(translate(pattern)).match, names))
 
 
-def _new_rows(
-    model: Any, ids: Collection[int], names: dict[Tensor, str], trained: set[str]
-) -> list[NewRows]:
-    if not ids:
-        return []
-    tables = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    widths = {names[table]: table.shape[1] for table in tables}
-    return [NewRows(name, tuple(ids), n) for name, n in widths.items() if name not in trained]
+def _refuse_unused(
+    given: dict[str, Tensor], targets: list[Target], new_rows: list[NewRows]
+) -> None:
+    used = {key for target in targets for key in target.keys}
+    used |= {rows.name for rows in new_rows if given.get(rows.name, rows).shape == rows.shape}
+    if key := next((key for key in given if key not in used), None):
+        sign = (
+            f"its {key} of size {list(given[key].shape)} fits nothing that text reaches in this one"
+        )
+        raise InputError(
+            "lora.adapter", f"it is for another model: {sign}. Give its base as model.name."
+        )
 
 
 def _refuse_tables(targets: list[Target], new_rows: list[NewRows], first: dict[str, str]) -> None:

@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from skerry_worker.runtime.devices import is_gpu
 from skerry_worker.runtime.models.recognize import as_rms_norm, is_plainly_gated
-from skerry_worker.runtime.mp.linear import Matrix, RowParallelLinear
+from skerry_worker.runtime.mp.linear import Pass, RowParallelLinear, unkept
 from skerry_worker.runtime.private import torch_calls
 
 aten: Any = torch.ops.aten
@@ -36,13 +36,15 @@ class _Normalize(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
         x, grad = x.to(weight.dtype), grad.to(weight.dtype)
+        wanted = [True, ctx.needs_input_grad[1]]
         if is_gpu(x):
-            both = [True, True]
-            grads = torch_calls.fused_rms_norm_backward(grad, x, weight.shape, scale, weight, both)
+            grads = torch_calls.fused_rms_norm_backward(
+                grad, x, weight.shape, scale, weight, wanted
+            )
             return *grads, None
         # LayerNorm's kernel with a mean of zero, less its term for the mean's own gradient.
         grad_x, grad_weight, _ = aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [*wanted, False]
         )
         return grad_x.add_((grad @ weight)[..., None].mul_(scale / len(weight))), grad_weight, None
 
@@ -85,19 +87,30 @@ class _GatedProduct(Function):
     """Forward: a matrix times f(gate) * up. Backward: computes that again from gate and up."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, f: Gate, matrix: Matrix, _: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.f, ctx.matrix = f, matrix
-        return matrix.forward(f.forward(gate).mul_(up))
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, f: Gate, down: RowParallelLinear, *_: Tensor
+    ) -> Tensor:
+        (output,), (narrow, ctx.seed) = down.products(f.forward(gate).mul_(up))
+        ctx.save_for_backward(gate, up, narrow)
+        ctx.f, ctx.down = f, down
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
+        (gate, up, narrow), down = ctx.saved_tensors, ctx.down
+        nothing = [None] * (len(ctx.needs_input_grad) - 2)
         opening = ctx.f.forward(gate)
-        ctx.matrix.add_weight_gradient(grad, opening * up)
-        grad = ctx.matrix.input_gradient(grad)
-        grad_up = opening.mul_(grad)
-        return ctx.f.backward(grad.mul_(up), gate, grad_input=grad), grad_up, None, None, None
+        rows = opening * up if down.needs_input else unkept(up.shape, up)
+        down.matrix.add_weight_gradient(grad, rows)
+        if not down.adapter:
+            del rows  # before the next of its size is made
+        inner = down.matrix.input_gradient(grad) if any(ctx.needs_input_grad[:2]) else None
+        if down.adapter:
+            down.adapter.backward([grad], rows, Pass(narrow, ctx.seed), inner)
+        if inner is None:
+            return None, None, *nothing
+        grad_up = opening.mul_(inner)
+        return ctx.f.backward(inner.mul_(up), gate, grad_input=inner), grad_up, *nothing
 
 
 class GatedMLP(nn.Module):
@@ -109,13 +122,17 @@ class GatedMLP(nn.Module):
         self.down_proj: RowParallelLinear = split.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
         if torch.compiler.is_compiling():  # which makes one kernel of the gate
-            return down(self.f.forward(gate) * up)
-        rows = gate.flatten(0, -2), up.flatten(0, -2)
-        return down.total(
-            _GatedProduct.apply(*rows, self.f, down.matrix, down.weight), x.shape[:-1]
+            return self.down_proj(self.f.forward(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj.total(self.part(x), x.shape[:-1])
+
+    def part(self, x: Tensor) -> Tensor:
+        """This rank's term of the output, with a row for each token and without the bias."""
+        rows, down = (
+            (self.gate_proj(x).flatten(0, -2), self.up_proj(x).flatten(0, -2)),
+            self.down_proj,
         )
+        return _GatedProduct.apply(*rows, self.f, down, *down.factors)
 
 
 def fuse(module: Any) -> nn.Module:

@@ -63,6 +63,8 @@ class WholeModel:
         self.units = [(layer, list(layer.parameters())) for layer in self.layers]
         in_layers = {parameter for _, held in self.units for parameter in held}
         self.units.append((model, [p for p in model.parameters() if p not in in_layers]))
+        if self._head:
+            self.units.append((self._head, self._head.matrix.parameters))
 
     def initial_value(self, piece: Piece) -> Tensor:
         return self._initial.pop(piece.name)

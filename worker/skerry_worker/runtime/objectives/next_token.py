@@ -20,7 +20,7 @@ class NextToken:
         labels = outputs.by_row(batch.labels, IGNORED_LABEL)
         if head := outputs.head:
             rows, learning = _joined(outputs.hidden), torch.is_grad_enabled()
-            loss = _Chunked.apply(rows, _joined(labels), head, learning, *head.matrix.parameters)
+            loss = _Chunked.apply(rows, _joined(labels), head, learning, *head.factors)
         else:
             passes = zip(outputs.hidden, labels, strict=True)
             losses = [cross_entropy(x.float(), wanted, reduction="sum") for x, wanted in passes]
@@ -43,22 +43,26 @@ class _Chunked(Function):
     def forward(
         ctx: Any, rows: Tensor, labels: Tensor, head: OutputLayer, learning: bool, *_: Tensor
     ) -> Tensor:
-        grad = torch.zeros_like(rows) if learning else None
+        grad = torch.zeros_like(rows) if learning and ctx.needs_input_grad[0] else None
         ctx.grad, ctx.group = grad, head.group
-        runs = head.chunks(rows)
-        return torch.stack(
-            [_of_chunk(head, rows[r], labels[r], None if grad is None else grad[r]) for r in runs]
-        ).sum()
+        losses = [
+            _of_chunk(head, rows[run], labels[run], learning, None if grad is None else grad[run])
+            for run in head.chunks(rows)
+        ]
+        return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         grad, ctx.grad = ctx.grad, None
-        ctx.group.all_reduce(grad)
+        if grad is not None:
+            ctx.group.all_reduce(grad)
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _of_chunk(head: OutputLayer, rows: Tensor, labels: Tensor, grad_rows: Tensor | None) -> Tensor:
-    logits, backward = head(rows)
+def _of_chunk(
+    head: OutputLayer, rows: Tensor, labels: Tensor, learning: bool, grad_rows: Tensor | None
+) -> Tensor:
+    logits, backward = head(rows, learning)
     is_target = labels >= 0
     columns, present = locate(labels[:, None], head.first, logits.shape[1])
     picked = logits.gather(1, columns) * present
@@ -72,7 +76,7 @@ def _of_chunk(head: OutputLayer, rows: Tensor, labels: Tensor, grad_rows: Tensor
     head.group.all_reduce(found)
     normalizer = found[0].logsumexp(0)
 
-    if grad_rows is not None:
+    if learning:
         grad = weights.mul_((peak - normalizer).exp() * is_target[:, None] * head.scale)
         grad.scatter_add_(1, columns, present * -float(head.scale))
         backward(grad, grad_rows)

@@ -52,6 +52,8 @@ class Pipeline:
     """Entered for each stage's last backward pass of a step."""
     advanced: Callable[[], None]
     """Called after each pass, as a sign of life."""
+    first_trained: int = 0
+    """No earlier stage has a parameter that trains, so none has a backward pass."""
 
     @property
     def shape(self) -> PipelineShape:
@@ -77,12 +79,13 @@ class _Pass:
     def run(self) -> list[Loss]:
         for tick in schedule(self.shape, len(self.microbatches), self.training):
             result = None
-            if mine := tick[self.group.index]:
+            if (mine := tick[self.group.index]) and self._is_needed(mine):
                 with record_function(str(mine)):
                     result = self._backward(mine) if mine.backward else self._forward(mine)
                 self.pipeline.advanced()
             for action in filter(None, tick):
-                if not (consumer := action.consumer(self.shape.stages)):
+                consumer = action.consumer(self.shape.stages)
+                if not consumer or not self._is_needed(consumer):
                     continue
                 if action is mine and result is not None:
                     self._send(result, action.backward)
@@ -93,17 +96,20 @@ class _Pass:
                 pending.wait()
         return self.losses
 
+    def _is_needed(self, action: Action) -> bool:
+        return not action.backward or action.stage >= self.pipeline.first_trained
+
     def _forward(self, action: Action) -> Tensor:
         received = self._receive(action)
         if received is not None:
-            received.requires_grad_(self.training)
+            received.requires_grad_(self.training and action.stage > self.pipeline.first_trained)
         microbatch = self.microbatches[action.microbatch]
         output = self.pipeline.stages[action.stage](microbatch, received)
         if isinstance(output, Outputs):
             loss = self.pipeline.objective(output, microbatch)
             self.losses.append(loss.detached())
             output = loss.total
-        if self.training:
+        if self.training and action.stage >= self.pipeline.first_trained:
             self.graphs[action.stage, action.microbatch] = received, output
         return output
 
@@ -112,7 +118,8 @@ class _Pass:
         grad = self._receive(action)
         is_last = action.microbatch == len(self.microbatches) - 1
         with self.pipeline.last_backward() if is_last else nullcontext():
-            torch.autograd.backward(output, grad)
+            if output.requires_grad:
+                torch.autograd.backward(output, grad)
         return None if received is None else received.grad
 
     def _send(self, result: Tensor, backward: bool) -> None:

@@ -80,7 +80,7 @@ def records_routers(model: Any) -> bool:
         if (recorder := (getattr(module, "_can_record_outputs", None) or {}).get("router_logits"))
         and hasattr(recorder, "target_class")
     }
-    return any(type(module) in kinds for module in modules)
+    return any(isinstance(module, tuple(kinds)) for module in modules)
 
 
 def balancing_loss(logits: Tensor, top_k: int) -> Any:

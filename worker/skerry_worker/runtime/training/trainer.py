@@ -14,6 +14,8 @@ from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.devices import DTYPES
 from skerry_worker.runtime.distopt.exchange import ExactExchange, Exchange
+from skerry_worker.runtime.lora.partly_trained import PartlyTrained, first_trained_stage
+from skerry_worker.runtime.lora.selection import Selection, select
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import RankModel
@@ -75,11 +77,11 @@ class Trainer:
         syncs = sync.settings.sync_param or sync.settings.sync_moment
         self._update_communicates = syncs and mesh.tensor.size > 1
         self.batches = Batches(spec, mesh, sync, open_samples)
-        self.model = build_model(spec, blueprint, mesh)
-        self.objective, self.routers = (
-            build_objective(self.model),
-            getattr(self.model, "routers", None),
-        )
+        self.selection = select(spec, blueprint) if spec.lora or spec.model.freeze else None
+        """None where the whole model trains."""
+        self.model = build_model(spec, blueprint, self.selection, mesh)
+        self.objective = build_objective(self.model)
+        self.routers = getattr(self.model, "routers", None)
         self.parameters = Parameters(self.model, spec, mesh, sync, build_exchange(spec, mesh))
         self.optimizer = self.parameters.optimizer
         self.pipeline = Pipeline(
@@ -92,6 +94,7 @@ class Trainer:
             self.parameters.dtype,
             self.optimizer.last_backward,
             advanced,
+            first_trained_stage(self.selection, blueprint, mesh.plan.stages),
         )
         self.model.module.train()
 
@@ -159,18 +162,23 @@ class Trainer:
         return Totals(loss, norm, int(count), int(targets), Signals(save > 0, pause > 0), named)
 
 
-def build_model(spec: JobSpec, blueprint: Blueprint, mesh: Mesh) -> RankModel:
+def build_model(
+    spec: JobSpec, blueprint: Blueprint, selection: Selection | None, mesh: Mesh
+) -> RankModel:
     train = spec.train
     model: RankModel
     if blueprint.family:
         model = SplitModel(blueprint, blueprint.family, spec, mesh)
     else:
         model = WholeModel(blueprint, train.seed, mesh)
+    if selection:
+        model = PartlyTrained(model, selection, spec.lora.dropout if spec.lora else 0, mesh)
     if train.activation_checkpointing:
         if not model.module.supports_gradient_checkpointing:
             message = f"transformers cannot do this for {blueprint.config.model_type} models."
             raise InputError("train.activation_checkpointing", message)
         model.module.gradient_checkpointing_enable({"use_reentrant": False})
+        model.module.disable_input_require_grads()  # or frozen layers would get a backward pass
     if train.compile:
         for layer in model.layers or [model.module]:
             layer.forward = torch.compile(layer.forward)
