@@ -106,7 +106,9 @@ def _trainer(workload, adapter, tune_malloc, emit):
     trainer = transformers.Trainer(
         peft.PeftModel.from_pretrained(model, adapter, is_trainable=True),
         arguments,
-        train_dataset=[{"input_ids": ids, "labels": ids} for ids in workload.batches().flatten(0, 1)],
+        train_dataset=[
+            {"input_ids": ids, "labels": ids} for ids in workload.batches().flatten(0, 1)
+        ],
         callbacks=[Report()],
     )
     trainer.remove_callback(transformers.PrinterCallback)

@@ -1,12 +1,12 @@
 """LoRA, frozen weights and new tokens' rows give peft's result, and skip the work that they can."""
 
+import re
 import sys
 from functools import partial
 
 import peft
 import pytest
 import torch
-from safetensors import safe_open
 from torch import nn
 from torch.nn.functional import linear
 
@@ -19,7 +19,7 @@ from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError
 from tests.runtime.models import FAMILIES, tiny
 from tests.runtime.test_checkpoints import assert_same_bits, crash, dying, folders, pause
-from tests.runtime.test_lora_targets import MIXTRAL
+from tests.runtime.test_lora_targets import MIXTRAL, selected
 from tests.runtime.tracing import settle, traced
 
 pytestmark = pytest.mark.steps(4)
@@ -117,6 +117,10 @@ def test_peft_loads_the_adapter_and_a_job_goes_on_from_it(lab, tmp_path):
     second = lab.train(**stored | {"lora": {"adapter": adapter}} | layout(pipeline=2))
     assert second.of("eval")[0]["loss"] == pytest.approx(run.of("eval")[-1]["loss"], rel=1e-6)
     lab.assert_reference(second)
+    with pytest.raises(InputError, match=r"lora.targets: lora.adapter sets them"):
+        selected(lab, tiny("gpt2"), {"adapter": adapter, "targets": ["c_attn"]})
+    with pytest.raises(InputError, match=r"lora.adapter: it is for another model: .*mlp.c_fc"):
+        selected(lab, tiny("gpt2", n_inner=20), {"adapter": adapter})
 
 
 def _rows_of_ids():
@@ -127,9 +131,8 @@ def _rows_of_ids():
 @pytest.mark.steps(5)
 def test_only_the_adapter_is_saved_and_crosses_blocks_and_it_resumes_in_any_layout(lab):
     paused = pause(lab, 2, **job("phi3", **layout(tensor=2)))
-    for part in folders(paused)[0].glob("*.safetensors"):
-        with safe_open(part, "pt") as file:
-            assert all(".lora_" in key for key in file.keys())  # noqa: SIM118
+    saved = "".join(part.read_text() for part in folders(paused)[0].glob("*.json"))
+    assert set(re.findall(r"(\w+)\.weight", saved)) == {"lora_A", "lora_B"}
     across = job("phi3", blocks=[2, 2], **layout(data=4))
     with pytest.raises(RankError, match=r"PeerError|died") as failure:
         lab.resume(paused, partial(dying, rank=1, step=4, where="backward"), **across)
@@ -141,7 +144,7 @@ def test_only_the_adapter_is_saved_and_crosses_blocks_and_it_resumes_in_any_layo
 
 
 def test_dropout_repeats_after_a_fault_and_under_recomputation(lab):
-    dropping = job("llama", LORA | {"dropout": 0.3}, **layout(tensor=2))
+    dropping = job("llama", LORA | {"dropout": 0.3}, **layout(tensor=2), data={"eval": None})
     crashed = crash(lab, 1, 4, "backward", **dropping, checkpoint={"every": 2})
     whole = lab.train(_noting_masks, **dropping)
     assert_same_bits(lab.resume(crashed, **dropping, **RECOMPUTED), whole)

@@ -96,6 +96,8 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
     if spec.lora and spec.lora.adapter:
         stored = StoredAdapter.read(spec.lora, blueprint)
         given, targets = stored.tensors, held_in(stored.tensors, stored.alpha, possible)
+        if "targets" in spec.lora.model_fields_set:
+            _refuse_others(named_by(spec.lora, model, possible), targets)
     else:
         targets = named_by(spec.lora, model, possible) if spec.lora else []
 
@@ -149,6 +151,12 @@ def _matched(patterns: list[str], names: list[str]) -> set[str]:
 
 def _any(pattern: str, names: list[str]) -> bool:
     return any(map(re.compile(translate(pattern)).match, names))
+
+
+def _refuse_others(named: list[Target], held: list[Target]) -> None:
+    if others := {t.peft_name for t in named} ^ {t.peft_name for t in held}:
+        message = f"lora.adapter sets them, and differs from these in {min(others)}. Remove this."
+        raise InputError("lora.targets", message)
 
 
 def _refuse_unused(
