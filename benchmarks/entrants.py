@@ -40,14 +40,16 @@ def bare(spec, plan, workload):
     job = training(spec, plan, workload.folder / "storage", workload.folder / uuid.uuid4().hex)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = replace(job, rendezvous=f"127.0.0.1:{store.port}")
-    yield from _ranks([partial(_runtime, replace(job, rank=place.rank)) for place in plan.ranks])
+    yield from in_processes(
+        [partial(_runtime, replace(job, rank=place.rank)) for place in plan.ranks]
+    )
 
 
 def peer(build, workload, places, device="cpu", tune_malloc=True):
     """`places` has an entry for each rank: None, or what moves it to a host of a rig."""
     store = workload.folder / uuid.uuid4().hex
     train = partial(_peer, build, workload, device, tune_malloc, store, len(places))
-    return _ranks([partial(train, rank, enter) for rank, enter in enumerate(places)])
+    return in_processes([partial(train, rank, enter) for rank, enter in enumerate(places)])
 
 
 def _runtime(job, emit):
@@ -85,7 +87,7 @@ def _peer(build, workload, device, tune_malloc, store, ranks, rank, enter, emit)
     dist.barrier()
 
 
-def _ranks(bodies):
+def in_processes(bodies):
     pipes, processes = [], []
     try:
         for body in bodies:

@@ -10,7 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import across_blocks, one_block
+from benchmarks import across_blocks, lora, one_block
 from benchmarks.chart import draw
 from benchmarks.workload import Workload
 from skerry import Client
@@ -23,12 +23,14 @@ IN_THE_RIG = [
     across_blocks.two_ranks,
     across_blocks.switches,
     across_blocks.rounding,
+    lora.lora_across_blocks,
 ]
 HERE = [
     one_block.data_parallel,
     one_block.tensor_parallel,
     one_block.one_worker,
     one_block.service_cost,
+    lora.lora_one_worker,
 ]
 
 
