@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 
+from skerry.faults import SpecError
 from skerry_service.planning.blocks import Blocks, free_devices
-from skerry_service.planning.degrees import SPLITS, worker_counts
+from skerry_service.planning.degrees import SPLITS, fixed_degrees, worker_counts
 from skerry_service.planning.hardware import Device
 from skerry_service.planning.search import Candidate, Search, capacity, fitting
 from skerry_service.planning.workload import Workload
@@ -18,17 +20,16 @@ LARGEST_ADVISED = 1024
 Attempt = Callable[[Workload], list[Candidate]]
 
 
-def advice(work: Workload, fixed: dict[str, int], blocks: Blocks) -> str:
+def advice(work: Workload, blocks: Blocks, workers: int) -> str:
     """LoRA trains something else, so it is offered only beside more devices, or if nothing is."""
-    workers = work.spec.resources.workers or math.prod(fixed.values())
-    if same := next(_on_the_same_devices(work, fixed, blocks, workers), None):
-        return f"It fits {same}."
-    ways = [next(_on_more_devices(work, blocks), None)]
+    if same := next(_changes(work, blocks, workers), None):
+        return f"It fits with {same}."
+    ways = list(islice(_on_more_devices(work, blocks), 1))
     if shape := work.shape.with_lora:
-        adapted = replace(work, shape=shape)
-        ways.append(next(_on_the_same_devices(adapted, fixed, blocks, workers, "lora: {}"), None))
-    if found := list(filter(None, ways)):
-        return f"It fits {'. Or it fits '.join(found)}."
+        changes = _changes(replace(work, shape=shape), blocks, workers)
+        ways += (f"with {_listed('lora: {}', change)}" for change in islice(changes, 1))
+    if ways:
+        return f"It fits {'. Or it fits '.join(ways)}."
     return "Use a smaller model, or a shorter data.seq_len."
 
 
@@ -36,37 +37,35 @@ def devices(count: int, device: Device) -> str:
     return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'' if count == 1 else 's'}"
 
 
-def _on_the_same_devices(
-    work: Workload, fixed: dict[str, int], blocks: Blocks, workers: int, also: str = ""
-) -> Iterator[str]:
-    """In the job's own degrees, and then in others."""
-    for _, settings in _with_fewest_savings(work, lambda saving: fitting(saving, fixed, blocks)):
-        yield f"with {_listed(also, settings)}"
-    free, _ = work.changed({"parallel.expert": "auto", "resources.workers": workers})
+def _changes(work: Workload, blocks: Blocks, workers: int) -> Iterator[str]:
+    """With which the job fits on so many devices: in its own degrees, and then in others."""
+    sized, size = work.changed({"resources.workers": workers})
+    # Without that setting, the job takes as few workers as its degrees allow.
+    size *= bool(work.spec.resources.workers) or workers != work.spec.least_workers()
+    with suppress(SpecError):
+        own = partial(fitting, fixed=fixed_degrees(sized), blocks=blocks)
+        for _, settings in _with_fewest_savings(sized, own):
+            yield _listed(size, settings)
+    free, _ = sized.changed({"parallel.expert": "auto"})
     for best, settings in _with_fewest_savings(free, partial(_in_any_degrees, blocks)):
-        yield f"with {_listed(also, best.layout.degrees.as_setting(), settings)}"
+        layout = best.layout.degrees.as_setting()
+        yield _listed(layout, size * bool(work.spec.resources.workers), settings)
 
 
 def _on_more_devices(work: Workload, blocks: Blocks) -> Iterator[str]:
-    """Of this cluster, and then of a larger one."""
+    """The fewest that can hold it: of this cluster, and then of a larger one."""
     clusters = [blocks]
     if (size := sum(free_devices(blocks))) < LARGEST_ADVISED:
         clusters.append(_enlarged(blocks, math.ceil(LARGEST_ADVISED / size)))
-    free, _ = work.changed({"parallel.expert": "auto"})
-    thrifty = free.changed(dict(_savings(free)))[0].settled()[-1]
+    thrifty = work.changed({"parallel.expert": "auto", **dict(_savings(work))})[0].settled()[-1]
     for cluster in clusters:
         search, stages = Search(thrifty, _open(thrifty), cluster), work.shape.layers + 1
-        counts = worker_counts(1, capacity(work, cluster))
-        if not (workers := next((n for n in counts if search.ranked(n, stages)), None)):
-            continue
-        sized, _ = free.changed({"resources.workers": workers})
-        attempt = partial(_in_any_degrees, cluster)
-        for best, settings in _with_fewest_savings(sized, attempt):
-            count = f"resources.workers: {workers}" if work.spec.resources.workers else ""
-            nodes = len(best.layout.seating.runs)
-            where = f", with {nodes} nodes like these" if cluster is not blocks else ""
-            listed = _listed(best.layout.degrees.as_setting(), settings, count)
-            yield f"on {devices(workers, work.device)}{where}, as {listed}"
+        tried = (search.ranked(n, stages) for n in worker_counts(1, capacity(work, cluster)))
+        for best, *_ in islice(filter(None, tried), 1):
+            workers, nodes = best.layout.degrees.workers, len(best.layout.seating.runs)
+            where = f" {nodes} nodes like these and" * (cluster is not blocks)
+            for change in _changes(work, cluster, workers):
+                yield f"on {devices(workers, work.device)}, with{where} {change}"
 
 
 def _savings(work: Workload) -> list[tuple[str, str | bool]]:

@@ -48,13 +48,14 @@ def too_busy(work: Workload, workers: int, free: Blocks, whole: Blocks) -> Short
 def nothing_fits(work: Workload, fixed: dict[str, int], whole: Blocks, workers: int) -> SkerryError:
     peaks = [Search(each, fixed, whole).smallest_peak(workers) for each in work.settled()]
     if not any(peaks):
-        cell = fixed.get("tensor", 1) * fixed.get("sequence", 1)
+        expert = work.spec.parallel.expert
+        together = fixed.get("tensor", 1) * fixed.get("sequence", 1) * int(expert)
         message = (
-            f"The job needs {devices(workers, work.device)}, with each {cell} x parallel.expert "
-            f"{work.spec.parallel.expert} of them in one block, and the cluster's blocks have "
-            f"{', '.join(map(str, free_devices(whole)[:8]))}. Lower parallel.expert."
+            f"The job needs {devices(workers, work.device)}, of which parallel.expert {expert} "
+            f"keeps each {together} in one block, and the cluster's blocks have "
+            f"{', '.join(map(str, free_devices(whole)[:8]))}."
         )
-        return Shortage(message.replace("each 1 x", "each"), work.device, workers, ever=False)
+        return Shortage(message, work.device, workers, ever=False)
     most = max(host.memory or 0 for hosts in whole.values() for host in hosts)
     room = (
         f"too few GPUs have that (the largest has {_gib(most)} to use)"
@@ -64,7 +65,7 @@ def nothing_fits(work: Workload, fixed: dict[str, int], whole: Blocks, workers: 
     return SpecError.at(
         "parallel",
         f"the job does not fit in memory: on {devices(workers, work.device)} a rank needs "
-        f"about {_gib(min(filter(None, peaks)))}, and {room}. {advice(work, fixed, whole)}",
+        f"about {_gib(min(filter(None, peaks)))}, and {room}. {advice(work, whole, workers)}",
     )
 
 
