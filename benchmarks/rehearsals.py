@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from skerry import JobSpec
+from skerry.cli.layout import summary
 from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
 from skerry_service.planning.gpus import SUSTAINED, peak_flops
@@ -23,6 +24,17 @@ JOBS = [
     ("llama-8b", "2x8xH100", [SPLIT]),
     ("llama-70b", "2x32xH100", []),
     ("gemma-2-9b", "8xH100", []),
+    ("llama-8b-lora", "1xL4", []),
+    *(
+        (name, cluster, overrides)
+        for name, cluster in (
+            ("llama-70b-lora", "4xH100"),
+            ("qwen3-32b", "8xH100"),
+            ("qwen3-30b-a3b", "8xH100"),
+        )
+        for overrides in ([], ["parallel=auto"])
+    ),
+    ("qwen3-30b-a3b", "8xH100", ["parallel.expert=8"]),
 ]
 
 
@@ -40,9 +52,9 @@ def memory(storage):
         rehearsed = tasks.run(job) + DEFAULTS["cuda"].runtime_bytes
         estimate = job.plan.memory_per_rank_bytes
         print(
-            f"{name} on {cluster}, {dict(job.plan.parallel)}: {estimate / 1e9:.1f} GB planned, "
+            f"{name} on {cluster}, {summary(job.plan)}: {estimate / 1e9:.1f} GB planned, "
             f"{rehearsed / 1e9:.1f} GB rehearsed ({estimate / rehearsed - 1:+.1%}), "
-            f"in {time.perf_counter() - started:.0f} s",
+            f"of {job.plan.gpu_memory_bytes / 1e9:.1f} GB, in {time.perf_counter() - started:.0f} s",
             flush=True,
         )
 

@@ -74,7 +74,7 @@ def test_a_microbatch_too_large_is_refused_and_not_overridden():
 
 def test_a_model_too_large_for_the_cluster_is_told_how_many_devices_it_needs():
     message = refusal(job("auto"), LLAMA_70B, cluster([8], gpu_gib=80))["parallel"]
-    assert re.search(r"fits on \d\d GPUs, with \d+ nodes like these", message)
+    assert re.search(r"fits on \d\d GPUs, with \d+ nodes like these and", message)
 
 
 def test_cpu_ranks_share_their_hosts_memory():

@@ -43,7 +43,8 @@ def loss_bytes(pieces: Pieces, batches: Microbatches) -> float:
     work, shape = pieces.workload, pieces.workload.shape
     logits = batches.tokens * ceil_div(shape.vocab, pieces.tensor)
     each = 4 + 4 * shape.caps_logits + 2 * (work.precision == "bf16")
-    chunks = loss_chunks(batches.tokens, shape.vocab, pieces.tensor, work.device == "cuda")
+    on_gpu, frozen = work.device == "cuda", shape.head.trained < shape.head.held
+    chunks = loss_chunks(batches.tokens, shape.vocab, pieces.tensor, on_gpu, frozen)
     return 3 * shape.hidden * batches.tokens * work.value_bytes + each * logits / chunks
 
 
