@@ -84,6 +84,7 @@ MORE_JOBS = {
     "unlisted, compiled": job(OPT, train={"compile": True}),
     "unlisted, sharded": job(OPT, **layout(data=2), **SHARDED, **RECOMPUTED),
     "unlisted, frozen": job(OPT, None, ["*.embed_tokens.*", "*.0.*"], NEW),
+    "mamba": job({"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 2}),
     "unlisted tables": job(
         OPT | {"tie_word_embeddings": False}, LORA | {"targets": ["embed_tokens", "lm_head"]}
     ),

@@ -24,9 +24,7 @@ def microbatch_samples(device_microbatch_size: float, batch: int, degrees: Degre
     return min(round(device_microbatch_size * degrees.sequence), largest_share(batch, degrees))
 
 
-def loss_chunks(
-    tokens: int, vocab: int, tensor_ranks: int, on_gpu: bool, frozen: bool = False
-) -> int:
+def loss_chunks(tokens: int, vocab: int, tensor_ranks: int, on_gpu: bool, frozen: bool) -> int:
     """In so many even chunks the output layer takes a microbatch's tokens."""
     words = vocab // tensor_ranks + 1  # no share is larger, and all ranks must cut alike
     logits = FROZEN_GPU_LOGITS if frozen else GPU_LOGITS

@@ -22,6 +22,9 @@ FORMER_LAYERS = {
 }
 """These mixtures' routers and experts were once linear layers. peft still takes their names."""
 
+MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Their kernels read `out_proj`'s weight without calling it, so peft refuses an adapter there."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -97,7 +100,9 @@ class Target:
 
 def candidates(model: Any, reached: Collection[str]) -> list[Target]:
     """All that could get an adapter among the `reached` parameters, without a rank yet."""
-    return [target for target in _candidates(model) if target.weight in reached]
+    found = [target for target in _candidates(model) if target.weight in reached]
+    is_mamba = model.config.model_type in MAMBAS
+    return [target for target in found if not (is_mamba and _ends(target.module, "out_proj"))]
 
 
 def _candidates(model: Any) -> Iterator[Target]:

@@ -121,7 +121,8 @@ class OutputLayer(nn.Module):
         return self.matrix.parameters + rows + (self.adapter.parameters if self.adapter else [])
 
     def chunks(self, rows: Tensor) -> list[slice]:
-        count = loss_chunks(len(rows), self.vocab, self.group.size, is_gpu(rows))
+        frozen = not self.matrix.weight.requires_grad
+        count = loss_chunks(len(rows), self.vocab, self.group.size, is_gpu(rows), frozen)
         return [share(len(rows), number, count) for number in range(count)]
 
     def forward(
