@@ -59,9 +59,16 @@ class Mixtures:
             for module in in_terms:
                 module.register_forward_pre_hook(partial(_enter_terms, tensor))
             in_terms[-1].register_forward_hook(partial(_sum_terms, tensor))
+
+    def watch(self, layer: nn.Module) -> None:
+        """After the layer is split."""
+        family = self.splitter.family
+        if not family.mixture or not (holder := self._holders.get(layer)):
+            return
         watch = _Watch(list(self._holders).index(layer), holder.experts)
-        layer.register_forward_pre_hook(watch.before_layer, with_kwargs=True)
-        router.register_forward_hook(watch.after_router)
+        first = getattr(layer, family.attention, None) or getattr(layer, str(family.delta_net))
+        first.register_forward_pre_hook(watch.before_attention, with_kwargs=True)
+        getattr(holder, family.mixture.router).register_forward_hook(watch.after_router)
 
     def _experts(self, stock: Any) -> Experts:
         mesh, count, group = self.mesh, len(stock.down_proj), self.mesh.expert
@@ -101,18 +108,21 @@ def _clamped_gate(stock: Any, wide: Tensor) -> Tensor:
 
 
 class _Watch:
-    """Takes the microbatch's `routing` from a layer's arguments, which a recomputation repeats."""
+    """Takes the microbatch's `routing` from the arguments that a layer hands to its attention.
+
+    A recomputation repeats that call, but not the layer's own hooks, and by then other
+    microbatches may have passed.
+    """
 
     routing: Routing
 
     def __init__(self, number: int, experts: Experts) -> None:
         self.number, self.experts = number, experts
 
-    def before_layer(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        others = dict(kwargs)
-        self.routing = others.pop("routing")
+    @torch.compiler.disable
+    def before_attention(self, _: nn.Module, __: Any, kwargs: Any) -> None:
+        self.routing = kwargs["routing"]
         self.experts.routes = self.routing.routes
-        return args, others
 
     @torch.compiler.disable
     def after_router(self, _: nn.Module, __: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:

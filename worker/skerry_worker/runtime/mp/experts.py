@@ -118,7 +118,7 @@ class Experts(nn.Module):
             return counts.cpu()
         (tokens, top_k), count = chosen.shape, self.count
         even = torch.full(counts.shape, ceil_div(tokens * top_k, count))
-        even[..., :-count] = even_arrivals(tokens, top_k, count, width(self.held))
+        even[..., :-count] = even_arrivals(tokens, top_k, count, max(map(width, self.runs)))
         return even
 
     def _compute(self, route: Route, x: Tensor, weights: Tensor) -> Tensor:
