@@ -54,7 +54,8 @@ def memory(storage):
         print(
             f"{name} on {cluster}, {summary(job.plan)}: {estimate / 1e9:.1f} GB planned, "
             f"{rehearsed / 1e9:.1f} GB rehearsed ({estimate / rehearsed - 1:+.1%}), "
-            f"of {job.plan.gpu_memory_bytes / 1e9:.1f} GB, in {time.perf_counter() - started:.0f} s",
+            f"of {job.plan.gpu_memory_bytes / 1e9:.1f} GB, "
+            f"in {time.perf_counter() - started:.0f} s",
             flush=True,
         )
 

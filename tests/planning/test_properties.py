@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from skerry.faults import SpecError
 from skerry.spec.rules import DEGREES
 from skerry_service.planning import Shortage, idle, plan
-from tests.planning.cases import cluster, crossing, job, llama, members
+from tests.planning.cases import adapted, cluster, crossing, job, llama, members, mixture
 
 seeded = settings(
     derandomize=True,
@@ -25,7 +25,7 @@ seeded = settings(
 node = st.integers(1, 8).flatmap(lambda n: st.tuples(st.just(n) | st.integers(0, n), st.just(n)))
 blocks = st.lists(st.lists(node, min_size=1, max_size=3), min_size=2, max_size=5)
 clusters = st.builds(lambda sizes, gpus: cluster(*sizes, gpus=gpus), blocks, st.booleans())
-shapes = st.builds(
+dense = st.builds(
     llama,
     layers=st.integers(1, 7),
     hidden=st.just(48),
@@ -35,22 +35,33 @@ shapes = st.builds(
     vocab=st.sampled_from([257, 5000]),
     tied=st.booleans(),
 )
+mixtures = st.builds(mixture, dense, st.sampled_from([9, 16]), st.just(2), st.just(20), st.just(0))
+mixtures |= st.builds(mixture, dense.filter(lambda s: s.layers > 1), *map(st.just, (9, 2, 20, 1)))
+shapes = dense | mixtures
+any_shapes = shapes | shapes.map(adapted)
 
 
 @st.composite
-def specs(draw, auto=True):
+def specs(draw, auto=True, experts=False):
     degrees = {name: draw(st.sampled_from([1, 1, 2, 2, 3])) for name in DEGREES}
     automatic = draw(st.sets(st.sampled_from(DEGREES))) if auto else ()
     placements = ["prefer_one_block"] * 3 + ["spread", "require_one_block"]
+    shard = draw(st.sampled_from(["block", "all", "none"]))
+    sharded = draw(st.sampled_from(["auto", False, shard != "none"]))
+    expert = draw(st.sampled_from([2, 3, "auto"] if auto else [2, 3])) if experts else 1
+    degrees["data"] *= 2 if expert == "auto" else expert
     return job(
-        degrees | dict.fromkeys(automatic, "auto"),
+        degrees | dict.fromkeys(automatic, "auto") | {"expert": expert},
         workers=math.prod(degrees.values()),
         batch=draw(st.integers(1, 20)),
         seq_len=draw(st.sampled_from([17, 64, 4096])),
         train={"pipeline_schedule": draw(st.sampled_from(["1f1b", "interleaved"]))},
-        distopt={"shard": draw(st.sampled_from(["block", "all", "none"]))},
+        distopt={"shard": shard, "shard_params": sharded},
         network={"placement": draw(st.sampled_from(placements))},
     )
+
+
+jobs = st.tuples(specs(), any_shapes) | st.tuples(specs(experts=True), mixtures)
 
 
 def planned_or_skipped(spec, shape, nodes):
@@ -68,8 +79,9 @@ def free_by_block(nodes):
 
 
 @seeded
-@given(specs(), shapes, clusters)
-def test_a_plan_keeps_the_spec_and_takes_only_free_devices(spec, shape, nodes):
+@given(jobs, clusters)
+def test_a_plan_keeps_the_spec_and_takes_only_free_devices(spec_and_shape, nodes):
+    spec, shape = spec_and_shape
     planned = planned_or_skipped(spec, shape, nodes)
     degrees, workers = planned.parallel, spec.resources.workers
     assert all(getattr(spec.parallel, name) in ("auto", degree) for name, degree in degrees)
@@ -84,6 +96,7 @@ def test_a_plan_keeps_the_spec_and_takes_only_free_devices(spec, shape, nodes):
     assert sum(planned.stages) == shape.layers and len(planned.stages) % degrees.pipeline == 0
     assert planned.memory_per_rank_bytes == max(rank.memory_bytes for rank in planned.ranks)
     assert all(planned.step_s <= other.step_s for other in planned.alternatives)
+    assert planned.shard_params == (spec.distopt.shard_params is True)  # all of these fit
     assert plan(spec, shape, nodes[::-1]) == planned
 
 
@@ -110,9 +123,9 @@ def test_groups_differ_along_their_own_degree_and_know_their_network(spec, shape
     assert "shard" not in crossing(planned)
 
 
-def owned_runs(planned):
+def owned_runs(planned, kind="shard"):
     runs = {rank.rank: (Fraction(0), Fraction(1)) for rank in planned.ranks}
-    for group in members(planned, "shard"):
+    for group in members(planned, kind):
         for index, rank in enumerate(group):
             runs[rank] = Fraction(index, len(group)), Fraction(index + 1, len(group))
     return runs
@@ -123,13 +136,33 @@ def segment(runs, twins):
 
 
 @seeded
-@given(specs(auto=False), shapes, clusters)
-def test_every_part_of_a_gradient_is_summed_over_all_replicas_once(spec, shape, nodes):
+@given(specs(auto=False, experts=True), mixtures, clusters)
+def test_an_expert_group_is_in_a_block_and_its_replicas_hold_the_same_experts(spec, shape, nodes):
     planned = planned_or_skipped(spec, shape, nodes)
-    runs, segments = owned_runs(planned), defaultdict(list)
-    shard_of = {rank: group for group in members(planned, "shard") for rank in group}
-    replicas = planned.parallel.data * planned.parallel.sequence
-    for twins in members(planned, "twin"):
+    size, groups = planned.parallel.expert, members(planned, "expert")
+    assert sorted(rank for group in groups for rank in group) == list(range(len(planned.ranks)))
+    for group in groups:
+        ranks = [planned.ranks[rank] for rank in group]
+        assert (
+            len({(r.block, r.data // size, r.tensor, r.pipeline, r.sequence) for r in ranks}) == 1
+        )
+        assert [rank.expert for rank in ranks] == list(range(size))
+    for group in members(planned, "expert_shard") + members(planned, "expert_twin"):
+        ranks = [planned.ranks[rank] for rank in group]
+        assert len({(rank.expert, rank.tensor, rank.pipeline) for rank in ranks}) == 1
+    assert "expert_shard" not in crossing(planned)
+
+
+@seeded
+@given(specs(auto=False) | specs(auto=False, experts=True), mixtures, clusters, st.booleans())
+def test_every_part_of_a_gradient_is_summed_over_all_replicas_once(spec, shape, nodes, of_experts):
+    planned = planned_or_skipped(spec, shape, nodes)
+    replicas, prefix = planned.parallel.data * planned.parallel.sequence, ""
+    if of_experts and planned.parallel.expert > 1:
+        replicas, prefix = replicas // planned.parallel.expert, "expert_"
+    runs, segments = owned_runs(planned, f"{prefix}shard"), defaultdict(list)
+    shard_of = {rank: group for group in members(planned, f"{prefix}shard") for rank in group}
+    for twins in members(planned, f"{prefix}twin"):
         summed = [replica for rank in twins for replica in shard_of.get(rank, [rank])]
         assert len(set(summed)) == len(summed) == replicas
         for rank in twins:
@@ -180,7 +213,7 @@ def test_tensor_groups_are_in_nodes_whenever_a_blocks_nodes_allow(spec, shape, s
 @given(specs(auto=False), shapes, clusters)
 def test_cross_block_bytes_are_the_sum_of_the_groups_messages(spec, shape, nodes):
     spec.train.precision = "fp32"
-    spec.distopt.shard = "block"
+    spec.distopt.shard, spec.distopt.shard_params = "block", False
     planned = planned_or_skipped(spec, shape, nodes)
     assume(not crossing(planned) & {"tensor", "sequence"})
     degrees, ranks, runs = planned.parallel, planned.ranks, owned_runs(planned)
@@ -212,8 +245,9 @@ def test_cross_block_bytes_are_the_sum_of_the_groups_messages(spec, shape, nodes
 
 
 @settings(seeded, max_examples=40)
-@given(specs(), shapes, blocks, st.booleans(), st.sampled_from([0.5, 0.6, 1, 2, 4]))
-def test_a_plan_fits_in_memory_or_is_refused(spec, shape, sizes, gpus, gib):
+@given(jobs, blocks, st.booleans(), st.sampled_from([0.5, 0.6, 1, 2, 4]))
+def test_a_plan_fits_in_memory_or_is_refused(spec_and_shape, sizes, gpus, gib):
+    spec, shape = spec_and_shape
     nodes = cluster(*sizes, gpu_gib=2.1 + gib / 8) if gpus else cluster(*sizes, host_gib=gib)
     try:
         planned = planned_or_skipped(spec, shape, nodes)

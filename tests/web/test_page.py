@@ -15,9 +15,11 @@ from skerry.sdk.settings import find_settings
 from skerry.sdk.sign_in import sign_in_link
 from skerry.spec import JobSpec
 from skerry_service.cluster.logs import logs_folder
+from skerry_service.planning import plan
 from skerry_worker.node.process.logs import LogWriter
+from tests.planning import cases
 from tests.service.jobs import ENDLESS
-from tests.service.records import step
+from tests.service.records import RUNNING, step
 from tests.web.browser import Tab, card, chart
 from tests.web.stage import noisy_steps
 
@@ -85,6 +87,20 @@ def test_a_real_job_is_watched_paused_resumed_and_cancelled(browser, service, jo
         page.get_by_role("link", name="Cluster", exact=True).click()
         expect(page.locator("main")).to_contain_text("of 8 CPU slots free")
     assert len(tab.errors) == 1 and service.token not in service.log.read_text()
+
+
+def test_a_mixtures_page_shows_its_experts_what_trains_and_its_routers(tab, stage):
+    job_id = stage.queue("mixture")
+    spec = cases.job({"expert": 2}, distopt={"shard_params": True})
+    stage.store.start(job_id, plan(spec, cases.adapted(cases.SMALL_MIXTURE), cases.cluster([2])))
+    stage.tell(job_id, RUNNING)
+    page = tab.sign_in(f"jobs/{job_id}")
+    for fact in ("8 experts (expert 2)", "sharded parameters", "parameters train"):
+        expect(page.locator(".facts")).to_contain_text(fact)
+    for number in (1, 2):
+        stage.tell(job_id, step(number) | {"metrics": {"router_loss": 2, "expert_load": 1.5}})
+        says(page, "Expert load", f"from step 1 to {number}")
+    says(page, "Router loss", "from step 1 to 2")
 
 
 def test_a_link_or_a_token_signs_in_and_the_address_keeps_neither(tab, stage):

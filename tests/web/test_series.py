@@ -25,6 +25,14 @@ def evaluated(number, loss):
     return {"type": "eval", "step": number, "loss": loss}
 
 
+def test_the_objectives_own_figures_get_columns_from_the_step_that_first_has_them():
+    history = series.History()
+    steps = [step(1, loss=3), step(2, loss=2) | {"metrics": {"router_loss": 1.5}}]
+    history.take(json.dumps(event | {"seq": seq}) for seq, event in enumerate(steps, 1))
+    columns = history.overview(*ALL).steps.columns
+    assert (columns["loss"].mean, columns["metrics.router_loss"].mean) == ([3, 2], [None, 1.5])
+
+
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     rows=st.dictionaries(st.integers(0, 300), st.none() | st.integers(-999, 999), max_size=80),
