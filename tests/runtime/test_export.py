@@ -24,7 +24,7 @@ from skerry_worker.runtime.export import writing
 from skerry_worker.runtime.export.config import exported_config
 from skerry_worker.runtime.export.files import write_files
 from skerry_worker.runtime.export.folder import export
-from skerry_worker.runtime.models import stored as stored_files
+from skerry_worker.runtime.models import tensor_files
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
@@ -108,7 +108,7 @@ def test_a_router_stays_fp32_and_exact_in_a_bf16_job(lab, tmp_path):
 
 
 def _in_small_files(request, emit):
-    writing.LARGEST_FILE, stored_files.CHUNK_BYTES = 20_000, 7
+    writing.LARGEST_FILE, tensor_files.CHUNK_BYTES = 20_000, 7
     return tasks.run(request, emit)
 
 

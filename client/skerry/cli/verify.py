@@ -1,6 +1,7 @@
 """`skerry verify`: does this layout compute what one process would?"""
 
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from skerry.cli.layout import summary
 from skerry.cli.local import as_spec_errors, check_room, fewest_workers, read_local_spec
 from skerry.cli.options import Json, Overrides, SpecFile
 from skerry.cli.terminal import plain, print_json, table, terminal, waiting
+from skerry.faults import SkerryError
 from skerry.plan import Plan
 from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
@@ -45,6 +47,8 @@ def verify(
     """Run a few steps in the spec's layout and in one plain process, and compare them."""
     job_spec = read_local_spec(spec, overrides or ())
     require("verify", "worker")
+    if (lora := job_spec.lora) and not find_spec("peft"):
+        raise SkerryError("skerry verify judges LoRA by peft. To install:\n  pip install peft")
     from skerry_worker import tasks
     from skerry_worker.runtime import verification
 
@@ -61,6 +65,8 @@ def verify(
         assert job.plan
         with waiting("Training in one process"):
             pinned, exact = job.spec["model"], not _rounds(job_spec, job.plan)
+            if job_spec.lora:
+                job_spec.lora.adapter_revision = job.spec["lora"].get("adapter_revision")
             job_spec.model.revision = pinned.get("revision")
             job_spec.model.tokenizer_revision = pinned.get("tokenizer_revision")
             dataset = tasks.dataset_of(job_spec, scratch)
@@ -71,7 +77,7 @@ def verify(
     if as_json:
         print_json(verdict)
     else:
-        _show(verdict, job.plan, dropout)
+        _show(verdict, job.plan, dropout + ["lora.dropout"] * bool(lora and lora.dropout))
     raise Exit(0 if verdict.ok else 1)
 
 
@@ -79,6 +85,8 @@ def _shortened(spec: JobSpec, steps: int, dropout: list[str]) -> JobSpec:
     data = spec.model_dump(mode="json", exclude_unset=True)
     data["train"] |= {"steps": steps, "epochs": None, "eval_every": None}
     data["data"]["eval"] = None
+    if spec.lora:
+        data["lora"] |= {"dropout": 0.0, "merge": True}
     for path in dropout:
         *parents, name = "config", *path.split(".")
         holder = data["model"]

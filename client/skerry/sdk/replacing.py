@@ -18,30 +18,39 @@ SETTINGS = re.compile(
 ADAPTER = "adapter_config.json"
 """It would be applied to a new model beside it."""
 ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors")
-MERGED_ADAPTER = tuple(f"adapter/{name}" for name in ADAPTER_FILES)
+INNER = ("adapter/", "base/")
+"""An export's subfolders that load by themselves."""
 COMPARED_BYTES = 2**25
 
 
 def replace_model(place: Place, draft: str, names: list[str]) -> None:
     """Moves the files `names` up from the folder `draft`."""
+    for folder in INNER:
+        if inside := [name.removeprefix(folder) for name in names if name.startswith(folder)]:
+            _replace(place, draft, folder, inside)
+    _replace(place, draft, "", [name for name in names if not name.startswith(INNER)])
+
+
+def _replace(place: Place, draft: str, at: str, names: list[str]) -> None:
     folders = {"", TEMPLATES, *(name.rpartition("/")[0] for name in names)}
-    there = {name for folder in folders for name in place.files(folder)}
+    found = (name for folder in folders for name in place.files((at + folder).rstrip("/")))
+    there = {name.removeprefix(at) for name in found}
     # Only like replaces like: a model beside a new adapter may be the one that the adapter needs.
     holds_a_model = any(map(WEIGHTS.fullmatch, there))
     is_adapter = ADAPTER in names
     replaces = (ADAPTER in there and not holds_a_model) if is_adapter else holds_a_model
-    own = ADAPTER_FILES if is_adapter else MERGED_ADAPTER
+    own = ADAPTER_FILES if is_adapter else ()
     # Without a config nothing loads, so it goes first and comes last.
     for name in sorted(there, key=lambda name: name not in (CONFIG, ADAPTER)):
         is_loaded = WEIGHTS.fullmatch(name) or SETTINGS.fullmatch(name) or name in own
-        is_new = name in names
-        if (is_loaded and replaces) or (is_new and _is_same(place, name, f"{draft}/{name}")):
-            place.remove(name)
+        is_new, path = name in names, at + name
+        if (is_loaded and replaces) or (is_new and _is_same(place, path, f"{draft}/{path}")):
+            place.remove(path)
         elif is_loaded or is_new or name == ADAPTER:
             choices = (f"{name}.earlier{number or ''}" for number in count())
-            place.move(name, next(aside for aside in choices if aside not in there))
+            place.move(path, at + next(aside for aside in choices if aside not in there))
     for name in sorted(names, key=lambda name: name in (CONFIG, ADAPTER)):
-        place.move(f"{draft}/{name}", name)
+        place.move(f"{draft}/{at}{name}", at + name)
 
 
 def _is_same(place: Place, name: str, other: str) -> bool:

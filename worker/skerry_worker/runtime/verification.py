@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
@@ -63,7 +62,7 @@ def _weights(folder: Path, first: dict[str, Tensor], final: dict[str, Tensor], e
     all rounding error may wander. With 16 bits many are, and only a mean tells anything.
     """
     trained = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
-    stored = _coarsest_type(folder) if exact else torch.bfloat16
+    stored = torch.float32 if exact else torch.bfloat16
 
     def gaps(weights: dict[str, Tensor], rounded_to: torch.dtype) -> dict[str, float]:
         """What that rounding does not explain."""
@@ -82,14 +81,6 @@ def _weights(folder: Path, first: dict[str, Tensor], final: dict[str, Tensor], e
     # Where rounding hides nearly all of the way, the first would leave no room for any error.
     shown, travelled = (max(gaps(first, dtype).values()) for dtype in (stored, torch.float32))
     return _largest(gaps(trained, stored), max(shown / 2, travelled / 10))
-
-
-def _coarsest_type(folder: Path) -> torch.dtype:
-    found = set()
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return torch.bfloat16 if "BF16" in found else torch.half if "F16" in found else torch.float32
 
 
 def _random(settings: Settings) -> list[str]:

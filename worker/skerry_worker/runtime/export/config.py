@@ -10,6 +10,7 @@ import torch
 from skerry_worker.corpus.files.untrusted import without_loaders
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.overrides import Settings
+from skerry_worker.runtime.models.quantized import without_quantization
 from skerry_worker.runtime.private.transformers_calls import config_from_json
 
 TYPE_NAMES = ("dtype", "torch_dtype")
@@ -44,7 +45,8 @@ def source_config(blueprint: Blueprint) -> Any:
 
 def _as_written(blueprint: Blueprint) -> Settings:
     folder = blueprint.folder(weights=False)
-    return without_loaders(json.loads((folder / "config.json").read_bytes())) if folder else {}
+    written = json.loads((folder / "config.json").read_bytes()) if folder else {}
+    return without_quantization(without_loaders(written))
 
 
 def _read(blueprint: Blueprint, settings: Settings) -> Any:

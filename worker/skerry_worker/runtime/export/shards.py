@@ -10,7 +10,7 @@ from skerry_worker.runtime.export.adapter import Adapter
 from skerry_worker.runtime.export.tensors import Contents, Unit, contents
 from skerry_worker.runtime.export.trained import Gathering
 from skerry_worker.runtime.export.writing import Entry, Part, Publish, entry_of, raw, write_parts
-from skerry_worker.runtime.models.stored import Stored
+from skerry_worker.runtime.models.tensor_files import Stored
 from skerry_worker.runtime.models.weights import first_weights
 from skerry_worker.runtime.private.transformers_calls import as_stored
 from skerry_worker.runtime.training.trainer import Trainer

@@ -15,12 +15,12 @@ from skerry_worker.errors import InputError
 from skerry_worker.runtime.export.config import source_config
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.stored import (
-    Stored,
     StoredNames,
     Target,
     layer_of,
     stored_tensors,
 )
+from skerry_worker.runtime.models.tensor_files import Stored
 from skerry_worker.runtime.private.transformers_calls import as_stored, kept_in_fp32, natural_order
 
 
@@ -92,7 +92,7 @@ def contents(
         kept = wide if trained.isdisjoint(unit.names) else exact  # what was frozen loses no bit
         unit.tensors |= {key: unit.tensors[key].float() for key in kept & unit.keys.keys()}
     left_out = written | _cut_off(blueprint, stored.keys() - source.targets.keys())
-    found.copied = {key: tensor for key, tensor in stored.items() if key not in left_out}
+    found.copied = {key: t.exported_in(dtype) for key, t in stored.items() if key not in left_out}
     return found
 
 

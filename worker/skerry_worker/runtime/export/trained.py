@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.pieces import Piece
-from skerry_worker.runtime.models.stored import Index
+from skerry_worker.runtime.models.tensor_files import Index
 from skerry_worker.runtime.training.trainer import Trainer
 
 Places = dict[str, list[Index]]

@@ -22,7 +22,8 @@ from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.overrides import Settings
-from skerry_worker.runtime.models.stored import StoredNames, read_header
+from skerry_worker.runtime.models.stored import StoredNames
+from skerry_worker.runtime.models.tensor_files import read_header
 
 FIELD = "lora.adapter"
 PREFIX = "base_model.model."

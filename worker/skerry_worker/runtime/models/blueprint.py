@@ -3,8 +3,9 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from skerry_worker.runtime.models.files import (
     refuse_unsupported,
 )
 from skerry_worker.runtime.models.overrides import Settings, did_you_mean, overridden
+from skerry_worker.runtime.models.quantized import without_quantization
 
 CAUSAL_WITH: dict[str, Settings] = {
     "bert-generation": {"is_decoder": True},
@@ -48,8 +50,8 @@ class Blueprint:
     warnings: list[str]
     new_tokens: range = range(0)
     """The rows that `model.add_tokens` brings into use. `config` has room for them."""
-    stored_vocabulary: int = 0
-    """With new tokens, the rows that there were before, spare ones included."""
+    config_before: PreTrainedConfig | None = None
+    """With new tokens, as it is without them."""
 
     @classmethod
     def read(cls, spec: ModelSpec, storage: str) -> "Blueprint":
@@ -57,7 +59,7 @@ class Blueprint:
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
         found = _stored_settings(spec, storage) if spec.name else {}
-        stored = without_loaders(found)
+        stored = without_quantization(without_loaders(found))
         refuse_unsupported(
             {k: v for k, v in stored.items() if overrides.get(k, v) is not None}, "model.name"
         )
@@ -87,32 +89,28 @@ class Blueprint:
         if not ids:
             return self
         new = range(min(rows, *ids), max(ids) + 1)
-        config = _with_vocabulary(self.config, max(rows, new.stop))
-        return replace(self, config=config, new_tokens=new, stored_vocabulary=rows)
+        config = _with_vocabulary(self.config, partial(max, new.stop))
+        return replace(self, config=config, new_tokens=new, config_before=self.config)
 
     @cached_property
     def token_tables(self) -> dict[str, int]:
         """With new tokens, the tensors that the vocabulary sizes, and along which dimension. A
         tied matrix has its first name."""
         tied = self.skeleton().all_tied_weights_keys if self.new_tokens else {}
-        return {name: dim for name, dim in self._table_dims.items() if name not in tied}
-
-    def table_dim(self, name: str) -> int | None:
-        """As in `token_tables`, under any of a tensor's names."""
-        return self._table_dims.get(name)
+        return {name: dim for name, (dim, _) in self.stored_rows.items() if name not in tied}
 
     @cached_property
-    def _table_dims(self) -> dict[str, int]:
-        if not self.new_tokens:
+    def stored_rows(self) -> dict[str, tuple[int, int]]:
+        """For each of those, under all its names: that dimension, and its size before."""
+        if (before := self.config_before) is None:
             return {}
-        rows = self.config.get_text_config().vocab_size
-        larger = replace(self, config=_with_vocabulary(self.config, rows + 1)).skeleton()
-        shapes = {name: tensor.shape for name, tensor in larger.state_dict().items()}
+        configs = before, _with_vocabulary(before, lambda rows: rows + 1)
+        own, larger = (replace(self, config=config).skeleton().state_dict() for config in configs)
         return {
-            name: dim
-            for name, tensor in self.skeleton().state_dict().items()
+            name: (dim, size)
+            for name, tensor in own.items()
             for dim, size in enumerate(tensor.shape)
-            if (size, shapes[name][dim]) == (rows, rows + 1)
+            if larger[name].shape[dim] != size
         }
 
     @property
@@ -156,17 +154,16 @@ class Blueprint:
         )
 
 
-def _with_vocabulary(config: PreTrainedConfig, rows: int) -> PreTrainedConfig:
+def _with_vocabulary(config: PreTrainedConfig, resized: Callable[[int], int]) -> PreTrainedConfig:
     """Some configs size a further table by a setting of its own, such as one for each layer."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    before = text.vocab_size
-    for part in (config, text):
-        for key, value in list(vars(part).items()):
-            if re.fullmatch(r"vocab_size\w*|(unpadded|padded)_vocab_size", key) and value == before:
-                setattr(part, key, rows)
-    text.vocab_size = rows
-    return config
+    changed, rows = copy.deepcopy(config), config.get_text_config().vocab_size
+    for part in changed, changed.get_text_config():
+        source = config if part is changed else config.get_text_config()
+        for key, value in vars(source).items():
+            if re.fullmatch(r"vocab_size\w*|(un)?padded_vocab_size", key) and (value or 0) >= rows:
+                setattr(part, key, resized(value))
+    changed.get_text_config().vocab_size = resized(rows)
+    return changed
 
 
 def _folder(spec: ModelSpec, storage: str, weights: bool) -> Path:

@@ -13,6 +13,7 @@ from torch import nn
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.overrides import Settings
+from skerry_worker.runtime.models.quantized import quantization_of, quantized_keys
 
 FIELD = "model.name"
 MERGE = (
@@ -54,6 +55,10 @@ def check_tensors(folder: Path, skeleton: Any) -> list[str]:
     """Those that the index or a local file names, so it needs no download. Returns their names."""
     refuse_adapter(folder)
     types = _types(folder)
+    for name, keys in quantized_keys(types, quantization_of(folder)).items():
+        for key in keys:
+            del types[key]
+        types[name] = None
     own = {name.rpartition(".")[2] for name in skeleton.state_dict()} - {"weight", "bias"}
     buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight"}
     for name, dtype in types.items():

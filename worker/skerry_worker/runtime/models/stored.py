@@ -1,51 +1,20 @@
 """The tensors in a model's files, and which of the model's own each one becomes."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
 from skerry_worker.corpus.files.model_folder import WEIGHTS, weight_files
-from skerry_worker.errors import InputError
+from skerry_worker.runtime.models.quantized import dequantized, quantization_of
+from skerry_worker.runtime.models.tensor_files import Stored, read_header
 from skerry_worker.runtime.private.transformers_calls import (
     conversion_rules,
     converter_of,
     loaded_as,
     natural_order,
 )
-
-CHUNK_BYTES = 2**24
-
-Index = tuple[slice, ...]
-
-
-@dataclass(frozen=True)
-class Stored:
-    key: str
-    dtype: str
-    """As safetensors spells it, such as `BF16`."""
-    shape: list[int]
-    file: Path
-    start: int
-    size: int
-    """In bytes, like `start`."""
-
-    def read(self, index: Index = ()) -> Tensor:
-        with safe_open(self.file, "pt") as file:  # anew, so that its pages are let go
-            return file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
-
-    def chunks(self) -> Iterator[Any]:
-        """Its bytes."""
-        with self.file.open("rb") as file:
-            file.seek(self.start)
-            for done in range(0, self.size, CHUNK_BYTES):
-                yield file.read(min(CHUNK_BYTES, self.size - done))
 
 
 class Target(NamedTuple):
@@ -69,22 +38,8 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     """From the files' headers. Like transformers, it takes a single file before an index."""
     is_single = (folder / WEIGHTS).is_file()
     names = [WEIGHTS] if is_single else weight_files(folder, str(folder), "model.name")
-    return {key: stored for name in names for key, stored in read_header(folder / name).items()}
-
-
-def read_header(path: Path, field: str = "model.name") -> dict[str, Stored]:
-    try:
-        with safe_open(path, "pt"), path.open("rb") as file:  # the first checks what is read here
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            origin = file.tell()
-    except (OSError, SafetensorError) as error:
-        raise InputError(field, f"{path.name} cannot be read: {error}") from error
-    header.pop("__metadata__", None)
-    return {
-        key: Stored(key, entry["dtype"], entry["shape"], path, origin + start, stop - start)
-        for key, entry in header.items()
-        for start, stop in [entry["data_offsets"]]
-    }
+    found = {key: stored for name in names for key, stored in read_header(folder / name).items()}
+    return dequantized(found, quantization_of(folder))
 
 
 class StoredNames:

@@ -13,7 +13,8 @@ from skerry.rules.ranges import overlap, shifted, width
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
-from skerry_worker.runtime.models.stored import Index, StoredNames, layer_of, stored_tensors
+from skerry_worker.runtime.models.stored import StoredNames, layer_of, stored_tensors
+from skerry_worker.runtime.models.tensor_files import Index, in_full
 from skerry_worker.runtime.private.transformers_calls import as_loaded, initialize, stacks_experts
 
 ROWS_AT_ONCE = 2**10
@@ -57,17 +58,17 @@ class StoredWeights(Weights):
 
     def part(self, name: str, index: Index) -> Tensor:
         shape = self._shapes[name]
-        index = _in_full(index, shape)
-        is_table = self.blueprint.table_dim(name) is not None
+        index = in_full(index, shape)
+        is_table = name in self.blueprint.stored_rows
         value = self._grown(name, index) if is_table else self._read(name, shape, index)
         return value.float() if value.is_floating_point() else value
 
     def _grown(self, name: str, index: Index) -> Tensor:
         """New tokens start from the mean of the others, so at first the model gives each of them
         no more than an ordinary token's chance."""
-        dim, new = self.blueprint.table_dim(name) or 0, self.blueprint.new_tokens
+        (dim, count), new = self.blueprint.stored_rows[name], self.blueprint.new_tokens
         shape = self._shapes[name].copy()
-        shape[dim] = self.blueprint.stored_vocabulary
+        shape[dim] = count
 
         def rows(run: slice) -> Tensor:
             return self._read(name, shape, (*index[:dim], run, *index[dim + 1 :])).movedim(dim, 0)
@@ -121,12 +122,6 @@ class StoredWeights(Weights):
         return as_loaded(self.skeleton, name, rule, read)
 
 
-def _in_full(index: Index, shape: list[int]) -> Index:
-    """With both ends, for each dimension."""
-    runs = (*index, *[slice(None)] * (len(shape) - len(index)))
-    return tuple(slice(*run.indices(size)[:2]) for run, size in zip(runs, shape, strict=True))
-
-
 def _check_shape(key: str, found: list[int], wanted: list[int]) -> None:
     if found != wanted:
         message = (
@@ -148,7 +143,7 @@ class DrawnWeights(Weights):
         owner, _, last = name.rpartition(".")
         if _is_experts(module := self.skeleton.get_submodule(owner)):
             shape = list(getattr(module, last).shape)
-            index = _in_full(index, shape)
+            index = in_full(index, shape)
             value = torch.empty([width(run) for run in index])
             for place, number in enumerate(range(shape[0])[index[0]]):
                 value[place] = self._draw(owner, number)[last][0][index[1:]]

@@ -12,7 +12,7 @@ from skerry_worker.runtime.devices import DTYPES, upload
 from skerry_worker.runtime.microbatch import Microbatch
 from skerry_worker.runtime.models.attention import seed_draws
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.loading import load_whole
+from skerry_worker.runtime.models.loading import load_lazily
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.rope import forget_earlier_calls, longest_alike
 from skerry_worker.runtime.models.trial import try_out
@@ -30,7 +30,10 @@ class WholeModel:
         device, dtype, alone = mesh.device, DTYPES[mesh.plan.precision], mesh.tensor
         skeleton = blueprint.skeleton(dtype=dtype)
         is_rehearsal = device.type == "meta"
-        self.module = model = skeleton if is_rehearsal else load_whole(blueprint, seed, dtype)
+        model, self._files = (
+            (skeleton, None) if is_rehearsal else load_lazily(blueprint, seed, dtype)
+        )
+        self.module = model
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._outputs}
         self._in_step = mesh.shard_hosts
@@ -67,7 +70,7 @@ class WholeModel:
             self.units.append((self._head, self._head.matrix.parameters))
 
     def initial_value(self, piece: Piece) -> Tensor:
-        return self._initial.pop(piece.name)
+        return self._files.read(piece) if self._files else self._initial.pop(piece.name)
 
     def forget_initial_values(self) -> None:
         self._initial.clear()
