@@ -124,7 +124,7 @@ LAYERS = {**SMALL, "intermediate_size": 32, "num_attention_heads": 4, "num_key_v
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
-def test_another_model_is_loaded_once_and_never_has_whole_logits(lab, tmp_path, config, head):
+def test_another_model_is_never_loaded_whole_and_never_has_whole_logits(lab, tmp_path, config, head):
     model = saved(tmp_path, config, torch.bfloat16)
     assert try_out(AutoModelForCausalLM.from_pretrained(tmp_path)).head == pytest.approx(head)
     exact = lab.train(
@@ -132,18 +132,18 @@ def test_another_model_is_loaded_once_and_never_has_whole_logits(lab, tmp_path, 
     )
     lab.assert_reference(exact)
     rounded = lab.train(_loads_and_logits, model=model, train={"steps": 1, "precision": "bf16"})
-    assert [exact.results[0], rounded.results[0]] == [([torch.float32], 1), ([torch.bfloat16], 1)]
+    assert [exact.results[0], rounded.results[0]] == [(0, 1), (0, 1)]
 
 
 def _loads_and_logits(request, emit):
-    """The type of each load, and the most tokens of a row that the stock output layer sees."""
+    """The whole loads, and the most tokens of a row that the stock output layer sees."""
     spy = mock.Mock(wraps=AutoModelForCausalLM.from_pretrained)
     AutoModelForCausalLM.from_pretrained = spy
     loop, tokens = start(request, emit), []
     head = loop.trainer.model.module.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: tokens.append(logits.shape[1]))
     loop.run()
-    return [call.kwargs["dtype"] for call in spy.call_args_list], max(tokens)
+    return spy.call_count, max(tokens)
 
 
 def test_fp32_files_reach_the_master_weights_whole_whatever_their_config_says(lab, tmp_path):
