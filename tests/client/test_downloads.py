@@ -93,6 +93,15 @@ def test_an_adapter_replaces_an_adapter_and_destroys_no_model(tmp_path, weights)
     assert contents(tmp_path) == {f"{name}.earlier": b"old" for name in old - new.keys()} | new
 
 
+def test_an_exports_subfolders_replace_their_like(tmp_path):
+    names = ["adapter_config.json", "adapter_model.safetensors", "base/config.json"]
+    new = dict.fromkeys([*names, "base/model.safetensors"], b"new")
+    fill(tmp_path, dict.fromkeys([*names, "base/model-00001-of-00002.safetensors"], b"old"))
+    fill(tmp_path / ".draft", new)
+    replace_model(place_at(tmp_path), ".draft", list(new))
+    assert contents(tmp_path) == new
+
+
 def test_a_uri_that_cannot_be_written_is_refused(skerry, trained, monkeypatch):
     assert "Protocol not known" in skerry("download", trained.id, "nope://a/b", status=2).err
     with pytest.raises(SkerryError, match="Give a URI as text"):

@@ -124,7 +124,9 @@ LAYERS = {**SMALL, "intermediate_size": 32, "num_attention_heads": 4, "num_key_v
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
-def test_another_model_is_never_loaded_whole_and_never_has_whole_logits(lab, tmp_path, config, head):
+def test_another_model_is_never_loaded_whole_and_never_has_whole_logits(
+    lab, tmp_path, config, head
+):
     model = saved(tmp_path, config, torch.bfloat16)
     assert try_out(AutoModelForCausalLM.from_pretrained(tmp_path)).head == pytest.approx(head)
     exact = lab.train(
