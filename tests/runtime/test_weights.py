@@ -11,12 +11,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models import weights as weights_module
 from skerry_worker.runtime.models.loading import load_lazily, load_whole
-from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.models.tensor_files import Stored
 from skerry_worker.runtime.models.weights import DrawnWeights, first_weights
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_export import STILL, assert_same, read, rewrite, tensors
-from tests.runtime.test_model_files import blueprint_of
+from tests.runtime.test_model_files import blueprint_of, probe
 from tests.runtime.test_models import OTHERS, saved
 
 MIXTURE = {"model_type": "qwen3_moe", **SIZES, "moe_intermediate_size": 12, "num_experts": 11}
@@ -97,7 +96,8 @@ def test_fp8_files_give_their_plain_values(tmp_path, block):
     plain = in_fp8(tmp_path / "fp8", block)
     rewrite(tmp_path, lambda _: plain)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
-    assert measure(blueprint := blueprint_of(model)).layers == 3
+    blueprint = blueprint_of(model)
+    assert probe(model).layers == 3
     assert_same(load_whole(blueprint, 0).state_dict(), expected)
     query, index = "model.layers.0.self_attn.q_proj.weight", (slice(None), slice(9, 30))
     assert_same(first_weights(blueprint, 0).part(query, index), expected[query][index])

@@ -112,7 +112,7 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
     new_rows = [
         NewRows(name, blueprint.new_tokens, table.shape[1])
         for name, table in model.named_parameters()
-        if blueprint.table_dim(name) == 0 and table.ndim == 2 and name in reached - own
+        if blueprint.token_tables.get(name) == 0 and table.ndim == 2 and name in reached - own
     ]
     _refuse_unused(given, targets, new_rows)
     _refuse_tables(targets, new_rows, first)
