@@ -37,18 +37,26 @@ def as_on_gpus():
         yield
 
 
-def _attend(q, k, v, bounds, longest, scale, before, dropout=0.0, seed=0):
-    """[tokens, heads, head size]. A query sees itself and so many keys `before` it."""
+def _documents(q, k, v, bounds, longest, scale, before, dropout=0.0, seed=0):
+    """[tokens, heads, head size]. A query sees itself and so many keys `before` it.
+
+    For each document: its tokens, scores, dropout's factors and values.
+    """
     assert bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(q)
     assert longest >= bounds.diff().max() and all(x.stride(-1) == 1 for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    draw, outputs = torch.Generator().manual_seed(seed), []
+    draw = torch.Generator().manual_seed(seed)
     for start, stop in pairwise(bounds.tolist()):
         a, b, c = (x[start:stop].transpose(0, 1).float() for x in (q, k, v))
         seen = torch.ones(stop - start, stop - start).tril().triu(-before if before >= 0 else -stop)
-        weights = (a @ b.mT * scale + seen.log()).softmax(-1)
-        kept = torch.rand(weights.shape, generator=draw) >= dropout
-        outputs.append((weights * kept / (1 - dropout) @ c).transpose(0, 1))
+        scores = a @ b.mT * scale + seen.log()
+        kept = torch.rand(scores.shape, generator=draw) >= dropout
+        yield slice(start, stop), scores, kept / (1 - dropout), c
+
+
+def _attend(q, *others, **options):
+    parts = _documents(q, *others, **options)
+    outputs = [(scores.softmax(-1) * kept @ c).transpose(0, 1) for _, scores, kept, c in parts]
     return torch.cat(outputs).to(q.dtype)
 
 
@@ -68,14 +76,42 @@ def _flash(q, k, v, bounds, bounds_k, longest, longest_k, dropout, is_causal, de
     assert bounds.equal(bounds_k) and longest == longest_k and not debug
     seed, options = torch.randint(2**31, (2,)), _flash_options(q, is_causal, **options)
     output = _attend(q, k, v, bounds, longest, dropout=dropout, seed=int(seed[0]), **options)
-    return output, torch.empty(0), seed, torch.empty(0), torch.empty(0)
+    parts = _documents(q, k, v, bounds, longest, **options)
+    normalizers = torch.cat([scores.logsumexp(-1) for _, scores, *_ in parts], dim=1)
+    return output, normalizers, seed, torch.empty(0), torch.empty(0)
 
 
 def _flash_backward(
-    grad, q, k, v, _, __, bounds, ___, longest, ____, dropout, causal, seed, _____, **options
+    grad,
+    q,
+    k,
+    v,
+    output,
+    normalizers,
+    bounds,
+    _,
+    longest,
+    __,
+    dropout,
+    causal,
+    seed,
+    ___,
+    **options,
 ):
+    """Like the real one, it trusts the `output` and the `normalizers` that it is given."""
+    assert normalizers.is_contiguous() and normalizers.dtype == torch.float32
     options = _flash_options(q, causal, **options) | {"dropout": dropout, "seed": int(seed[0])}
-    return _gradients(partial(_attend, bounds=bounds, longest=longest, **options), grad, q, k, v)
+    expected = (grad.float() * output.float()).sum(-1).T
+
+    def same_gradient(*inputs):
+        total = 0
+        for run, scores, kept, c in _documents(*inputs, bounds, longest, **options):
+            weights = (scores - normalizers[:, run, None]).exp()
+            gains = grad[run].transpose(0, 1).float() @ c.mT * kept
+            total += (weights * (gains - expected[:, run, None])).sum()
+        return total
+
+    return _gradients(same_gradient, torch.ones(()), q, k, v)
 
 
 def _efficient(q, k, v, bias, bounds, bounds_k, longest, longest_k, dropout, mask, sums, scale):

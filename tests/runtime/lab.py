@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from skerry import JobSpec
 from skerry.cluster import Node
@@ -21,6 +21,7 @@ from skerry_service import planning
 from skerry_worker import tasks
 from skerry_worker.errors import PeerError
 from skerry_worker.runtime import reference
+from skerry_worker.runtime.models.blueprint import auto_class
 from tests.runtime.models import tiny
 from tests.runtime.pool import Pool
 
@@ -54,7 +55,8 @@ class Run:
         return [event["message"] for event in self.of("warning")]
 
     def model(self):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loader = auto_class(type(AutoConfig.from_pretrained(self.job.output)))
+        model, report = loader.from_pretrained(
             self.job.output, dtype=torch.float32, output_loading_info=True
         )
         assert not any(report.values())

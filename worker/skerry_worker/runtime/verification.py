@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils import logging
 
 from skerry.events import StepEvent
 from skerry.messages.dataset import Dataset
 from skerry.spec import JobSpec
 from skerry_worker.runtime import reference
-from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.blueprint import Blueprint, auto_class
 from skerry_worker.runtime.models.overrides import Settings
 
 EXACT, SIXTEEN_BITS = 1e-4, 5e-2
@@ -61,7 +61,8 @@ def _weights(folder: Path, first: dict[str, Tensor], final: dict[str, Tensor], e
     Adam moves a weight by about lr a step whatever its gradient's size, so one whose gradient is
     all rounding error may wander. With 16 bits many are, and only a mean tells anything.
     """
-    trained = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
+    loader = auto_class(type(AutoConfig.from_pretrained(folder)))
+    trained = loader.from_pretrained(folder, dtype=torch.float32).state_dict()
     stored = torch.float32 if exact else torch.bfloat16
 
     def gaps(weights: dict[str, Tensor], rounded_to: torch.dtype) -> dict[str, float]:

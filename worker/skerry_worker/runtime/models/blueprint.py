@@ -13,8 +13,10 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -24,7 +26,7 @@ from skerry_worker.corpus.files.model_folder import model_folder
 from skerry_worker.corpus.files.untrusted import refuse_loaders, without_loaders
 from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.families import FAMILIES, Family
+from skerry_worker.runtime.models.families import MULTIMODAL, Family, family_of
 from skerry_worker.runtime.models.files import (
     check_tensors,
     refuse_adapter,
@@ -33,6 +35,7 @@ from skerry_worker.runtime.models.files import (
 )
 from skerry_worker.runtime.models.overrides import Settings, did_you_mean, overridden
 from skerry_worker.runtime.models.quantized import without_quantization
+from skerry_worker.runtime.models.stored import StoredNames
 
 CAUSAL_WITH: dict[str, Settings] = {
     "bert-generation": {"is_decoder": True},
@@ -120,7 +123,7 @@ class Blueprint:
 
     @property
     def family(self) -> Family | None:
-        return FAMILIES.get(self.config.model_type)
+        return family_of(self.config)
 
     def folder(self, weights: bool) -> Path | None:
         return _folder(self.spec, self.storage, weights) if self.spec.name else None
@@ -129,8 +132,8 @@ class Blueprint:
         """Without `weights`, as far as they are on this node already."""
         if folder := self.folder(weights):
             names = check_tensors(folder, skeleton)
-            # Transformers renames other models' tensors, so only loading them tells.
-            refuse_dropped(names if self.family else [], skeleton, self.sets_layers)
+            if self.family:  # of other models, only loading them tells
+                refuse_dropped(StoredNames(skeleton, names).unexpected, skeleton, self.sets_layers)
 
     @property
     def sets_layers(self) -> bool:
@@ -149,9 +152,15 @@ class Blueprint:
 
     def instantiate(self, dtype: torch.dtype = torch.float32, **options: Any) -> PreTrainedModel:
         config = copy.deepcopy(self.config)
-        return AutoModelForCausalLM.from_config(
+        return auto_class(type(config)).from_config(
             config, dtype=dtype, trust_remote_code=False, **options
         )
+
+
+def auto_class(config_class: Any) -> Any:
+    """Transformers does not list every multimodal model among its causal ones."""
+    is_causal = config_class in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def _with_vocabulary(config: PreTrainedConfig, resized: Callable[[int], int]) -> PreTrainedConfig:
@@ -186,7 +195,7 @@ def _stored_settings(spec: ModelSpec, storage: str) -> Settings:
 
 def _config_class(model_type: Any, field: str) -> Any:
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
-        if CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING or model_type in MULTIMODAL:
             return CONFIG_MAPPING[model_type]
         raise InputError(field, f"{model_type} is not a causal language model.")
     hint = did_you_mean(str(model_type), list(CONFIG_MAPPING.keys()))
@@ -201,7 +210,8 @@ def _check_own_code(stored: Settings, config_class: Any) -> list[str]:
         return []
     if not (own := auto_map.get("AutoModelForCausalLM") or auto_map.get("AutoModel")):
         return []
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__name__
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+    stock = (causal or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]).__name__
     if _stem(str(own)) != _stem(stock):
         message = (
             f"its auto_map asks for {own}, and a model's own code is never run. "

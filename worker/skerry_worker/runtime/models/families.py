@@ -1,7 +1,7 @@
 """The model families that can be split, each by how it differs from Llama."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Axis = Literal["query", "kv", "mlp", "latent"]
@@ -60,20 +60,39 @@ class Family:
 
 OLMO = Family(norms_over_heads={"q_norm": "query", "k_norm": "kv"})
 QWEN3_5 = Family(delta_net="linear_attn")
-GEMMA4 = Family(logit_cap="final_logit_softcapping", has_side_inputs=True)
+GEMMA4 = Family(
+    logit_cap="final_logit_softcapping",
+    has_side_inputs=True,
+    mixture=Mixture(holder="", router="router"),
+)
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
     "mistral": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
+    "qwen3_moe": Family(mixture=Mixture()),
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": replace(QWEN3_5, mixture=Mixture(shared="shared_expert")),
     "smollm3": Family(),
     "gemma2": Family(logit_cap="final_logit_softcapping"),
     "gemma3_text": Family(logit_cap="final_logit_softcapping"),
+    "gemma4_text": GEMMA4,
     "granite": Family(logit_divisor="logits_scaling"),
     "olmo2": OLMO,
     "olmo3": OLMO,
     "ministral3": Family(),
+    "gpt_oss": Family(per_head=("sinks",), mixture=Mixture(router="router")),
+    "glm4_moe": Family(mixture=Mixture(shared="shared_experts")),
+    "deepseek_v3": Family(
+        attention_in={
+            "q_proj": ("query",),
+            "q_a_proj": ("latent",),
+            "kv_a_proj_with_mqa": ("latent",),
+        },
+        from_latents={"q_b_proj": ("query",), "kv_b_proj": ("query",)},
+        mixture=Mixture(shared="shared_experts"),
+    ),
     "phi": Family(
         final_norm="final_layernorm", attention_out="dense", mlp_in={"fc1": ("mlp",)}, mlp_out="fc2"
     ),
@@ -100,14 +119,21 @@ FAMILIES: dict[str, Family] = {
     ),
 }
 
-MULTIMODAL: dict[str, Mapping[str, Family]] = {}
-"""By the type of their language model. Given only text, each computes just what that does."""
+MULTIMODAL: dict[str, Mapping[str, Any]] = {
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "mistral3": {},
+    "gemma3": {"logit_cap": None},
+    "gemma4": {"placeholders": ("image_token_id", "video_token_id", "audio_token_id")},
+}
+"""Each has the family of its language model. These are the ways in which it differs on text."""
 
 
 def family_of(config: Any) -> Family | None:
-    families = MULTIMODAL.get(config.model_type, FAMILIES)
-    is_nested = config.model_type in MULTIMODAL
-    return families.get(config.text_config.model_type if is_nested else config.model_type)
+    if (changes := MULTIMODAL.get(config.model_type)) is None:
+        return FAMILIES.get(config.model_type)
+    family = FAMILIES.get(config.text_config.model_type)
+    return family and replace(family, **changes)
 
 
 def decoder_of(model: Any) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
 
 from skerry_worker.errors import InputError
-from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.blueprint import Blueprint, auto_class
 from skerry_worker.runtime.models.files import refuse_dropped
 from skerry_worker.runtime.models.quantized import quantization_of
 from skerry_worker.runtime.models.stored import stored_tensors
@@ -40,7 +39,7 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
         )
     torch.default_generator.manual_seed(derive_seed(seed))
     blueprint.check_files(blueprint.skeleton(), weights=True)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(type(blueprint.config)).from_pretrained(
         folder,
         config=blueprint.config,
         dtype=dtype if _is_stored_in_bf16(folder) else torch.float32,

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.nn.functional import pad
 from transformers.models.gemma4.modeling_gemma4 import KVSharingDict
 
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.split import Division
-from skerry_worker.runtime.mp.collectives import sum_parts
+from skerry_worker.runtime.mp.collectives import SumGradients, sum_parts
 
 TABLE = "embed_tokens_per_layer"
 PROJECTION = "per_layer_model_projection", "per_layer_projection_norm"
@@ -75,7 +74,7 @@ class SideInputs:
         for (kind, number), pair in zip(self.shared.items(), pairs, strict=True):
             if number < self.span.start:
                 division = self.divisions[kind]
-                pair = _ReadInParts.apply(pair, self.group).unflatten(
+                pair = SumGradients.apply(pair, self.group).unflatten(
                     2, (2, division.sizes["kv"], -1)
                 )
                 states[kind] = pair[:, :, :, division.heads("kv")].permute(2, 0, 3, 1, 4).unbind()
@@ -113,18 +112,3 @@ class SideInputs:
     def _heads(self, number: int) -> Any:
         layer = self.config.per_layer_config[number]
         return {"query": layer.num_attention_heads, "kv": layer.num_key_value_heads}
-
-
-class _ReadInParts(Function):
-    """Forward: identity. Backward: all-reduce, since each rank reads it only for its own heads."""
-
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.clone(memory_format=torch.contiguous_format)
-        ctx.group.all_reduce(total)
-        return total, None

@@ -13,6 +13,7 @@ from skerry_worker.runtime.models.attention import IMPLEMENTATION, Attend
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import Family, decoder_of
 from skerry_worker.runtime.models.fused import fuse
+from skerry_worker.runtime.models.mixture import Mixtures
 from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.models.rope import RotaryTables
 from skerry_worker.runtime.models.side_inputs import PROJECTION, TABLE, SideInputs, stage_width
@@ -32,6 +33,8 @@ class SplitModel:
         self.hidden_size = stage_width(self.decoder.config, family)
         self._weights: Weights | None = None
         self._splitter = Splitter(model, family, mesh.tensor, spec.mp.async_allreduce, mesh.device)
+        self._mixtures = Mixtures(model, self._splitter, mesh)
+        self.routers = self._mixtures.routers
         table = model.get_input_embeddings().weight
         self._tied = model.get_output_embeddings().weight is table
         self._words = share(len(table), mesh.tensor.index, mesh.tensor.size)
@@ -65,7 +68,9 @@ class SplitModel:
             self._take_embeddings()
         for number in span:
             layer = getattr(base, self.family.layers)[number]
+            self._mixtures.split(layer)
             self._splitter.split_layer(layer)
+            self._mixtures.watch(layer)
             fuse(layer)
             self._modules.append(layer)
             self.layers.append(layer)
@@ -77,7 +82,7 @@ class SplitModel:
         ids = (getattr(self.module.config, name) for name in self.family.placeholders)
         read_as = {id: base.config.pad_token_id for id in ids if id is not None}
         ending = self._take_ending() if is_last else None
-        return DecoderStage(index, view, ending, attend, side_inputs, read_as)
+        return DecoderStage(index, view, ending, attend, self.routers, side_inputs, read_as)
 
     def _take_embeddings(self) -> None:
         stock = self.module.get_input_embeddings()

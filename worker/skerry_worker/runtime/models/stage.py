@@ -16,6 +16,7 @@ from skerry_worker.runtime.models.rope import RotaryTables
 from skerry_worker.runtime.models.side_inputs import SideInputs
 from skerry_worker.runtime.mp.vocabulary import OutputLayer
 from skerry_worker.runtime.objectives.objective import Outputs
+from skerry_worker.runtime.objectives.routing import Routers, Routing
 from skerry_worker.runtime.private import torch_calls
 
 
@@ -67,6 +68,7 @@ class DecoderStage:
     ending: tuple[nn.Module, OutputLayer] | None
     """On the last stage: the final norm, and the output layer."""
     attend: Callable[[Documents], Attend]
+    routers: Routers | None
     side_inputs: SideInputs | None
     read_as: Mapping[int, int]
     """Ids in whose place the model embeds another."""
@@ -78,6 +80,8 @@ class DecoderStage:
             inputs = self._inputs(batch.ids, received)
             if isinstance(rotary := getattr(self.view, "rotary_emb", None), RotaryTables):
                 rotary.documents = batch.documents
+            if routing := self.routers and Routing(self.routers, batch):
+                inputs["routing"] = routing
             hidden = self.view(
                 **inputs,
                 position_ids=batch.positions,
@@ -85,6 +89,7 @@ class DecoderStage:
                 use_cache=False,
                 return_dict=True,
             ).last_hidden_state
+            hidden = routing.end(hidden) if routing else hidden
             if self.side_inputs and self.ending is None:
                 return self.side_inputs.to_send(hidden, inputs, received)
         elif self.side_inputs and self.ending:

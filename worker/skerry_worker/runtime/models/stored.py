@@ -12,6 +12,7 @@ from skerry_worker.runtime.models.tensor_files import Stored, read_header
 from skerry_worker.runtime.private.transformers_calls import (
     conversion_rules,
     converter_of,
+    is_ignored_on_load,
     loaded_as,
     natural_order,
 )
@@ -51,6 +52,9 @@ class StoredNames:
         targets = {key: self.target(key) for key in sorted(keys, key=natural_order)}
         self.targets = {key: to for key, to in targets.items() if to.name in self._state}
         """Of the keys that the model has a use for."""
+        left = (to.name for key, to in targets.items() if key not in self.targets)
+        self.unexpected = [name for name in left if not is_ignored_on_load(skeleton, name)]
+        """The other keys, as renamed, but for those that the model knows to be needless."""
         self.rules_used = [rule for rule in self._rules if rule.was_used()]
         self._keys: dict[int, list[str]] = defaultdict(list)
         self.conversions: dict[str, Conversion] = {}

@@ -1,6 +1,7 @@
 """What transformers and safetensors keep private, or do not export."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ def as_stored(model: Any, tensors: dict[str, Tensor], rules: list[Any] | None) -
     """As `save_pretrained` would store them. Without `rules`, as it does for a new model."""
     model._weight_conversions = rules
     return core_model_loading.revert_weight_conversion(model, tensors)
+
+
+def is_ignored_on_load(model: Any, name: str) -> bool:
+    """Such as the keys' projection of a layer that uses another layer's keys."""
+    return any(re.search(known, name) for known in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
