@@ -23,6 +23,8 @@ from tests.runtime.pool import PROCESSES
 
 PROCESSES.set_forkserver_preload(["benchmarks.peers", "benchmarks.entrants", "tests.runtime.warm"])
 TIMEOUT_S = 600
+BESIDE_THE_HOSTS = "10.0.0.1"
+"""This process's address in the two-block rig."""
 
 
 def served(client, workload, **sections):
@@ -35,13 +37,15 @@ def served(client, workload, **sections):
     job.delete()
 
 
-def bare(spec, plan, workload):
-    """The runtime in plain processes on this machine."""
+def bare(spec, plan, workload, places=None):
+    """The runtime in plain processes on this machine. `places` are as for a peer."""
     job = training(spec, plan, workload.folder / "storage", workload.folder / uuid.uuid4().hex)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    job = replace(job, rendezvous=f"127.0.0.1:{store.port}")
+    places = places or [None] * len(plan.ranks)
+    address = BESIDE_THE_HOSTS if any(places) else "127.0.0.1"
+    store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+    job = replace(job, rendezvous=f"{address}:{store.port}")
     yield from in_processes(
-        [partial(_runtime, replace(job, rank=place.rank)) for place in plan.ranks]
+        [partial(_runtime, replace(job, rank=rank), enter) for rank, enter in enumerate(places)]
     )
 
 
@@ -52,7 +56,9 @@ def peer(build, workload, places, device="cpu", tune_malloc=True):
     return in_processes([partial(train, rank, enter) for rank, enter in enumerate(places)])
 
 
-def _runtime(job, emit):
+def _runtime(job, enter, emit):
+    if enter:
+        enter()
     loop = start(job, lambda event: event.type == "step" and emit(event.model_dump()))
     loop.run()
     states = [state for bucket in loop.trainer.optimizer.buckets for state in bucket.states]

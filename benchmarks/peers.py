@@ -52,18 +52,18 @@ def ddp(model, wire=torch.float32, bucket_cap_mb=None):
     return Step(wrapped)
 
 
-def fsdp2(model, wire=torch.float32, blocks=1):
+def fsdp2(model, wire=torch.float32, blocks=1, reshard=False):
     ranks, device = dist.get_world_size(), model.device.type
     shape, names = (blocks, ranks // blocks), ("blocks", "block")
     mesh = init_device_mesh(device, shape, mesh_dim_names=names)
     shard = partial(
         fully_shard,
         mesh=mesh if blocks > 1 else mesh["block"],
-        reshard_after_forward=False,
         mp_policy=MixedPrecisionPolicy(torch.bfloat16 if device == "cuda" else None, wire),
     )
-    for module in (*model.model.layers, model):
-        shard(module)
+    for layer in model.model.layers:
+        shard(layer, reshard_after_forward=reshard)
+    shard(model, reshard_after_forward=False)  # the backward pass begins with it
     return Step(model)
 
 
