@@ -38,7 +38,7 @@ def gpu_job(lab, blocks, speeds=UNMEASURED, **sections):
     return Rehearse(spec=spec, storage=lab.storage, plan=plan)
 
 
-def drawn_job(lab, degrees, seed):
+def drawn_job(lab, degrees, seed, sharded=False):
     """With switches and blocks by chance, and replicas whose microbatches differ in number."""
     draw, ranks = random.Random(repr((degrees, seed))), math.prod(degrees)
     sections = {
@@ -54,6 +54,9 @@ def drawn_job(lab, degrees, seed):
     for path in SWITCHES:
         section, key = path.split(".")
         sections.setdefault(section, {})[key] = draw.choice(FACTORS[path])
+    if sharded:
+        sections["distopt"] |= {"shard_params": True, "shard": draw.choice(["block", "all"])}
+        sections["train"]["activation_checkpointing"] = draw.random() < 0.5
     cuts = sorted({0, ranks, *draw.choice([[], [ranks // 2], draw.choices(range(ranks), k=2)])})
     return gpu_job(lab, [b - a for a, b in pairwise(cuts)], **sections)
 
@@ -72,6 +75,20 @@ def test_no_layout_deadlocks(lab, ranks, seed):
 @pytest.mark.parametrize("degrees", [(1, 1, 4, 1), (2, 2, 2, 1), (2, 1, 3, 1), (1, 1, 2, 2)])
 def test_no_full_pipeline_deadlocks_from_one_step_into_the_next(lab, degrees):
     job = drawn_job(lab, degrees, seed=3)
+    assert replay(job.plan, record_all(job, steps=2), one_queue=True)
+
+
+@pytest.mark.parametrize(
+    "degrees",
+    [
+        (2, 2, 2, 1),
+        (3, 1, 1, 2),
+        *(pytest.param(d, marks=pytest.mark.exhaustive) for d in LAYOUTS if math.prod(d) == 6),
+    ],
+    ids=str,
+)
+def test_gathering_layers_deadlocks_with_no_other_group(lab, degrees):
+    job = drawn_job(lab, degrees, seed=1, sharded=True)
     assert replay(job.plan, record_all(job, steps=2), one_queue=True)
 
 
@@ -149,9 +166,10 @@ def test_each_tensor_rank_sends_only_its_share_and_only_the_slow_edge_is_on_sock
     assert sum(op.nbytes for op in slow) == job.plan.cross_block_bytes
 
 
-def test_gradients_cross_beside_the_last_backward_pass(lab):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_gradients_cross_beside_the_last_backward_pass(lab, sharded):
     def step(overlap, link):
-        distopt = {"overlap_grad_sync": overlap, "bucket_cap_mb": 0.005}
+        distopt = {"overlap_grad_sync": overlap, "bucket_cap_mb": 0.005, "shard_params": sharded}
         train = {"global_batch_size": 4, "device_microbatch_size": 1}
         job = gpu_job(
             lab, [2, 2], model=llama(8), parallel={"data": 4}, distopt=distopt, train=train

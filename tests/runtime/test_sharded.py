@@ -107,7 +107,7 @@ def test_two_layers_are_whole_at_a_time_and_gradients_cross_once_in_the_last_pas
     forward = [([0, 1], []), ([1, 2], []), ([1, 2], [])]
     backward = [([1, 2], [2]), ([0, 1], [1]), ([0], [0])]
     assert whole == 2 * (forward + backward) + [([], [])]
-    assert trace[: trace.index("cross")] == ["layer"] * 9
+    assert trace[: trace.index("cross")] == ["layer"] * 10
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(8 * run.parameters, rel=0.03)
 
 

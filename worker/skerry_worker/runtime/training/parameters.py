@@ -116,9 +116,7 @@ class Parameters:
         device, cap = self.mesh.device, bucket_elements(self.mesh.plan.bucket_cap_mb)
         for piece, _ in pieces:
             piece.parameter.requires_grad_(False)
-        sharded = {
-            p.parameter: s for p, s in pieces if s.layer is not None and s.replicas.shard.size > 1
-        }
+        sharded = {p.parameter: s for p, s in pieces if s.layer is not None}
         flats = make_flats(sharded, cap, self.dtype, device)
         buckets_of = buckets_by_parameter(flats)
         for piece, _ in pieces:
