@@ -6,28 +6,22 @@ import pytest
 
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
-from tests.runtime.models import tiny
+from tests.runtime.models import FAMILIES
 from tests.runtime.test_checkpoints import dying, pause
+from tests.runtime.test_lora import OPT
 from tests.runtime.test_memory_errors import _short_of_memory
+from tests.runtime.test_models import OTHERS
 from tests.runtime.tracing import settle
 
 SHARDED = {"shard_params": True}
-UNLISTED = {
-    "model_type": "opt",
-    "hidden_size": 32,
-    "word_embed_proj_dim": 32,
-    "ffn_dim": 40,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 32,
-    "dropout": 0.0,
-}
+UNLISTED = OTHERS | {"opt": OPT}
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def job(family="llama", blocks=None, distopt=None, train=None, config=None, **parallel):
+    known = UNLISTED.get(family) or FAMILIES[family]
     return {
-        "model": {"config": (UNLISTED if family == "opt" else tiny(family)) | (config or {})},
+        "model": {"config": {"model_type": family} | known | (config or {})},
         "blocks": blocks,
         "parallel": parallel,
         "distopt": SHARDED | (distopt or {}),
@@ -55,6 +49,7 @@ INTERLEAVED = {"pipeline_schedule": "interleaved"}
         exhaustive(job(blocks=[4, 2], data=3, pipeline=2, config=TIED, distopt=ALL)),
         exhaustive(job("opt", blocks=[2, 2], data=4, train=AGAIN)),
         exhaustive(job(data=2, train=AGAIN | {"compile": True})),
+        *(exhaustive(job(other, data=2, train={"global_batch_size": 5})) for other in OTHERS),
     ],
 )
 def test_sharded_parameters_give_the_reference_result(lab, sections):
@@ -73,15 +68,22 @@ def test_16_bits_stay_near_the_reference(lab, narrow, shard):
     assert run.curve() == pytest.approx(lab.reference(run.job).losses, rel=1e-2)
 
 
+@pytest.mark.steps(3)
+def test_frozen_weights_are_sharded_in_unequal_blocks(lab):
+    tuning = {"lora": {"r": 3}, "optimizer": {"lr": 5e-3, "clip_grad_norm": 0.01}}
+    lab.assert_reference(lab.train(**job("mistral", [2, 1], data=3, train=AGAIN), **tuning))
+
+
 def _watched(request, emit):
     """In step 2: the most layers that are whole at once, and what starts when."""
     loop, whole, trace = start(request, emit), [], []
     layers = loop.trainer.model.layers
     weights = [next(p for p in layer.parameters() if p.ndim == 2) for layer in layers]
+    flats = {p: flat.values for flat in loop.trainer.optimizer.flats for p in flat.places}
     lane = loop.mesh.replicas.cross_block
 
     def look(*_):
-        have = [n for n, weight in enumerate(weights) if weight.untyped_storage().nbytes()]
+        have = [n for n, weight in enumerate(weights) if flats[weight].untyped_storage().nbytes()]
         whole.append((have, [n for n, weight in enumerate(weights) if weight.grad is not None]))
         trace.append("layer")
 

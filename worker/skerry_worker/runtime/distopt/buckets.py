@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +104,23 @@ class Flat:
     """Of a sharded layer, it has memory only while that is gathered."""
     buckets: list[tuple[slice, Bucket]] = field(default_factory=list)
 
+    def allocate(self) -> None:
+        """In the same storage as before, so that views that autograd has saved are whole too."""
+        if not self.values.untyped_storage().nbytes():
+            self.values.untyped_storage().resize_(self.values.nbytes)
+        for parameter, place in self.places.items():
+            parameter.data = self.values[place].view(parameter.shape)
+
+    def release(self) -> None:
+        """A parameter then reads as NaN. Left in the empty storage, it would crash its reader."""
+        for parameter in self.places:
+            parameter.data = self._absent.expand(parameter.shape)
+        self.values.untyped_storage().resize_(0)
+
+    @cached_property
+    def _absent(self) -> Tensor:
+        return self.values.new_full((), torch.nan)
+
     def new_gradients(self) -> Tensor:
         """Zeros, into which each parameter's `.grad` then points."""
         grad = torch.zeros(len(self.values), dtype=torch.float32, device=self.values.device)
@@ -126,11 +144,11 @@ def make_flats(
             end = start + parameter.numel()
             places[parameter] = slice(start, end)
         values = torch.zeros(_round_up(end, granule), dtype=dtype, device=device)
-        for parameter, place in places.items():
-            parameter.data = values[place].view(parameter.shape)
+        flats.append(flat := Flat(sharing, places, values))
+        flat.allocate()
+        for parameter in members:
             if parameter.requires_grad:
                 parameter.grad_dtype = torch.float32
-        flats.append(flat := Flat(sharing, places, values))
         _cut(flat, max(granule, cap // granule * granule), decays, members[0].requires_grad)
     return flats
 
@@ -152,7 +170,7 @@ def _cut(flat: Flat, cap: int, decays: bool, trains: bool) -> None:
         grad = flat.new_gradients()
         parts = [(slice(0, width(run)), whole[run], grad[run]) for run in runs]
     else:
-        whole.untyped_storage().resize_(0)
+        flat.release()
         shards = [sharing.replicas.owned(width(run), "block")[0] for run in runs]
         parts = [
             (s, whole.new_zeros(width(s)), whole.new_zeros(width(s) * trains, dtype=torch.float32))

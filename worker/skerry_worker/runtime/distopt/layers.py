@@ -115,7 +115,7 @@ class ShardedLayers:
     def forget(self) -> None:
         """Drop what is under way. The lanes must have ended it."""
         for flat in self._now.values:
-            flat.values.untyped_storage().resize_(0)
+            flat.release()
         for layer in self._layers:
             layer.backwards_due = 0
         for flat in self._now.grads:
@@ -180,11 +180,11 @@ class ShardedLayers:
         values = self._now.values
         for flat in [flat for flat in values if flat not in wanted]:
             self._wait(values[flat])
-            flat.values.untyped_storage().resize_(0)
+            flat.release()
             del values[flat]
 
     def _start_gather(self, flat: Flat) -> None:
-        flat.values.untyped_storage().resize_(flat.values.nbytes)
+        flat.allocate()
         self._now.values[flat] = None
         trains = next(iter(flat.places)).requires_grad
         wire = self.optimizer.param_wire if trains else flat.values.dtype
