@@ -46,10 +46,14 @@ def _remedies(chosen: Candidate, blocks: Blocks) -> Iterator[tuple[float, str]]:
     longer = replace(chosen, batches=chosen.batches._replace(number=number, step_tokens=tokens))
     yield MORE_SAMPLES * chosen.step_s / longer.retimed(changed).step_s, words
     if work.shape.splittable:
-        # Another layout may fit only with less kept for the backward pass.
+        # Another layout may fit only with less kept on each rank.
         free, _ = work.changed({"train.device_microbatch_size": "auto"})
         to_beat_s = chosen.step_s
-        for changed, words in ((free, ""), free.changed({"train.activation_checkpointing": True})):
+        recomputed: Change = {"train.activation_checkpointing": True}
+        savings = [{}, recomputed]
+        if work.spec.distopt.shard != "none" and not work.shards_params:
+            savings.append({**recomputed, "distopt.shard_params": True})
+        for changed, words in map(free.changed, savings):
             for best in Search(changed, {}, blocks).ranked(degrees.workers)[:1]:
                 if WORTH_SAYING * best.step_s < to_beat_s:
                     to_beat_s, setting = best.step_s, best.layout.degrees.as_setting()
