@@ -85,7 +85,7 @@ def test_prometheus_scrapes_a_running_job_and_answers_every_query(service, jobs,
     assert not query(f"ALERTS{mine}")
 
     for target in TARGETS:
-        if "mfu" not in target["expr"]:  # only on GPUs
+        if not re.search("mfu|objective", target["expr"]):  # only on GPUs, and for mixtures
             series = eventually(lambda target=target: query(target["expr"]))
             legend = re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))
             assert set(legend) <= series[0]["metric"].keys(), target
@@ -93,7 +93,7 @@ def test_prometheus_scrapes_a_running_job_and_answers_every_query(service, jobs,
     assert [rule["health"] for group in groups for rule in group["rules"]] == ["ok"] * len(RULES)
     named = set(re.findall(r"skerry_\w+", json.dumps([DASHBOARD, RULES])))
     stored = set(prometheus.get("/label/__name__/values").json()["data"])
-    assert named - stored == {"skerry_job_mfu_ratio"}
+    assert named - stored == {"skerry_job_mfu_ratio", "skerry_job_objective"}
     assert "# TYPE skerry_job_mfu_ratio " in scrape_of(service).text
 
 

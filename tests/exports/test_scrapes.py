@@ -58,12 +58,14 @@ def test_a_live_job_shows_its_last_step_and_the_same_after_a_restart(store):
     tell(store, job_id, {"type": "state", "state": "recovering"}, RECOVERY, RUNNING | at(200))
     assert (scrape()("job_step"), scrape()("job_recoveries_total")) == (1, 1)
     parts = {"data_s": 0.1, "compute_s": 0.2, "comm_wait_s": 0.3, "update_s": 0.4, "mfu": 0.5}
+    parts["metrics"] = {"router_loss": 2.0}
     last = step(2, 2, loss=2.5) | parts | {"in_block_bytes": 7, "cross_block_bytes": 9} | at(300)
     tell(store, job_id, last, {"type": "eval", "step": 2, "loss": 3.5}, RUNNING | {"reason": "x"})
 
     for seen in scrape(), scraper(store)():
         assert (seen("job_step"), seen("job_loss"), seen("job_eval_loss")) == (2, 2.5, 3.5)
         assert (seen("job_recoveries_total"), seen("job_mfu_ratio")) == (1, 0.5)
+        assert seen("job_objective", metric="router_loss") == 2
         assert seen("job_last_checkpoint_timestamp_seconds") == 100
         assert seen("job_state_since_timestamp_seconds", state="running") == 200
         assert seen("job_last_step_timestamp_seconds") == 300

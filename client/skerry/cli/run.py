@@ -95,7 +95,9 @@ def _see_through(job: Job, kept: KeptRun, output: Target, as_json: bool) -> None
         kept.needed = job.step > 0
         raise
     kept.needed = False
-    terminal(stderr=as_json).print(plain(f"The model is in {folder}"))
+    is_adapter = (job.spec.get("lora") or {}).get("merge") is False
+    what = "adapter, for peft's AutoPeftModelForCausalLM," if is_adapter else "model"
+    terminal(stderr=as_json).print(plain(f"The {what} is in {folder}"))
 
 
 def _unwritable(output: Target) -> str | None:

@@ -78,8 +78,9 @@ class DashboardRows:
             return
         for event in events:
             if isinstance(event, StepEvent):
-                loss = "-" if event.loss is None else f"{event.loss:.4f}"
-                row.progress = f"step {event.step}, loss {loss}"
+                figures = {"loss": event.loss, **event.metrics}.items()
+                told = (f"{name} {'-' if n is None else f'{n:.4f}'}" for name, n in figures)
+                row.progress = f"step {event.step}, {', '.join(told)}"
             elif isinstance(event, StateChange):
                 row.state, row.reason, row.written = event.state, event.reason, 0.0
             elif isinstance(event, Displaced):

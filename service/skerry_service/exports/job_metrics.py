@@ -21,6 +21,7 @@ GAUGES = {
     "loss": "The last step's loss. NaN if the step was skipped.",
     "eval_loss": "The last held-out loss. NaN if it is not finite.",
     "grad_norm": "The last step's gradient norm, before clipping. NaN if it was skipped.",
+    "objective": "The last step's other figures, such as router_loss, by metric.",
     "nonfinite_steps": f"Of the last {RECENT_STEPS} steps, those with no finite loss or gradient.",
     "learning_rate": "The last step's learning rate.",
     "tokens_per_second": "Target tokens a second in the last step.",
@@ -112,6 +113,8 @@ def _of_a_step(step: StepEvent) -> Iterator[Sample]:
     yield "last_step_timestamp_seconds", _timestamp(step), {}
     yield "loss", step.loss, {}
     yield "grad_norm", step.grad_norm, {}
+    for name, value in step.metrics.items():
+        yield "objective", value, {"metric": name}
     yield "learning_rate", step.lr, {}
     yield "tokens_per_second", step.tokens_per_s, {}
     yield "peak_memory_bytes", step.peak_memory_bytes, {}
