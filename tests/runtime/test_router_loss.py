@@ -1,4 +1,4 @@
-"""A mixture model's balancing loss."""
+"""The balancing loss of a mixture that is not split. `test_experts` has the others'."""
 
 import pytest
 import torch
@@ -13,9 +13,9 @@ from tests.runtime.test_models import LAYERS, saved
 
 MIXTURE = {
     **LAYERS,
-    "model_type": "qwen3_moe",
-    "moe_intermediate_size": 8,
-    "num_experts": 4,
+    "model_type": "granitemoe",
+    "intermediate_size": 8,
+    "num_local_experts": 4,
     "num_experts_per_tok": 2,
     "router_aux_loss_coef": 0.7,
 }
@@ -70,7 +70,7 @@ def test_no_layout_changes_it(lab, sections, run):
     ("config", "coefficient"),
     [
         (MIXTURE | {"router_aux_loss_coef": 0.0}, None),
-        (MIXTURE | {"mlp_only_layers": [0, 1]}, None),
+        ({"model_type": "qwen3_moe", **LAYERS, "mlp_only_layers": [0, 1]}, None),
         ({"model_type": "jetmoe", "num_hidden_layers": 1, "aux_loss_coef": 0.3}, 0.3),
         ({"model_type": "qwen3_5_moe", "num_hidden_layers": 1, "router_aux_loss_coef": 0.2}, 0.2),
     ],

@@ -81,7 +81,7 @@ class Trainer:
         """None where the whole model trains."""
         self.model = build_model(spec, blueprint, self.selection, mesh)
         self.objective = build_objective(self.model)
-        self.routers = getattr(self.model, "routers", None)
+        self.routers = self.model.routers
         self.parameters = Parameters(self.model, spec, mesh, sync, build_exchange(spec, mesh))
         self.optimizer = self.parameters.optimizer
         self.pipeline = Pipeline(
@@ -187,7 +187,7 @@ def build_model(
 
 def build_objective(model: RankModel) -> Objective:
     # A split model's stages each add their own routers' loss.
-    router = None if getattr(model, "routers", None) else RouterLoss.of(model.module)
+    router = None if model.routers else RouterLoss.of(model.module)
     return WithRouterLoss(NextToken(), router) if router else NextToken()
 
 
