@@ -2,18 +2,21 @@
 
 import math
 import random
+from functools import cache
 from itertools import combinations, product
 
-from tests.runtime.models import FAMILIES
+from tests.runtime.models import FAMILIES, MIXTURES
 
 MOST_RANKS = 8
 SWITCH = [False, True]
+DEGREES = ["parallel.data", "parallel.tensor", "parallel.pipeline", "parallel.sequence"]
 FACTORS = {
     "family": list(FAMILIES),
-    "parallel.data": [1, 2, 3, 4],
-    "parallel.tensor": [1, 2, 3, 4],
-    "parallel.pipeline": [1, 2, 3, 4],
-    "parallel.sequence": [1, 2, 3, 4],
+    **{degree: [1, 2, 3, 4] for degree in DEGREES},
+    "parallel.expert": [1, 2],
+    "lora": SWITCH,
+    "model.freeze": SWITCH,
+    "model.add_tokens": SWITCH,
     "mp.need_broadcast_data": SWITCH,
     "mp.async_allreduce": SWITCH,
     "mp.sync_grad": SWITCH,
@@ -24,6 +27,7 @@ FACTORS = {
     "distopt.overlap_param_sync": SWITCH,
     "distopt.bucket_cap_mb": [0.02, "auto"],
     "distopt.shard": ["block", "all", "none"],
+    "distopt.shard_params": SWITCH,
     "train.pipeline_schedule": ["1f1b", "interleaved"],
     "train.activation_checkpointing": SWITCH,
     "train.device_microbatch_size": [1, "auto"],
@@ -34,56 +38,81 @@ PLAIN = {name: values[0] for name, values in FACTORS.items()}
 
 
 def ranks(case):
-    return math.prod(value for name, value in case.items() if name.startswith("parallel."))
+    return math.prod(case[degree] for degree in DEGREES)
 
 
-def pairs_in(case):
-    """Those that are at work in it: `mp` needs a tensor group, `distopt` replicas, and so on."""
+def is_valid(case):
+    if case["distopt.shard_params"] and case["distopt.shard"] == "none":
+        return False
+    if case["parallel.expert"] == 1:
+        return True
+    data = case["parallel.data"]
+    in_one_block = {"one": True, "halves": data == 4 or case["parallel.pipeline"] == 2}
+    return case["family"] in MIXTURES and data % 2 == 0 and in_one_block.get(case["blocks"], False)
+
+
+def at_work(case):
+    """`mp` needs a tensor group, `distopt` replicas, and so on."""
     idle = {
         "mp.": case["parallel.tensor"] == 1,
         "distopt.": case["parallel.data"] * case["parallel.sequence"] == 1,
         "train.pipeline_schedule": case["parallel.pipeline"] == 1,
     }
     idle = tuple(prefix for prefix, is_idle in idle.items() if is_idle)
-    return set(combinations([item for item in case.items() if not item[0].startswith(idle)], 2))
+    return [item for item in case.items() if not item[0].startswith(idle)]
 
 
-def layouts():
-    names = [name for name in FACTORS if name.startswith("parallel.")]
-    every = (dict(zip(names, d, strict=True)) for d in product(*map(FACTORS.get, names)))
-    return [layout for layout in every if ranks(layout) <= MOST_RANKS]
+def pairs_in(case):
+    return set(combinations(at_work(case), 2))
 
 
-def reachable_pairs():
-    found = set()
-    for layout in layouts():
-        for (a, _), (b, _) in pairs_in(PLAIN | layout):
-            values = ([layout[name]] if name in layout else FACTORS[name] for name in (a, b))
-            found |= {((a, x), (b, y)) for x, y in product(*values)}
+@cache
+def narrowest_jobs():
+    """For each pair that can be at work, the plainest jobs of the fewest ranks that hold it."""
+    layouts = (dict(zip(DEGREES, d, strict=True)) for d in product(*map(FACTORS.get, DEGREES)))
+    by_ranks = [[] for _ in range(MOST_RANKS + 1)]
+    for layout in (layout for layout in layouts if ranks(layout) <= MOST_RANKS):
+        by_ranks[ranks(layout)].append(PLAIN | {"family": MIXTURES[0]} | layout)
+    found = {}
+    for a, b in combinations(FACTORS, 2):
+        for pair in product(product([a], FACTORS[a]), product([b], FACTORS[b])):
+            for jobs in by_ranks:
+                holding = [job | dict(pair) for job in jobs if _has_room(job, pair)]
+                if holding := [c for c in holding if is_valid(c) and {*pair} <= {*at_work(c)}]:
+                    found[pair] = holding
+                    break
     return found
 
 
-def cases(seed=0):
+def _has_room(job, pair):
+    return all(job[name] == value for name, value in pair if name in DEGREES)
+
+
+def cases(pairs, seed=0):
     """Greedily, and the widest pair first, since a job costs as much as it has ranks."""
-    draw, missing, fitting, chosen = random.Random(seed), reachable_pairs(), layouts(), []
+    draw, missing, chosen = random.Random(seed), set(pairs), []
     for pair in sorted(missing, key=_turn):
         if pair in missing:
-            holding = draw.sample([layout | dict(pair) for layout in fitting], len(fitting))
-            narrowest = min((c for c in holding if pair in pairs_in(PLAIN | c)), key=ranks)
-            chosen.append(_completed(narrowest, missing, draw))
+            options = (_completed(job, pair, missing, draw) for job in narrowest_jobs()[pair])
+            chosen.append(max(options, key=lambda case: len(pairs_in(case) & missing)))
             missing -= pairs_in(chosen[-1])
     return chosen
 
 
 def _turn(pair):
     """Pairs with a family come late, since the jobs for the others bring many of them along."""
-    return -ranks(dict(pair)), "family" in dict(pair), repr(pair)
+    return -ranks(narrowest_jobs()[pair][0]), "family" in dict(pair), repr(pair)
 
 
-def _completed(given, missing, draw):
-    """Each other setting takes the value that makes the most missing pairs."""
-    case = {name: given.get(name, draw.choice(values)) for name, values in FACTORS.items()}
-    for name in [name for name in FACTORS if name not in given] * 2:
-        options = (case | {name: value} for value in draw.sample(FACTORS[name], len(FACTORS[name])))
-        case = max(options, key=lambda option: len(pairs_in(option) & missing))
+def _completed(case, pair, missing, draw):
+    """Each setting that is left takes the value that makes the most missing pairs."""
+    for name in [name for name in FACTORS if name not in (*DEGREES, *dict(pair))] * 2:
+        others = [item for item in at_work(case) if item[0] != name]
+
+        def gain(value, name=name, others=others):
+            item = name, value
+            return sum((item, other) in missing or (other, item) in missing for other in others)
+
+        values = draw.sample(FACTORS[name], len(FACTORS[name]))
+        case = case | {name: max((v for v in values if is_valid(case | {name: v})), key=gain)}
     return case

@@ -1,4 +1,5 @@
-"""CI runs every job briefly, and every 20th in full. `make test-all` runs them all in full."""
+"""CI runs its jobs briefly, and every 20th in full. `make test-all` runs them all in full, and adds
+the pairs of a family with a degree of 4."""
 
 import pytest
 
@@ -6,41 +7,56 @@ from skerry_worker.runtime.models.families import FAMILIES
 from tests.runtime import matrix
 from tests.runtime.models import tiny
 
-CASES = matrix.cases()
+PAIRS = set(matrix.narrowest_jobs())
+WIDE = {pair for pair in PAIRS if "family" in dict(pair) and 4 in dict(pair).values()}
+CASES = matrix.cases(PAIRS - WIDE)
+WIDE_CASES = matrix.cases(WIDE.difference(*map(matrix.pairs_in, CASES)))
 # The third step is the first on weights that carried moments have moved. Five samples still
 # outnumber the stages, and divide among no number of replicas.
 BRIEF = {"steps": 3, "global_batch_size": 5}
+EMBEDDINGS = {"gpt2": "*.wte.*", "gpt_neox": "*.embed_in.*"}
 
 
 def name(case):
     degrees = (f"{key[9]}{value}" for key, value in case.items() if key.startswith("parallel."))
-    return f"{case['family']}-{''.join(degrees)}"
+    features = ("lora", "model.freeze", "model.add_tokens", "distopt.shard_params")
+    used = (feature.rpartition(".")[2] for feature in features if case[feature])
+    return "-".join([case["family"], "".join(degrees), *used])
 
 
 def test_the_matrix_holds_every_pair_and_every_family():
-    assert set().union(*map(matrix.pairs_in, CASES)) == matrix.reachable_pairs()
-    assert {case["family"] for case in CASES} == set(FAMILIES)
+    assert set().union(*map(matrix.pairs_in, CASES + WIDE_CASES)) == PAIRS
+    assert {case["family"] for case in CASES} >= set(FAMILIES)
 
 
 def jobs():
-    for n, case in enumerate(CASES):
-        marks = [pytest.mark.xdist_group(case["family"])]  # whose jobs share their reference
-        if n % 20:
+    for n, case in enumerate(CASES + WIDE_CASES):
+        marks = [pytest.mark.xdist_group(case["family"])]  # whose jobs may share their reference
+        is_wide = n >= len(CASES)
+        if n % 20 and not is_wide:
             yield pytest.param(case, BRIEF, id=f"{n}-{name(case)}-brief", marks=marks)
+        if n % 20 or is_wide:
             marks = [*marks, pytest.mark.exhaustive]
         yield pytest.param(case, {}, id=f"{n}-{name(case)}", marks=marks)
 
 
 @pytest.mark.parametrize(("case", "train"), list(jobs()))
 def test_every_pair_of_settings_gives_the_reference_result(lab, case, train):
-    sections = {"train": dict(train)}
+    sections, family = {"train": dict(train)}, case["family"]
     for path, value in case.items():
         section, _, key = path.partition(".")
         if key:
             sections.setdefault(section, {})[key] = value
+    # All below the second layer, so that a pipeline's first stage has nothing to learn.
+    frozen = [EMBEDDINGS.get(family, "*.embed_tokens.*"), "*.0.*"]
+    sections["model"] = {
+        "config": tiny(family),
+        "freeze": frozen * case["model.freeze"],
+        "add_tokens": ["north", "<unused>"] * case["model.add_tokens"],
+    }
+    if case["lora"]:
+        sections |= {"lora": {"r": 3}, "optimizer": {"clip_grad_norm": 0.2}}
     count = matrix.ranks(case)
     apart = {"one": 0, "halves": count // 2, "one apart": min(1, count - 1)}[case["blocks"]]
     blocks = [count - apart, apart] if apart else [count]
-    lab.assert_reference(
-        lab.train(blocks=blocks, model={"config": tiny(case["family"])}, **sections)
-    )
+    lab.assert_reference(lab.train(blocks=blocks, **sections))
