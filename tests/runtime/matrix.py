@@ -5,9 +5,10 @@ import random
 from functools import cache
 from itertools import combinations, product
 
-from tests.runtime.models import FAMILIES, MIXTURES
+from skerry_worker.runtime.models.families import FAMILIES
 
 MOST_RANKS = 8
+MIXTURES = [name for name, family in FAMILIES.items() if family.mixture]
 SWITCH = [False, True]
 DEGREES = ["parallel.data", "parallel.tensor", "parallel.pipeline", "parallel.sequence"]
 FACTORS = {

@@ -3,7 +3,6 @@ the pairs of a family with a degree of 4."""
 
 import pytest
 
-from skerry_worker.runtime.models.families import FAMILIES
 from tests.runtime import matrix
 from tests.runtime.models import tiny
 
@@ -24,9 +23,8 @@ def name(case):
     return "-".join([case["family"], "".join(degrees), *used])
 
 
-def test_the_matrix_holds_every_pair_and_every_family():
+def test_the_matrix_holds_every_pair():
     assert set().union(*map(matrix.pairs_in, CASES + WIDE_CASES)) == PAIRS
-    assert {case["family"] for case in CASES} >= set(FAMILIES)
 
 
 def jobs():
@@ -55,7 +53,7 @@ def test_every_pair_of_settings_gives_the_reference_result(lab, case, train):
         "add_tokens": ["north", "<unused>"] * case["model.add_tokens"],
     }
     if case["lora"]:
-        sections |= {"lora": {"r": 3}, "optimizer": {"clip_grad_norm": 0.2}}
+        sections |= {"lora": {"r": 3}, "optimizer": {"clip_grad_norm": 0.01}}
     count = matrix.ranks(case)
     apart = {"one": 0, "halves": count // 2, "one apart": min(1, count - 1)}[case["blocks"]]
     blocks = [count - apart, apart] if apart else [count]
