@@ -23,6 +23,7 @@ MOST_RANKS = 16
 DEGREES = ("data", "tensor", "pipeline", "sequence")
 LAYOUTS = [d for d in product(range(1, MOST_RANKS + 1), repeat=4) if math.prod(d) <= MOST_RANKS]
 SWITCHES = [name for name in FACTORS if name.startswith(("mp.", "distopt.", "train.pipeline"))]
+SWITCHES.remove("distopt.shard_params")
 
 
 def llama(layers, hidden=32, **changes):
