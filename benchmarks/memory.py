@@ -1,12 +1,13 @@
 """Each rank's peak memory beside what its layout implies, while loading, training and exporting.
 
-python -m benchmarks.memory
+python -m benchmarks.memory [WORD]...    # only the layouts that have one of the words
 
 The batch is tiny, so nearly all memory is weights, gradients and optimizer state. The measure is
 the kernel's high-water mark of resident memory, less the process's size before it had a model.
 """
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,12 +27,33 @@ LLAMA_426M = {
     "num_key_value_heads": 4,
     "tie_word_embeddings": False,
 }
-LAYOUTS = [
-    ({"data": 2}, "fp32", True),
-    ({"tensor": 2, "pipeline": 2}, "fp32", True),
-    ({"data": 2, "tensor": 2}, "bf16", True),
-    ({"tensor": 4}, "fp32", False),
-]
+MIXTURE_435M = {
+    **LLAMA_426M,
+    "hidden_size": 512,
+    "num_hidden_layers": 16,
+    "num_experts": 64,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+}
+MODELS = {
+    "llama": {"model_type": "llama", **LLAMA_426M},
+    "mixture": {"model_type": "qwen3_moe", **MIXTURE_435M},
+    "unlisted": {"model_type": "olmo", **LLAMA_426M},
+}
+SHARDED = {"parallel": {"data": 4}, "distopt": {"shard_params": True}}
+EXPERTS = {"parallel": {"data": 2, "expert": 2, "tensor": 2}}
+BF16 = {"train": {"precision": "bf16"}}
+LAYOUTS = {  # the model, whether it is pretrained, and the job's sections
+    "data 2, fp32": ("llama", True, {"parallel": {"data": 2}}),
+    "tensor 2, pipeline 2, fp32": ("llama", True, {"parallel": {"tensor": 2, "pipeline": 2}}),
+    "data 2, tensor 2, bf16": ("llama", True, {"parallel": {"data": 2, "tensor": 2}, **BF16}),
+    "tensor 4, fp32, from scratch": ("llama", False, {"parallel": {"tensor": 4}}),
+    "sharded 4, fp32": ("llama", True, SHARDED),
+    "sharded 4, fp32, LoRA": ("llama", True, {**SHARDED, "lora": {}}),
+    "sharded 4, fp32, LoRA, unlisted": ("unlisted", True, {**SHARDED, "lora": {}}),
+    "expert 2, tensor 2, fp32": ("mixture", True, EXPERTS),
+    "expert 2, tensor 2, fp32, from scratch": ("mixture", False, EXPERTS),
+}
 
 
 def resident(field):
@@ -61,24 +83,26 @@ def main():
     )
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(folder)
-        workload = Workload(Path(folder), 2, batch=2, seq_len=8).write(LLAMA_426M, torch.bfloat16)
-        for parallel, precision, pretrained in LAYOUTS:
+        workload, written = Workload(Path(folder), 2, batch=4, seq_len=8), None
+        for name, (model, pretrained, sections) in LAYOUTS.items():
+            if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
+                continue
+            if written != model:
+                workload.write(MODELS[written := model], torch.bfloat16)
             spec = workload.spec(
                 data={"eval": None},
-                train={"precision": precision, "device_microbatch_size": 1},
+                train={"precision": "fp32", "device_microbatch_size": 1},
                 distopt={"bucket_cap_mb": "auto"},
-                parallel=parallel,
             )
+            spec |= {key: spec.get(key, {}) | given for key, given in sections.items()}
             if not pretrained:
-                spec["model"] = {"config": {"model_type": "llama", **LLAMA_426M}}
+                spec["model"] = {"config": MODELS[model]}
             run = lab.train(measure, **spec)
             implied = [rank.state_bytes for rank in run.job.plan.ranks]
             ratios = [
                 [peak / implied[rank] for peak in peaks] for rank, peaks in run.results.items()
             ]
             worst = "  ".join(f"{max(phase):.2f}" for phase in zip(*ratios, strict=True))
-            name = ", ".join([*(f"{k} {v}" for k, v in parallel.items()), precision])
-            name += "" if pretrained else ", from scratch"
             print(f"{name:44} {max(implied) / 1e9:5.2f} GB  {worst}", flush=True)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 LLAMA_12M = {
@@ -64,7 +64,8 @@ class Workload:
         if pretrained:
             model = AutoModelForCausalLM.from_pretrained(pretrained)
         else:
-            model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=dtype)
+            settings = AutoConfig.for_model(**{"model_type": "llama"} | config)
+            model = AutoModelForCausalLM.from_config(settings, dtype=dtype)
         model.save_pretrained(self.model)
         # Skewed ids give the model something to learn, so that agreeing losses mean something.
         ids = torch.rand(min(self.steps, 64) * self.batch, self.seq_len) ** 4

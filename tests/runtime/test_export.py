@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
 from unittest import mock
@@ -20,12 +21,13 @@ from skerry.spec.sections import ModelSpec
 from skerry_worker import tasks
 from skerry_worker.corpus.tokens.tokenizer import CHATML, load_tokenizer
 from skerry_worker.runtime.export import folder as export_folder
-from skerry_worker.runtime.export import writing
+from skerry_worker.runtime.export import shards, writing
 from skerry_worker.runtime.export.config import exported_config
 from skerry_worker.runtime.export.files import write_files
 from skerry_worker.runtime.export.folder import export
 from skerry_worker.runtime.models import tensor_files
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.reference import initial_model
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
@@ -107,15 +109,30 @@ def test_a_router_stays_fp32_and_exact_in_a_bf16_job(lab, tmp_path):
     assert read(run.job.output) == read(tmp_path) | {"dtype": "bfloat16"}
 
 
+def test_a_new_models_frozen_weights_and_buffers_are_exported_as_drawn(lab):
+    frozen = ["*.1.mlp.experts.down_proj", "*.2.self_attn.*", "lm_head.*"]
+    model = {"config": tiny("glm4_moe"), "freeze": frozen}
+    layout = {
+        "parallel": {"pipeline": 2, "data": 2, "expert": 2},
+        "distopt": {"shard_params": True},
+    }
+    run = lab.train(model=model, train={"steps": 2}, **layout)
+    lab.assert_reference(run)
+    first, found = initial_model(run.job.spec, lab.storage).state_dict(), run.model().state_dict()
+    same = {name for name in first if torch.equal(first[name], found[name])}
+    assert same == {n for n in first if any(fnmatch(n, p) for p in (*frozen, "*_correction_bias"))}
+
+
 def _in_small_files(request, emit):
     writing.LARGEST_FILE, tensor_files.CHUNK_BYTES = 20_000, 7
+    shards.REPORT_S = 0
     return tasks.run(request, emit)
 
 
 def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_path):
     model = saved(tmp_path, tiny("llama"), torch.bfloat16) | {"config": {"num_hidden_layers": 2}}
     source = rewrite(tmp_path, lambda stored: stored | {"mtp.weight": torch.randn(9).bfloat16()})
-    job = lab.job(model=model, **STILL)
+    job = lab.job(model=model, parallel={"data": 2}, **STILL)
     output = Path(job.output)
     stale = ["chat_template.jinja", "model.safetensors", "vocab.json", ".draft-x/new"]
     for name in [*stale, "profile/step-1.json.gz"]:

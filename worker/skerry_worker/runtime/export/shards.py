@@ -1,9 +1,11 @@
 """Writes a model's weights, with a tensor or a layer in memory at a time."""
 
+import time
 from collections.abc import Iterator
-from functools import cache
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from skerry_worker.runtime.export.adapter import Adapter
@@ -11,62 +13,103 @@ from skerry_worker.runtime.export.tensors import Contents, Unit, contents
 from skerry_worker.runtime.export.trained import Gathering
 from skerry_worker.runtime.export.writing import Entry, Part, Publish, entry_of, raw, write_parts
 from skerry_worker.runtime.models.tensor_files import Stored
-from skerry_worker.runtime.models.weights import first_weights
+from skerry_worker.runtime.models.weights import Weights, first_weights
 from skerry_worker.runtime.private.transformers_calls import as_stored
 from skerry_worker.runtime.training.trainer import Trainer
+
+REPORT_S = 60.0
+"""How often rank 0 tells the others that it still writes. Their wait for it has a timeout."""
 
 
 def write_weights(
     trainer: Trainer, mine: list[str], adapter: Adapter | None, publish: Publish
 ) -> None:
     """Every rank calls this. In one copy of the model, each stage's first rank writes what the
-    stage trained, which is `mine`. Rank 0 writes the rest, with its `adapter` merged in."""
+    stage trained, which is `mine`. Rank 0 then writes the rest, with its `adapter` merged in."""
     mesh, blueprint, dtype = trainer.mesh, trainer.blueprint, trainer.parameters.dtype
     trained = {name for stage in mesh.pipeline.gather_objects(mine) for name in stage}
     merged = adapter.changed if adapter else set()
     planned = contents(blueprint, trained, merged, dtype) if mesh.rank == 0 else Contents()
-    every, rules = mesh.world.from_first(lambda: (planned.units, planned.rules))
-    # Those that other ranks wait for go first.
-    units = [unit for unit in every if set(unit.names).intersection(mine)]
-    if mesh.rank == 0:
-        units += [unit for unit in every if trained.isdisjoint(unit.names)]
+    rest = [unit for unit in planned.units if trained.isdisjoint(unit.names)]
+    shared, rules = mesh.world.from_first(
+        lambda: ([u for u in planned.units if not trained.isdisjoint(u.names)], planned.rules)
+    )
+    units = [unit for unit in shared if not set(unit.names).isdisjoint(mine)]
     names = [name for unit in units for name in unit.names if name in trained]
-    in_fp32 = {name for unit in units if unit.is_fp32 for name in unit.names if name in trained}
-    gathering = Gathering(trainer, names, in_fp32)
-    if not gathering.is_writer:
-        gathering.finish()
-        return
+    in_fp32 = {name for unit in units if unit.is_fp32 for name in unit.names}
+    gathering, fault = Gathering(trainer, names, in_fp32), None
+    if gathering.is_writer:
+        parts = Parts(trainer, gathering, trained, adapter, rules)
+        alone = [*map(parts.made, rest), *(_copied(*pair) for pair in planned.copied.items())]
+        try:
+            write_parts(
+                [*map(parts.made, units), *map(parts.reported, alone)], mesh.pipeline, publish
+            )
+        except OSError as error:
+            fault = error
+    gathering.finish()
+    while mesh.world.from_first(lambda: False):
+        pass
+    if fault:
+        raise fault
 
-    source = cache(lambda: first_weights(blueprint, trainer.spec.train.seed))
-    skeleton = cache(blueprint.skeleton)
-    # An unlisted family would have to be built again for them.
-    buffers = {} if blueprint.family else dict(trainer.model.module.named_buffers())
 
-    def whole(name: str) -> Tensor:
-        if name in trained:
-            return gathering.take(name)
-        if name in buffers and not blueprint.spec.name:
-            return buffers[name].cpu()
-        value = source().whole(name)
-        return adapter.merged(name, value) if adapter else value
+class Parts:
+    """Makes a writer's parts of its files."""
 
-    def chunks(unit: Unit) -> Iterator[tuple[str, Any]]:
-        made = {name: whole(name) for name in unit.names}
-        made = as_stored(skeleton(), made, rules) if unit.is_converted else made
+    def __init__(
+        self,
+        trainer: Trainer,
+        gathering: Gathering,
+        trained: set[str],
+        adapter: Adapter | None,
+        rules: list[Any] | None,
+    ) -> None:
+        self._trainer, self._gathering, self._trained = trainer, gathering, trained
+        self._adapter, self._rules = adapter, rules
+        self._reported = time.monotonic()
+        # A new model of an unlisted family would have to be built again for them.
+        is_built = not (trainer.blueprint.family or trainer.blueprint.spec.name)
+        self._buffers = dict(trainer.model.module.named_buffers()) if is_built else {}
+
+    def made(self, unit: Unit) -> Part:
+        return Part({key: entry_of(t) for key, t in unit.tensors.items()}, self._chunks(unit))
+
+    def reported(self, part: Part) -> Part:
+        """For one that rank 0 writes while the others only wait."""
+
+        def chunks() -> Iterator[tuple[str, Any]]:
+            if time.monotonic() - self._reported > REPORT_S:
+                self._trainer.mesh.world.from_first(lambda: True)
+                self._reported = time.monotonic()
+            yield from part.chunks
+
+        return Part(part.entries, chunks())
+
+    def _chunks(self, unit: Unit) -> Iterator[tuple[str, Any]]:
+        is_narrow = all(tensor.dtype == torch.bfloat16 for tensor in unit.tensors.values())
+        made = {n: self._whole(n).bfloat16() if is_narrow else self._whole(n) for n in unit.names}
+        made = as_stored(self._skeleton, made, self._rules) if unit.is_converted else made
         for key, name in unit.keys.items():
             yield key, raw(made[name].to(unit.tensors[key].dtype))
 
-    parts = [
-        Part({k: entry_of(t) for k, t in unit.tensors.items()}, chunks(unit)) for unit in units
-    ]
-    parts += [_copy(key, stored) for key, stored in planned.copied.items()]
-    try:
-        write_parts(parts, mesh.pipeline, publish)
-    except OSError:
-        gathering.finish()
-        raise
+    def _whole(self, name: str) -> Tensor:
+        if name in self._trained:
+            return self._gathering.take(name)
+        if name in self._buffers:
+            return self._buffers[name].cpu()
+        value = self._source.whole(name)
+        return self._adapter.merged(name, value) if self._adapter else value
+
+    @cached_property
+    def _source(self) -> Weights:
+        return first_weights(self._trainer.blueprint, self._trainer.spec.train.seed)
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        return self._trainer.blueprint.skeleton()
 
 
-def _copy(key: str, stored: Stored) -> Part:
+def _copied(key: str, stored: Stored) -> Part:
     entry = Entry(stored.dtype, stored.shape, stored.size)
     return Part({key: entry}, ((key, chunk) for chunk in stored.chunks()))

@@ -17,7 +17,8 @@ from skerry_worker.runtime.models.quantized import quantization_of, quantized_ke
 
 FIELD = "model.name"
 MERGE = (
-    "Merge it into its base with peft's merge_and_unload, and name a folder with only the result."
+    "Merge it into its base with peft's merge_and_unload, and name a folder with only the result. "
+    "Or give it as lora.adapter, and its base here."
 )
 DEQUANTIZE = "Name the model that it was made from, or dequantize it and save it in bf16."
 
