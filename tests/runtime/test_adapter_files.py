@@ -1,22 +1,25 @@
 """Adapters go out as peft reads them, and come in as peft writes them."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from skerry.messages.tasks import Bounds, Probe
 from skerry_worker import tasks
 from skerry_worker.corpus.files.model_folder import check_unchanged, folder_digest
 from skerry_worker.errors import InputError
 from skerry_worker.runtime import verification
+from skerry_worker.runtime.models.blueprint import auto_class
 from tests.runtime.lab import RankError, run_ranks
-from tests.runtime.models import tiny
+from tests.runtime.models import MULTIMODAL, tiny
 from tests.runtime.test_export import assert_same, read, tensors
+from tests.runtime.test_model_files import blueprint_of
 from tests.runtime.test_models import saved
 from tests.runtime.test_weights import MIXTURE
 
@@ -53,6 +56,30 @@ def test_peft_gives_the_merged_models_logits_with_new_tokens(lab, tmp_path, conf
     source, exported = tensors(tmp_path), tensors(run.job.output)
     norms = [key for key in source if "norm" in key or "ln_" in key]
     assert_same({key: exported[key] for key in norms}, {key: source[key] for key in norms})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [*MULTIMODAL, "gpt_oss", "deepseek_v3"])
+def test_a_family_with_a_tower_or_buffers_keeps_them_beside_an_adapter(lab, tmp_path, family):
+    new = blueprint_of({"config": tiny(family)})
+    new.instantiate().save_pretrained(tmp_path)
+    if family.startswith("qwen3_5"):  # whose causal class has no tower
+        AutoModelForImageTextToText.from_config(new.config).save_pretrained(tmp_path)
+    model = {
+        "name": str(tmp_path),
+        "tokenizer": "bytes",
+        "add_tokens": [f"<{n}>" for n in range(5)],
+    }
+    run = lab.train(model=model, lora={"r": 2}, optimizer=FAST, parallel={"tensor": 2})
+    source, exported = tensors(tmp_path), tensors(run.job.output)
+    assert source.keys() == exported.keys()
+    kept = [key for key in source if re.search("vis|modal|correction_bias|layer_scalar", key)]
+    assert_same({key: exported[key] for key in kept}, {key: source[key] for key in kept})
+    loader = auto_class(type(new.config))
+    base = loader.from_pretrained(tmp_path)
+    base.resize_token_embeddings(262)
+    adapted = peft.PeftModel.from_pretrained(base, Path(run.job.output, "adapter"))
+    assert_logits(adapted, loader.from_pretrained(run.job.output), IDS + 3)
 
 
 def test_an_adapter_alone_replaces_an_earlier_model_but_not_its_own_source(lab, tmp_path):
