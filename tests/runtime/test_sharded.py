@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from skerry_worker.runtime.models.split_model import SplitModel
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import FAMILIES
@@ -35,6 +36,7 @@ ALL = {"shard": "all", "overlap_param_sync": True}
 INTERLEAVED = {"pipeline_schedule": "interleaved"}
 
 
+@pytest.mark.steps(5)
 @pytest.mark.parametrize(
     "sections",
     [
@@ -49,6 +51,8 @@ INTERLEAVED = {"pipeline_schedule": "interleaved"}
         exhaustive(job(blocks=[4, 2], data=3, pipeline=2, config=TIED, distopt=ALL)),
         exhaustive(job("opt", blocks=[2, 2], data=4, train=AGAIN)),
         exhaustive(job(data=2, train=AGAIN | {"compile": True})),
+        exhaustive(job("gemma4_text", data=2, pipeline=2, train=AGAIN)),
+        exhaustive(job("gpt_oss", [4, 2], ALL, data=6, expert=2)),
         *(exhaustive(job(other, data=2, train={"global_batch_size": 5})) for other in OTHERS),
     ],
 )
@@ -113,16 +117,38 @@ def test_two_layers_are_whole_at_a_time_and_gradients_cross_once_in_the_last_pas
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(8 * run.parameters, rel=0.03)
 
 
-def test_a_job_resumes_with_the_switch_either_way_and_a_twin_rescues_a_lost_rank(lab):
-    paused = pause(lab, after=3, parallel={"data": 2})
-    sharded = job(blocks=[2, 1], data=3)
-    lost = partial(dying, rank=1, step=7, where="backward")
+@pytest.mark.steps(6)
+@pytest.mark.parametrize(
+    ("blocks", "sharded"), [([2, 2], True), exhaustive([4, 2], True), exhaustive([4, 2], False)]
+)
+def test_a_job_resumes_with_the_switch_either_way_and_twins_rescue_a_rank_and_its_experts(
+    lab, blocks, sharded
+):
+    mixture = job("qwen3_moe", blocks, {"shard_params": sharded}, data=sum(blocks), expert=2)
+    paused = pause(lab, after=2, model=mixture["model"])
     with pytest.raises(RankError, match=r"PeerError|died") as failure:
-        lab.resume(paused, lost, **sharded)
+        lab.resume(paused, partial(dying, rank=1, step=5, where="backward"), **mixture)
     failure.value.run.events[:0] = paused.events
-    run = lab.resume(failure.value.run, parallel={"tensor": 2})
-    assert run.from_step == 6
+    run = lab.resume(failure.value.run, model=mixture["model"])
+    assert run.from_step == 4
     lab.assert_reference(run)
+
+
+def _apart(request, emit, name):
+    """The last rank finds another value in its files."""
+    read = SplitModel.initial_value
+    is_odd = request.rank == len(request.plan.ranks) - 1
+    SplitModel.initial_value = lambda model, p: read(model, p) + (is_odd and name in p.name)
+    start(request, emit)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [("experts.down_proj", None), exhaustive("o_proj.weight", {"r": 2})]
+)
+def test_blocks_whose_shards_would_start_apart_are_found_out(lab, name, lora):
+    sections = job("qwen3_moe", [2, 2], data=4, expert=2)
+    with pytest.raises(RankError, match="would start from different weights"):
+        lab.train(partial(_apart, name=name), lora=lora, **sections)
 
 
 def test_halving_the_microbatch_drops_the_layers_in_flight(lab):
