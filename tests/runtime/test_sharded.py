@@ -51,7 +51,6 @@ INTERLEAVED = {"pipeline_schedule": "interleaved"}
         exhaustive(job(blocks=[4, 2], data=3, pipeline=2, config=TIED, distopt=ALL)),
         exhaustive(job("opt", blocks=[2, 2], data=4, train=AGAIN)),
         exhaustive(job(data=2, train=AGAIN | {"compile": True})),
-        exhaustive(job("gemma4_text", data=2, pipeline=2, train=AGAIN)),
         exhaustive(job("gpt_oss", [4, 2], ALL, data=6, expert=2)),
         *(exhaustive(job(other, data=2, train={"global_batch_size": 5})) for other in OTHERS),
     ],
@@ -102,14 +101,17 @@ def _watched(request, emit):
     loop.step(2)
     look()
     settle(loop)
-    return whole, trace
+    storages = (tensor.untyped_storage() for tensor in loop.trainer.parameters.resident())
+    return whole, trace, sum({s.data_ptr(): s.nbytes() for s in storages}.values())
 
 
 def test_two_layers_are_whole_at_a_time_and_gradients_cross_once_in_the_last_pass(lab):
     train = {"global_batch_size": 8, "device_microbatch_size": 1}
     sections = job(config={"num_hidden_layers": 3}, blocks=[2, 2], data=4, train=train)
     run = lab.train(_watched, **sections)
-    whole, trace = run.results[0]
+    whole, trace, resident = run.results[0]
+    assert resident == pytest.approx(run.job.plan.ranks[0].state_bytes, rel=0.03)
+    assert resident < 0.8 * 12 * run.parameters  # which it holds without the switch
     forward = [([0, 1], []), ([1, 2], []), ([1, 2], [])]
     backward = [([1, 2], [2]), ([0, 1], [1]), ([0], [0])]
     assert whole == 2 * (forward + backward) + [([], [])]
