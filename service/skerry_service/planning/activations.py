@@ -24,6 +24,7 @@ def scratch_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     work, layer = pieces.workload, part.layer
     row = batches.tokens * work.value_bytes
     redone = batches.tokens * part.heads * layer.head_dim * layer.kept_in_recomputing
+    redone -= _mlp_values(pieces, part) * row  # which is freed by then
     scratch = 3 * work.shape.hidden * row + max(
         3 * part.mlp * row,
         _scores(pieces, batches, part) * 8,
@@ -53,14 +54,18 @@ def _saved_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     work, shape, layer = pieces.workload, pieces.workload.shape, part.layer
     queries = layer.kept_query + batches.splits_samples  # the output, before it is traded back
     heads = queries * part.heads + layer.kept_kv * part.kv_heads
-    values = layer.kept_hidden * shape.hidden + heads * layer.head_dim + layer.kept_mlp * part.mlp
-    if layer.expert_width:
-        arrived = pieces.arrivals * shape.hidden * bool(layer.expert_weights.trained)
-        values += 2 * pieces.slots * layer.expert_width + arrived
+    values = layer.kept_hidden * shape.hidden + heads * layer.head_dim + _mlp_values(pieces, part)
     # The softmax in fp32, and in the model's type the capped scores and what is dropped or rounded.
     copies = shape.caps_scores + (2 if shape.attention_dropout else work.precision == "bf16")
     scores = _scores(pieces, batches, part) * (4 + copies * work.value_bytes)
     return values * batches.tokens * work.value_bytes + scores
+
+
+def _mlp_values(pieces: Pieces, part: Slice) -> float:
+    """Those that a layer's MLP and its experts keep for a token."""
+    layer, hidden = part.layer, pieces.workload.shape.hidden
+    arrived = pieces.arrivals * hidden * bool(layer.expert_weights.trained)
+    return layer.kept_mlp * part.mlp + 2 * pieces.slots * layer.expert_width + arrived
 
 
 def _through_experts(pieces: Pieces, batches: Microbatches, part: Slice) -> float:

@@ -14,7 +14,8 @@ from skerry_worker.runtime.models.families import Axis, Family
 from skerry_worker.runtime.models.fused import gate_of
 
 UNFUSED_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")
-DELTA_RULE_BYTES = 120
+FLASH_HEAD_DIM = 256
+DELTA_RULE_BYTES = 100
 """For each value of its output, while its backward pass computes it again in fp32."""
 
 
@@ -64,13 +65,13 @@ def layer_shape(layer: Any, holder: Any, family: Family, tally: Tally) -> LayerS
         whole_weights=tally.of(layer) - experts - split["query"] - split["kv"] - split["mlp"],
         is_recurrent=mixer.kind == "delta_net",
     )
-    hidden = output_width(getattr(mixer.module, mixer.output))
+    hidden = _hidden(mixer)
     if holder:
         count, stack = len(holder.experts.down_proj), holder.experts.down_proj[0]
         width = stack.numel() // hidden
         shape = replace(shape, expert_weights=experts.times(1, count), expert_width=width)
     shape = _with_kept_heads(shape, mixer, family)
-    kept = _kept_whole(layer, holder, blocks, hidden, tally) / hidden
+    kept = _kept_whole(layer, holder, family, blocks, tally) / hidden
     return replace(shape, kept_hidden=kept, kept_mlp=_kept_mlp(blocks[-1], tally))
 
 
@@ -93,9 +94,9 @@ def _split_weights(blocks: list[Block], tally: Tally) -> dict[Axis, Weights]:
     return split
 
 
-def _kept_whole(layer: Any, holder: Any, blocks: list[Block], hidden: int, tally: Tally) -> float:
+def _kept_whole(layer: Any, holder: Any, family: Family, blocks: list[Block], tally: Tally) -> float:
     """The 16-bit values that each rank of a tensor group keeps for a token."""
-    norms = _norms(layer)
+    norms, hidden = _norms(layer), _hidden(blocks[0])
     dropouts = sum(isinstance(m, nn.Dropout) and m.p > 0 for m in layer.modules())
     # A block keeps its input only for the gradients of its first matrices.
     inputs = sum(
@@ -103,17 +104,31 @@ def _kept_whole(layer: Any, holder: Any, blocks: list[Block], hidden: int, tally
         for block in (blocks[:1] if holder else blocks)
     )
     values = hidden * (norms + min(inputs + bool(holder), norms) + dropouts / 2)
-    if holder:
-        values += 4 * len(holder.experts.down_proj)
+    values += hidden * hasattr(layer, "per_layer_input_gate")
+    for name, axes in blocks[0].inputs.items():  # before its norm, and after
+        values += 2 * output_width(getattr(blocks[0].module, name)) * (axes == ("latent",))
+    if holder and family.mixture:
+        router = getattr(holder, family.mixture.router)
+        # Some routers take their input in fp32, and some normalize it themselves.
+        copies = 2 * hasattr(router, "e_score_correction_bias") + 4 * _norms(router)
+        values += 4 * len(holder.experts.down_proj) + copies * hidden
     return values + tally.ranks(layer)
 
 
 def _with_kept_heads(shape: LayerShape, mixer: Block, family: Family) -> LayerShape:
     if shape.is_recurrent:
         return replace(shape, kept_query=4, kept_kv=2, kept_in_recomputing=DELTA_RULE_BYTES)
+    attention = mixer.module
+    if family.from_latents:  # the output is kept with its padding too
+        return replace(shape, kept_query=2 + attention.v_head_dim / shape.head_dim)
     # Queries and keys are kept once more before a norm, or as part of a fused projection.
-    twice = bool(_norms(mixer.module)) + (len(family.attention_in) == 1)
-    return replace(shape, kept_query=2 + twice, kept_kv=2 + twice)
+    query = kv = 2 + bool(_norms(attention)) + (len(family.attention_in) == 1)
+    # The output is kept again where sinks or a gate change it.
+    has_gate = hasattr(attention, "q_proj") and output_width(attention.q_proj) > mixer.inner_width
+    query += bool(family.per_head) + 3 * has_gate
+    query += 2 * (shape.head_dim > FLASH_HEAD_DIM)  # keys and values, repeated for each query
+    kv += 2 * hasattr(attention, "v_norm")
+    return replace(shape, kept_query=query, kept_kv=kv)
 
 
 def _kept_mlp(block: Block, tally: Tally) -> float:
@@ -122,6 +137,10 @@ def _kept_mlp(block: Block, tally: Tally) -> float:
     in_python = any(type(m).__name__ in UNFUSED_ACTIVATIONS for m in block.module.modules())
     is_frozen = not tally.of(getattr(block.module, block.output)).trained
     return 2 * sum(map(len, block.inputs.values())) + 3 * in_python - is_frozen
+
+
+def _hidden(block: Block) -> int:
+    return output_width(getattr(block.module, block.output))
 
 
 def _norms(module: nn.Module) -> int:
