@@ -11,7 +11,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from skerry import JobSpec, SpecError
 from skerry.messages.tasks import Probe, Rehearse
 from skerry_service import planning
-from skerry_service.planning.hardware import DEFAULTS
+from skerry_service.planning.hardware import DEFAULTS, USABLE_MEMORY
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.blueprint import Blueprint
@@ -20,6 +20,7 @@ from skerry_worker.runtime.models.shape import measure
 from skerry_worker.runtime.rehearsal import step
 from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
 from tests.runtime.models import tiny
+from tests.runtime.wide import WIDE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding")
 LARGE = Path(__file__).parents[2] / "examples" / "large"
@@ -37,15 +38,18 @@ def planned(lab, spec, cluster):
     return Rehearse(spec=spec, storage=lab.storage, plan=plan)
 
 
-def medium(lab, family, cluster="8xH200", parallel=None, **train):
+def medium(lab, family, cluster="8xH200", parallel=None, *, also=None, **train):
+    """`also` has `freeze`, `lora` and `shard_params`."""
     grouped = {"num_key_value_heads": 4, "intermediate_size": 8192, "pad_token_id": None}
     own = {"gpt2": {"n_positions": 4096}, "gpt_neox": {"intermediate_size": 8192}, "bloom": {}}
+    sizes, also = WIDE.get(family) or SIZES | own.get(family, grouped), also or {}
     spec = lab.spec(
-        model={"config": {"model_type": family, **SIZES, **own.get(family, grouped)}},
+        model={"config": {"model_type": family, **sizes}, "freeze": also.get("freeze", [])},
         data={"seq_len": 4096},
         train={"global_batch_size": 32, **train},
         parallel=parallel or {},
-        distopt={"bucket_cap_mb": "auto"},
+        distopt={"bucket_cap_mb": "auto", "shard_params": also.get("shard_params", "auto")},
+        **({"lora": {}} if also.get("lora") else {}),
     )
     return planned(lab, spec, cluster)
 
@@ -63,7 +67,7 @@ def test_the_planner_knows_what_each_family_keeps(lab, family):
     assert_activations_agree(medium(lab, family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WIDE])
 def test_the_planner_counts_exactly_what_an_mlp_keeps(lab, family):
     job = planned(lab, lab.spec(model={"config": tiny(family)}), "1xH200")
     shape, kept = measure(job.spec, blueprint := Blueprint.read(job.spec.model, "/")), {}
@@ -95,6 +99,47 @@ def test_the_planner_counts_exactly_what_an_mlp_keeps(lab, family):
 )
 def test_the_planner_knows_what_each_layout_keeps(lab, settings):
     assert_activations_agree(medium(lab, "llama", **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "also"),
+    [
+        ("llama", {"tensor": 2, "pipeline": 2}, {"lora": True}),
+        ("llama", {}, {"freeze": ["*embed*", "*.layers.[0-3].*"]}),
+        ("qwen3_moe", {"data": 4, "expert": 2}, {"shard_params": True}),
+        ("gpt_oss", {"tensor": 2, "expert": 2}, {"lora": True}),
+        pytest.param("cohere", {"data": 4}, {"shard_params": True}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_the_planner_knows_what_is_frozen_divided_or_gathered(lab, family, parallel, also):
+    job = medium(lab, family, parallel=parallel, also=also, global_batch_size=8)
+    assert_activations_agree(job, gap=0.15)
+    last = job.plan.ranks[-1]
+    trainer = step.lone_trainer(job, Blueprint.read(job.spec.model, "/"), last.rank, MetaBackend())
+    assert last.state_bytes == pytest.approx(MetaGpu(step._resident(trainer)).held_bytes, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "cluster", "parallel"),
+    [
+        ("llama-8b-lora", "1xL4", "{}"),
+        *(
+            pytest.param(name, cluster, parallel, marks=pytest.mark.exhaustive)
+            for name, cluster in (
+                ("llama-70b-lora", "4xH100"),
+                ("qwen3-32b", "8xH100"),
+                ("qwen3-30b-a3b", "8xH100"),
+            )
+            for parallel in ("{}", "auto")
+        ),
+    ],
+)
+def test_large_models_fit_on_few_gpus(lab, name, cluster, parallel):
+    job = planned(lab, JobSpec.from_file(LARGE / f"{name}.yaml", [f"parallel={parallel}"]), cluster)
+    plan = planning.rehearsed(job.plan, tasks.run(job))
+    assert plan.rehearsed_memory_bytes < USABLE_MEMORY * plan.gpu_memory_bytes
+    assert plan.memory_per_rank_bytes == pytest.approx(plan.rehearsed_memory_bytes, rel=0.1)
 
 
 def test_the_planner_counts_scores_where_no_fused_kernel_serves(lab):

@@ -3,7 +3,7 @@
 VOCAB = {"vocab_size": 32000, "pad_token_id": None}
 DELTA_NET = {
     **VOCAB,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 5,
     "num_attention_heads": 16,
     "head_dim": 256,
     "linear_num_key_heads": 16,

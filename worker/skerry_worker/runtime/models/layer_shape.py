@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from skerry.messages.shape import NONE, LayerShape, Weights
 from skerry_worker.runtime.lora.targets import Target
+from skerry_worker.runtime.models.attention_kernels import LARGEST_FLASH_HEAD
 from skerry_worker.runtime.models.blocks import Block, blocks_of, mlp_block, output_width
 from skerry_worker.runtime.models.families import Axis, Family
 from skerry_worker.runtime.models.fused import gate_of
 
 UNFUSED_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")
-FLASH_HEAD_DIM = 256
 DELTA_RULE_BYTES = 100
 """For each value of its output, while its backward pass computes it again in fp32."""
 
@@ -94,7 +94,9 @@ def _split_weights(blocks: list[Block], tally: Tally) -> dict[Axis, Weights]:
     return split
 
 
-def _kept_whole(layer: Any, holder: Any, family: Family, blocks: list[Block], tally: Tally) -> float:
+def _kept_whole(
+    layer: Any, holder: Any, family: Family, blocks: list[Block], tally: Tally
+) -> float:
     """The 16-bit values that each rank of a tensor group keeps for a token."""
     norms, hidden = _norms(layer), _hidden(blocks[0])
     dropouts = sum(isinstance(m, nn.Dropout) and m.p > 0 for m in layer.modules())
@@ -126,7 +128,7 @@ def _with_kept_heads(shape: LayerShape, mixer: Block, family: Family) -> LayerSh
     # The output is kept again where sinks or a gate change it.
     has_gate = hasattr(attention, "q_proj") and output_width(attention.q_proj) > mixer.inner_width
     query += bool(family.per_head) + 3 * has_gate
-    query += 2 * (shape.head_dim > FLASH_HEAD_DIM)  # keys and values, repeated for each query
+    query += 2 * (shape.head_dim > LARGEST_FLASH_HEAD)  # keys and values, repeated for each query
     kv += 2 * hasattr(attention, "v_norm")
     return replace(shape, kept_query=query, kept_kv=kv)
 

@@ -15,6 +15,7 @@ from skerry.plan import Plan
 from skerry.spec.sections import NetworkSpec
 from skerry_worker.runtime.bootstrap.backend import Backend, Communicator
 from skerry_worker.runtime.bootstrap.mesh import Mesh
+from skerry_worker.runtime.comm.control import ControlGroup
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Lane, Task, Ticket
 from skerry_worker.runtime.comm.meter import Meter
@@ -190,6 +191,7 @@ class LoneMesh(Mesh):
         super().__init__(plan, network, rank, dist.HashStore())
         for planned, group in self.groups.items():
             group.backend = backend.open(planned)
+        self.shard_hosts = ControlGroup(self.shard_hosts.kind, [rank], 0)
         self._connected = True
 
     def _choose_backend(self) -> Backend:
