@@ -1,15 +1,16 @@
 """A mixture of experts on two CPU ranks: Skerry against stock transformers under FSDP2.
 
-python -m benchmarks.mixture [ROUNDS]
+python -m benchmarks.mixture [--rounds 3] [--batch 8]
 """
 
-import sys
+import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers.utils import logging
 
 from benchmarks import peers
 from benchmarks.entrants import bare, peer
@@ -51,10 +52,11 @@ def skerry(workload, expert):
     return partial(bare, spec, planning.plan(spec, shape, [node]), workload)
 
 
-def mixture(folder, rounds):
+def mixture(folder, rounds, batch):
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(Qwen3MoeConfig(**MIXTURE_47M)).save_pretrained(folder / "new")
-    workload = Workload(folder, steps=4, batch=8).write(pretrained=folder / "new")
+    workload = Workload(folder, steps=4, batch=batch).write(pretrained=folder / "new")
     ours = {f"Skerry, parallel.expert {n}": skerry(workload, n) for n in (2, 1)}
     theirs = {
         f"FSDP2, {name}": partial(peer, partial(stock, name), workload, [None] * 2)
@@ -67,5 +69,8 @@ def mixture(folder, rounds):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=8, help="samples of 256 tokens a step")
     with tempfile.TemporaryDirectory() as temporary:
-        mixture(Path(temporary), int(sys.argv[1]) if sys.argv[1:] else 3)
+        mixture(Path(temporary), **vars(parser.parse_args()))

@@ -1,5 +1,6 @@
 """Mixtures of experts in every kind of layout."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -9,9 +10,13 @@ from transformers import AutoModelForCausalLM
 from skerry.plan import Degrees
 from skerry.rules.experts import held_experts, most_held
 from skerry_worker import tasks
+from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.comm.gloo import GlooGroup
+from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES
-from skerry_worker.runtime.rehearsal.device import MetaGpu, gpu_kernels
+from skerry_worker.runtime.reference import mean_losses
+from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
+from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.gpu_stand_ins import train_as_on_gpus
 from tests.runtime.models import SIZES, tiny
@@ -37,7 +42,7 @@ LAYOUTS = [
     ({"data": 2, "expert": 2, "tensor": 2}, {}),
     ({"data": 2, "expert": 2, "pipeline": 2}, {"train": RECOMPUTED}),
     ({"data": 2, "expert": 2, "sequence": 2}, {"distopt": {"shard_params": True}}),
-    # Some replicas get no sample, and the others unequal numbers of microbatches.
+    # Unequal numbers of microbatches, and in evaluation none for some replicas.
     ({"data": 3, "expert": 3}, {"train": {"device_microbatch_size": 2}}),
     *(
         pytest.param(*case, marks=exhaustive)
@@ -72,8 +77,12 @@ def test_every_expert_has_one_holder_among_tensor_and_expert_ranks():
 def test_no_layout_changes_the_result_or_the_routers_figures(lab, answers, parallel, sections):
     run = lab.train(model={"config": MIXTURE}, data=answers, parallel=parallel, **sections)
     lab.assert_reference(run)
-    for event in run.of("step")[0], run.of("eval")[-1]:
-        assert event["metrics"].keys() == {"router_loss", "expert_load"}
+    dataset, found = run.job.dataset, run.of("eval")[-1]["metrics"]
+    with torch.no_grad():
+        held_out = Samples(dataset, lab.storage).eval(0, dataset.eval_samples)
+        expected = mean_losses(lab.reference(run.job).model, held_out)
+    assert found["router_loss"] == pytest.approx(expected["router_loss"], rel=1e-4)
+    assert 1 < found["expert_load"] <= 5 / 2
 
 
 @exhaustive
@@ -168,7 +177,24 @@ def test_a_gpus_kernels_do_not_depend_on_the_number_of_experts(lab):
     assert many.calls["aten::_grouped_mm"] == 2 * 6
 
 
-@pytest.mark.parametrize("shard_params", [False, True])
+def test_a_pass_that_ran_out_of_memory_holds_none_in_the_next(lab):
+    job = lab.job(model={"config": MIXTURE}, train=RECOMPUTED)
+    trainer = lone_trainer(job, Blueprint.read(job.spec.model, lab.storage), 0, MetaBackend())
+    last = trainer.model.layers[-1].mlp.experts
+    with gpu_kernels(), MetaGpu() as gpu:
+        take_step(trainer, 1)
+        gc.collect()
+        state = gpu.held_bytes
+        failing = mock.patch.object(last, "forward", side_effect=torch.OutOfMemoryError)
+        with failing, pytest.raises(torch.OutOfMemoryError):
+            take_step(trainer, 2)
+        with mock.patch.object(trainer.batches, "train", return_value=[]):
+            take_step(trainer, 2)
+        gc.collect()
+        assert gpu.held_bytes <= state
+
+
+@pytest.mark.parametrize("shard_params", [pytest.param(False, marks=exhaustive), True])
 def test_experts_deadlock_no_pipeline_under_nccls_rules(lab, shard_params):
     job = gpu_job(
         lab,

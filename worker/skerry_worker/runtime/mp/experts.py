@@ -97,7 +97,7 @@ class Experts(nn.Module):
             loads, known = table[:, group.size :].sum(0), self._read(table, chosen)
             sent, got = known[group.index, : group.size].tolist(), known[:, group.index].tolist()
             sizes = known[:, group.size :].sum(0)[held].tolist()
-            first = wanted.flatten().argsort(descending=True, stable=True)[: sum(sent)]
+            first = wanted.flatten().byte().argsort(descending=True, stable=True)[: sum(sent)]
             leaving = Copies(first % tokens, tokens)
             chosen = group.all_to_all_uneven(leaving.spread(chosen), sent, got)
         elif at_once and width(held) == self.count:

@@ -1,4 +1,4 @@
-"""What the routers of a split model choose: their balance, and their loss of `router_loss.py`.
+"""What the routers of a split model choose: their balance, and the loss of `router_loss.py`.
 
 Each stage adds its own layers' terms of that loss to its backward pass. The figures travel in the
 one sum that ends a step.
@@ -40,8 +40,12 @@ class Routers:
         self.layers, self.experts, self.loss = layers, experts, loss
         self.tensor, self.sequence = tensor, sequence
         self._sums = torch.zeros(1 + layers * experts, dtype=torch.float64, device=device)
+        self.unfinished: list[tuple[Tensor, Tensor]] = []
+        """For the loss, each layer's chances and choices in the forward pass under way. They hold
+        its activations, which `clear` frees if that pass ran out of memory."""
 
     def clear(self) -> None:
+        self.unfinished = []
         self._sums.zero_()
 
     def add(self, loads: dict[int, Tensor], loss: Tensor | None) -> None:
@@ -75,7 +79,6 @@ class Routing:
         weights = targets * routers.experts / routers.layers / whole.clamp(min=1).square()
         self._weights = upload(weights, device)
         self._loads: dict[int, Tensor] = {}
-        self._terms: list[tuple[Tensor, Tensor]] = []
         self._has_ended = False
 
     def note(self, layer: int, logits: Tensor, chosen: Tensor) -> None:
@@ -87,12 +90,12 @@ class Routing:
             self._loads[layer] = self._by_sample(chosen).sum(0)
             if loss:  # which goes by the logits alone, as not all routers do
                 likeliest = chances.detach().topk(loss.top_k, sorted=False).indices
-                self._terms.append((sums, self._by_sample(likeliest)))
+                self.routers.unfinished.append((sums, self._by_sample(likeliest)))
 
     def end(self, hidden: Tensor) -> Tensor:
         """The stage's hidden states, whose backward pass now starts that of the routers' loss."""
-        routers, terms, total = self.routers, self._terms, None
-        self._terms, self._has_ended = [], True
+        routers, terms, total = self.routers, self.routers.unfinished, None
+        routers.unfinished, self._has_ended = [], True
         if routers.loss and terms:
             sums, counts = (torch.stack(layers) for layers in zip(*terms, strict=True))
             routers.sequence.all_reduce(counts)
