@@ -1,9 +1,15 @@
+from functools import cache
+from unittest import mock
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES, MULTIMODAL
 from tests.runtime.models import tiny
+from tests.runtime.test_checkpoints import pausing
 
 LAYOUTS = {
     "tensor-pipeline": {"tensor": 2, "pipeline": 2},
@@ -46,13 +52,20 @@ def stored(folder, settings):
     return {"name": str(folder), "tokenizer": "bytes"}
 
 
+@pytest.fixture(scope="module")
+def files_of(tmp_path_factory):
+    """Once for each family, so that its layouts share a reference."""
+    return cache(lambda family: stored(tmp_path_factory.mktemp(family), tiny(family)))
+
+
 @pytest.mark.parametrize(("family", "layout", "source"), CASES)
-def test_each_family_gives_the_reference_result(lab, tmp_path, family, layout, source):
-    model = {"config": tiny(family)} if source == "new" else stored(tmp_path, tiny(family))
+def test_each_family_gives_the_reference_result(lab, files_of, family, layout, source):
+    model = {"config": tiny(family)} if source == "new" else files_of(family)
     lab.assert_reference(lab.train(model=model, parallel=LAYOUTS[layout]))
 
 
 @pytest.mark.exhaustive
+@pytest.mark.steps(4)
 @pytest.mark.parametrize(
     ("config", "parallel"),
     [
@@ -63,10 +76,42 @@ def test_each_family_gives_the_reference_result(lab, tmp_path, family, layout, s
         (tiny("deepseek_v3", q_lora_rank=None, v_head_dim=12), {"tensor": 2, "sequence": 2}),
         (tiny("qwen3_5_text"), {"tensor": 2, "sequence": 2}),
         (tiny("qwen3_5_text"), {"tensor": 4}),
-        (tiny("gpt_oss"), {"sequence": 4}),
+        (tiny("gpt_oss", output_router_logits=True), {"sequence": 4}),
+        (tiny("glm4_moe", n_shared_experts=0), {"tensor": 2}),
     ],
     ids=lambda value: value.get("model_type") or str(value),
 )
 def test_a_familys_other_forms_give_the_reference_result(lab, tmp_path, config, parallel):
     train = {"activation_checkpointing": True}
     lab.assert_reference(lab.train(model=stored(tmp_path, config), parallel=parallel, train=train))
+
+
+@pytest.mark.steps(2)
+def test_gemma_4s_files_may_hold_keys_for_layers_that_use_anothers(lab, tmp_path):
+    """As the published ones do."""
+    model, file = stored(tmp_path, tiny("gemma4")), tmp_path / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    (keys,) = (key for key in tensors if "language_model.layers.0.self_attn.k_proj" in key)
+    tensors[keys.replace(".0.", ".2.")] = tensors[keys].clone()
+    save_file(tensors, file, {"format": "pt"})
+    exported = load_file(f"{lab.train(model=model).job.output}/model.safetensors")
+    assert exported.keys() == tensors.keys()
+    same = {key for key in tensors if exported[key].equal(tensors[key])}
+    assert {key for key in tensors if "vision" in key or "layer_scalar" in key} < same
+    assert keys not in same
+
+
+def _pausing_unsplit(request, emit):
+    with mock.patch.object(Blueprint, "family", None):
+        return pausing(request, emit, after=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.steps(4)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss", "deepseek_v3"])
+def test_a_checkpoint_from_before_a_family_was_listed_opens_split(lab, files_of, family):
+    whole = lab.train(_pausing_unsplit, model=files_of(family))
+    split = lab.resume(whole, model=files_of(family), parallel={"tensor": 2})
+    assert split.from_step == 2
+    expected = lab.reference(split.job).model.state_dict()
+    torch.testing.assert_close(split.model().state_dict(), expected, rtol=1e-4, atol=1e-4)

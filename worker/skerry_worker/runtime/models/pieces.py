@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from skerry_worker.runtime.objectives.routing import Routers
 from skerry_worker.runtime.pipeline.executor import Stage
 
 Copies = Literal["none", "replicated", "partial", "tied", "partial_tied"]
@@ -48,6 +49,9 @@ class RankModel(Protocol):
     units: list[tuple[nn.Module, list[nn.Parameter]]]
     """Modules, with the parameters that must be current when each is called."""
     hidden_size: int
+    """Of what a stage sends to the next for each token."""
+    routers: Routers | None
+    """Of a split mixture."""
 
     def initial_value(self, piece: Piece) -> Tensor:
         """Exact: the pretrained one, or a seeded draw. Ask once for each piece."""

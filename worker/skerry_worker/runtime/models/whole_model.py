@@ -21,6 +21,7 @@ from skerry_worker.runtime.mp.vocabulary import OutputLayer
 from skerry_worker.runtime.objectives.objective import Outputs
 from skerry_worker.runtime.objectives.router_loss import RouterLoss
 from skerry_worker.runtime.objectives.routing import Routers
+from skerry_worker.runtime.objectives.routing import Routers
 from skerry_worker.runtime.pipeline.executor import Stage
 from skerry_worker.runtime.private.transformers_calls import layer_classes
 
@@ -37,6 +38,7 @@ class WholeModel:
         self.hidden_size = 0  # no hidden state ever leaves the rank
         self.stages: dict[int, Stage] = {0: self._outputs}
         self._in_step = mesh.shard_hosts
+        self.routers: Routers | None = None
         self.routers: Routers | None = None
         self._has_routers = RouterLoss.of(model) is not None
         forget_earlier_calls(model)
