@@ -22,6 +22,7 @@ YARN = {
 # Transformers' grouped product, which the reference uses, needs rows of a multiple of 16 bytes.
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 DELTA_NET = {
+    "rms_norm_eps": 0.003,  # or the norm of a tiny output magnifies each rounding error
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 16,
     "linear_num_key_heads": 2,
@@ -66,7 +67,7 @@ FAMILIES = {
         "use_double_wide_mlp": True,
         "head_dim": 4,
         "global_head_dim": 8,
-        "rms_norm_eps": 0.01,  # or the norm of a tiny expert's output magnifies each rounding error
+        "rms_norm_eps": 0.2,  # as for the delta net
         "num_global_key_value_heads": 2,
         "attention_k_eq_v": True,
         "hidden_size_per_layer_input": 6,

@@ -13,6 +13,7 @@ from skerry_worker.runtime.microbatch import Documents
 from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.models.attention_kernels import GpuKernels, block_mask
 from skerry_worker.runtime.models.blueprint import Blueprint
+from skerry_worker.runtime.models.families import FAMILIES as LISTED
 from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
 from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
@@ -37,6 +38,10 @@ def test_each_kernel_is_called_so_that_it_gives_plain_attention(case):
         ("gemma3_text", "bf16", {}),
         ("gpt2", "bf16", {}),
         ("phi", "bf16", {}),
+        *(
+            pytest.param(family, "bf16", {"tensor": 2}, marks=pytest.mark.exhaustive)
+            for family in ("qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3")
+        ),
     ],
     ids=str,
 )
@@ -95,8 +100,11 @@ def test_calls_do_not_depend_on_the_number_of_documents(lab, family):
     one, two, fifty = (rehearse(lab, tiny(family), length) for length in (400, 200, 8))
     assert two.calls == fifty.calls
     assert one.calls.total() <= fifty.calls.total()
-    assert fifty.calls["aten::_flash_attention_forward"] == 3
-    assert one.reads == fifty.reads == 2  # the loss and the gradient's norm, at the step's end
+    kinds = tiny(family).get("layer_types", ["full_attention"] * 3)
+    attending = len(kinds) - kinds.count("linear_attention")
+    assert fifty.calls["aten::_flash_attention_forward"] == attending
+    # At the step's end: the loss, the gradient's norm and the routers' figures.
+    assert one.reads == fifty.reads == 2 + bool(LISTED[family].mixture)
 
 
 def test_a_layer_takes_few_kernels_and_no_extra_pass_for_a_weights_gradient(lab):
