@@ -16,9 +16,11 @@ from skerry_worker.runtime import reference
 from skerry_worker.runtime.mp.linear import Adapter, Matrix
 from skerry_worker.runtime.pipeline import executor
 from skerry_worker.runtime.training.loop import start
+from tests.runtime.gpu_stand_ins import train_as_on_gpus
 from tests.runtime.lab import RankError
-from tests.runtime.models import FAMILIES, tiny
+from tests.runtime.models import FAMILIES, MULTIMODAL, tiny
 from tests.runtime.test_checkpoints import assert_same_bits, crash, dying, folders, pause
+from tests.runtime.test_gpu_code import rehearse
 from tests.runtime.test_lora_targets import MIXTRAL, selected
 from tests.runtime.tracing import settle, traced
 
@@ -42,7 +44,7 @@ def job(config, lora=LORA, freeze=(), add_tokens=(), **sections):
     """B starts at zero, so only a high rate makes a wrong gradient of A show."""
     config = tiny(config) if isinstance(config, str) else config
     model = {"config": config, "freeze": list(freeze), "add_tokens": list(add_tokens)}
-    optimizer = {"lr": 5e-3 if lora else 1e-3, "clip_grad_norm": 0.01}
+    optimizer = {"lr": 5e-3 if lora else 1e-3, "clip_grad_norm": 0.003}
     return {"model": model, "lora": lora, "optimizer": optimizer, **sections}
 
 
@@ -58,13 +60,28 @@ JOBS = {
     "transposed, fused": job("gpt2", **layout(tensor=2, sequence=2), **RECOMPUTED),
     "tables, sharded": job("phi3", TABLES, **layout(tensor=2, data=2), **SHARDED),
     "unlisted, new rows": job(OPT, add_tokens=NEW, **layout(data=2)),
-    "unlisted mixture": job(MIXTRAL | {"router_aux_loss_coef": 0.1}, **RECOMPUTED),
+    "experts": job("deepseek_v3", **layout(tensor=2, data=2, expert=2), **RECOMPUTED),
     "frozen stage, new untied rows": job(
         "phi", None, ["*.layers.[12].*", "*.embed_tokens.*", "lm_head.*"], NEW, **layout(pipeline=3)
     ),
-    "only the output layer": job("qwen2", None, ["model.*"], **layout(tensor=2, pipeline=2)),
 }
 MORE_JOBS = {
+    "only the output layer": job("qwen2", None, ["model.*"], **layout(tensor=2, pipeline=2)),
+    "unlisted mixture": job(MIXTRAL | {"router_aux_loss_coef": 0.1}, **RECOMPUTED),
+    "named experts": job(
+        "gpt_oss",
+        LORA | {"targets": ["experts.gate_up_proj", "experts.down_proj", "router"]},
+        **layout(data=4, expert=2),
+        **SHARDED,
+    ),
+    "only routers": job("qwen3_moe", LORA | {"targets": ["gate"]}, **layout(tensor=2, pipeline=2)),
+    "frozen mixture": job(
+        "qwen3_moe", None, ["*.embed_tokens.*", "*.layers.[01].*"], **layout(pipeline=3)
+    ),
+    "multimodal, new rows": job("gemma4", add_tokens=NEW, **layout(tensor=2, pipeline=2)),
+    "multimodal, frozen": job(
+        "gemma4", None, ["*embed*", "*.per_layer_*", "*.layers.0.*"], **layout(pipeline=2)
+    ),
     "only down_proj": job("llama", LORA | {"targets": ["down_proj"]}, **layout(tensor=2)),
     "frozen A": job("mistral", LORA, ["*.lora_A.*"], **layout(tensor=3), **RECOMPUTED),
     "only norms": job("gemma2", None, ["*_proj.*", "lm_head.*"], **layout(data=2), **SHARDED),
@@ -97,8 +114,16 @@ def test_a_partly_trained_model_gives_the_reference_result(lab, name):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:.*(Overriding|without torch.compile)")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-2)])
+def test_the_gpus_code_gives_the_reference_result_with_an_adapter(lab, precision, tolerance):
+    sections = job("qwen3_moe", add_tokens=NEW, **layout(tensor=2), train={"precision": precision})
+    lab.assert_reference(lab.train(train_as_on_gpus, **sections), tolerance)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.steps(10)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
 def test_each_familys_adapter_is_pefts(lab, family):
     lab.assert_reference(lab.train(**job(family, **layout(tensor=2, pipeline=2))))
 
@@ -234,6 +259,13 @@ def _work(request, emit):
             seen["summed"].add(left[1])
     frozen = [piece.parameter for piece in model.pieces if not piece.parameter.requires_grad]
     return seen | {"frozen": {(parameter.dtype, parameter.grad) for parameter in frozen}}
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding")
+def test_an_adapter_with_dropout_runs_on_the_meta_device_without_a_wait_for_it(lab):
+    gpu = rehearse(lab, tiny("llama"), 8, lora=LORA | {"dropout": 0.1})
+    assert gpu.reads == 2  # the loss and the gradient's norm
+    assert gpu.calls["aten::addmm.dtype_out"] == 3 * 7 * 2  # gradients of each A and B alone
 
 
 def test_the_judge_says_when_peft_is_missing(lab, monkeypatch):
