@@ -39,7 +39,6 @@ class WholeModel:
         self.stages: dict[int, Stage] = {0: self._outputs}
         self._in_step = mesh.shard_hosts
         self.routers: Routers | None = None
-        self.routers: Routers | None = None
         self._has_routers = RouterLoss.of(model) is not None
         forget_earlier_calls(model)
         unused, head = try_out(model)
