@@ -9,6 +9,7 @@ import pytest
 from skerry import SpecError
 from skerry.sdk import uploads
 from skerry.sdk.io import finish
+from skerry.sdk.local import folder_files
 from tests.client.specs import never_starts, tiny
 from tests.data.sources import files_of
 
@@ -62,6 +63,13 @@ def test_a_local_model_trains_on_and_a_plan_sends_no_weights(
     folder = job.spec["model"]["name"].split("/")[2]
     sent = json.loads(proxy.seen("PUT", folder)[0].body)
     assert set(sent) == {each.path for each in trained.artifacts() if "profile" not in each.path}
+
+
+def test_of_an_adapters_folder_even_a_plan_sends_the_adapter_and_no_model(tmp_path):
+    wanted = {"adapter_config.json", "adapter_model.safetensors"}
+    for name in (*wanted, "model.safetensors", "optimizer.pt", "trainer_state.json"):
+        (tmp_path / name).touch()
+    assert {file.name for file in folder_files("lora.adapter", tmp_path, weights=False)} == wanted
 
 
 def test_a_mistyped_path_is_told_as_missing_here(client, shelf):

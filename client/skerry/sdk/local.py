@@ -88,7 +88,7 @@ def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
     if field in DATA_FIELDS:
         return sorted(visible_files(folder, Path(), field), key=str)
     is_exported = weights and field == "model.name"
-    patterns = MODEL_FILES + EXPORTED_FILES + LICENCES if is_exported else MODEL_FILES
+    patterns: tuple[str, ...] = MODEL_FILES + (EXPORTED_FILES + LICENCES) * is_exported
     if field == "lora.adapter":
         patterns = (*ADAPTER_FILES, *(f"adapter/{name}" for name in ADAPTER_FILES))
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

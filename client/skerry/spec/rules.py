@@ -134,7 +134,7 @@ def _sharded_parameters_have_owners(fields: Fields) -> str | None:
 
 
 def _new_tokens_are_distinct(fields: Fields) -> str | None:
-    for token, count in Counter(fields["model.add_tokens"]).items():
+    for token, count in Counter[str](fields["model.add_tokens"]).items():
         if token.isspace():
             return f"{token[:40]!r} is blank. Remove it."
         if count > 1:

@@ -146,8 +146,8 @@ class Timing:
                 per_token += layers * 3 * spare / rate
         if degrees.expert > 1:
             count = expert_trades(pieces, stage)
-            size = count * pieces.arrivals * self.work.shape.hidden * self.work.value_bytes
-            per_token += size * (1 - 1 / degrees.expert) / self._link(self.layout.expert_span)
+            sent = count * pieces.arrivals * self.work.shape.hidden * self.work.value_bytes
+            per_token += sent * (1 - 1 / degrees.expert) / self._link(self.layout.expert_span)
             fixed += 2 * count * hardware.latency_s * math.log2(2 * degrees.expert)
         if degrees.pipeline > 1:
             size = pieces.turns * message_bytes(self.work)

@@ -35,7 +35,16 @@ _NODES = [
     )
     for number, block in enumerate(("a", "b"))
 ]
-_LAYER = LayerShape(4, 4, 16, 128, *(Weights(n, n) for n in (8192, 8192, 24_576, 128)))
+_LAYER = LayerShape(
+    heads=4,
+    kv_heads=4,
+    head_dim=16,
+    mlp=128,
+    query_weights=Weights(8192, 8192),
+    kv_weights=Weights(8192, 8192),
+    mlp_weights=Weights(24_576, 24_576),
+    whole_weights=Weights(128, 128),
+)
 _TABLE = Weights(257 * 64, 257 * 64)
 _SHAPE = ModelShape(
     model_type="llama",

@@ -27,8 +27,10 @@ class Tally:
             return Weights(count, count * (name in trained))
 
         named = dict(model.named_parameters(remove_duplicate=False))
-        self._own = {p: weights(name, p.numel()) for name, p in model.named_parameters()}
-        self._adapters = {
+        self._own: dict[Tensor, Weights] = {
+            p: weights(name, p.numel()) for name, p in model.named_parameters()
+        }
+        self._adapters: dict[Tensor, tuple[Weights, ...]] = {
             named[t.weight]: tuple(map(weights, t.names, (shape.numel() for shape in t.shapes)))
             for t in targets
         }
