@@ -112,3 +112,11 @@ def test_a_job_that_does_not_fit_is_told_the_smallest_change(shape, gpus, settin
     for section, key, value in re.findall(r"(\w+)\.(\w+): (\w+)", last):
         changed[section][key] = yaml.safe_load(value)
     assert plan(JobSpec.parse(changed), shape.with_lora if "lora" in last else shape, nodes)
+
+
+def test_other_degrees_on_the_same_gpus_are_advised_before_more_gpus():
+    spec, nodes = job({"data": 5}, seq_len=4096, train=RECOMPUTED), imagined_nodes("5x1xL40S")
+    advised = "parallel: {data: 1, tensor: 1, pipeline: 5, sequence: 1}"
+    with pytest.raises(SpecError, match=re.escape(f"It fits with {advised}.")):
+        plan(spec, LLAMA_8B, nodes)
+    assert plan(job({"pipeline": 5}, seq_len=4096, train=RECOMPUTED), LLAMA_8B, nodes)
