@@ -1,4 +1,4 @@
-"""Contests of LoRA on SmolLM2-135M, with the default adapter and 1,024 tokens a rank."""
+"""Contests of LoRA on SmolLM2-135M, with the default adapter. Skerry runs as the bare runtime."""
 
 import resource
 import time
@@ -11,9 +11,10 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from benchmarks.entrants import in_processes, served
+from benchmarks.entrants import bare, in_processes
 from benchmarks.race import WARM_UP_STEPS, compare, race
 from benchmarks.workload import CLIP, OPTIMIZER
+from skerry import JobSpec
 from skerry_worker.runtime.bootstrap.cpu import keep_freed_memory
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -21,15 +22,15 @@ SLOW, FAST = "200mbit", "20gbit"
 
 
 def lora_one_worker(client, workload, rounds):
-    """LoRA on one worker, beside peft with transformers' Trainer"""
-    smol = replace(workload, folder=workload.folder / "lora", steps=3, batch=1, seq_len=1024)
+    """LoRA on one worker, 512 tokens a step, beside peft with transformers' Trainer"""
+    smol = replace(workload, folder=workload.folder / "lora", steps=4, batch=1, seq_len=512)
     smol.write(pretrained=SMOL)
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(smol.model), config)
     model.save_pretrained(adapter := smol.folder / "adapter")  # so that all begin alike
     plain, tuned = "peft with Trainer", "The same with Skerry's malloc"
     entrants = {
-        "Skerry": partial(served, client, smol, lora={"adapter": str(adapter), "merge": False}),
+        "Skerry": partial(bare, *_planned(client, smol, {"adapter": str(adapter)}), smol),
         plain: partial(in_processes, [partial(_trainer, smol, adapter, False)]),
         tuned: partial(in_processes, [partial(_trainer, smol, adapter, True)]),
     }
@@ -42,14 +43,15 @@ def lora_one_worker(client, workload, rounds):
 
 
 def lora_across_blocks(rig, client, workload, rounds):
-    """LoRA on two ranks with a block each, at 200 Mbit/s and on a fast link"""
+    """LoRA on two ranks with a block and 1,024 tokens each, at 200 Mbit/s and on a fast link"""
     steps = WARM_UP_STEPS + 2 * rounds
     smol = replace(workload, folder=workload.folder / "lora2", steps=steps, batch=2, seq_len=1024)
     smol.write(pretrained=SMOL)
-    job = {"lora": {"merge": False}, "parallel": {"data": 2}, "network": {"placement": "spread"}}
+    job = _planned(client, smol, {}, parallel={"data": 2}, network={"placement": "spread"})
+    events = bare(*job, smol, [rig.entrance("a0"), rig.entrance("b0")])
     rate, seen, counter = SLOW, {SLOW: [], FAST: []}, 0
     # One job, whose link changes after each step. A step sends nothing in its forward pass.
-    for event in served(client, smol, **job):
+    for event in (event for event in events if "step_s" in event):
         before, counter = counter, rig.uplink_bytes()
         if event["step"] > WARM_UP_STEPS:
             seen[rate].append((event["step_s"], event["comm_wait_s"], counter - before))
@@ -65,6 +67,12 @@ def lora_across_blocks(rig, client, workload, rounds):
         )
     print(f"  The slow link keeps {seconds[FAST] / seconds[SLOW]:.1%} of the speed.")
     return {}
+
+
+def _planned(client, workload, lora, **sections):
+    lora |= {"merge": False}
+    spec = JobSpec.parse(workload.spec(checkpoint={"every": None}, lora=lora, **sections))
+    return spec, client.plan(spec, upload=False)
 
 
 def _trainer(workload, adapter, tune_malloc, emit):
