@@ -43,9 +43,9 @@ def lora_one_worker(client, workload, rounds):
 
 
 def lora_across_blocks(rig, client, workload, rounds):
-    """LoRA on two ranks with a block and 1,024 tokens each, at 200 Mbit/s and on a fast link"""
+    """LoRA on two ranks with a block and 512 tokens each, at 200 Mbit/s and on a fast link"""
     steps = WARM_UP_STEPS + 2 * rounds
-    smol = replace(workload, folder=workload.folder / "lora2", steps=steps, batch=2, seq_len=1024)
+    smol = replace(workload, folder=workload.folder / "lora2", steps=steps, batch=2, seq_len=512)
     smol.write(pretrained=SMOL)
     job = _planned(client, smol, {}, parallel={"data": 2}, network={"placement": "spread"})
     events = bare(*job, smol, [rig.entrance("a0"), rig.entrance("b0")])

@@ -21,7 +21,6 @@ from skerry_worker.runtime.mp.vocabulary import OutputLayer
 from skerry_worker.runtime.objectives.objective import Outputs
 from skerry_worker.runtime.objectives.router_loss import RouterLoss
 from skerry_worker.runtime.objectives.routing import Routers
-from skerry_worker.runtime.objectives.routing import Routers
 from skerry_worker.runtime.pipeline.executor import Stage
 from skerry_worker.runtime.private.transformers_calls import layer_classes
 
