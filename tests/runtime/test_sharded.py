@@ -51,6 +51,7 @@ INTERLEAVED = {"pipeline_schedule": "interleaved"}
         exhaustive(job(blocks=[4, 2], data=3, pipeline=2, config=TIED, distopt=ALL)),
         exhaustive(job("opt", blocks=[2, 2], data=4, train=AGAIN)),
         exhaustive(job(data=2, train=AGAIN | {"compile": True})),
+        exhaustive(job("gemma4_text", data=2, pipeline=2, train=AGAIN)),
         exhaustive(job("gpt_oss", [4, 2], ALL, data=6, expert=2)),
         *(exhaustive(job(other, data=2, train={"global_batch_size": 5})) for other in OTHERS),
     ],

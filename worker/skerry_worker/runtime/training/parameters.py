@@ -136,7 +136,7 @@ class Parameters:
         settings = blueprint.config.to_dict() | {"transformers_version": None}
         config = zlib.crc32(json.dumps(settings, default=str).encode())
         dense = (mesh.place.pipeline, mesh.place.tensor)
-        mine = {(*dense, None): (config, self._checksum(mesh.replicas))}
+        mine: dict[Any, Any] = {(*dense, None): (config, self._checksum(mesh.replicas))}
         if mesh.expert.size > 1:
             mine[*dense, mesh.expert.index] = config, self._checksum(mesh.expert_replicas)
         everyones = world.gather(mine) or []
