@@ -95,7 +95,9 @@ def fetch(weights=True, revision=None):
 
 
 def commits(**model):
-    return pinned(ModelSpec(**model)).model_dump(exclude={"name", "tokenizer"}, exclude_none=True)
+    return pinned(ModelSpec(**model)).model_dump(
+        exclude={"name", "tokenizer"}, exclude_defaults=True
+    )
 
 
 def test_a_pinned_adapter_keeps_its_files_when_the_branch_moves(hub, monkeypatch):
