@@ -38,7 +38,7 @@ MIXTURE_435M = {
 MODELS = {
     "llama": {"model_type": "llama", **LLAMA_426M},
     "mixture": {"model_type": "qwen3_moe", **MIXTURE_435M},
-    "unlisted": {"model_type": "olmo", **LLAMA_426M},
+    "unlisted": {"model_type": "olmo", "eos_token_id": 2, **LLAMA_426M},
 }
 SHARDED = {"parallel": {"data": 4}, "distopt": {"shard_params": True}}
 EXPERTS = {"parallel": {"data": 2, "expert": 2, "tensor": 2}}
