@@ -1,5 +1,7 @@
 """Which code a tensor takes."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
@@ -14,3 +16,10 @@ def is_gpu(place: Tensor | torch.device) -> bool:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From pageable memory, the copy would make the host wait for the device."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def return_freed_memory(elements: int) -> None:
+    """Call it for each of many passing tensors. Where they are large, glibc often fails to reuse
+    one's memory for the next, and would end up keeping that of most."""
+    if elements >= 2**19 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

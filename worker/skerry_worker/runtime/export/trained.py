@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from skerry_worker.runtime.comm.group import Group
+from skerry_worker.runtime.devices import return_freed_memory
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.tensor_files import Index
 from skerry_worker.runtime.training.trainer import Trainer
@@ -82,6 +83,7 @@ class Gathering:
         def own() -> Iterator[tuple[Index, Tensor]]:
             for piece in pieces:
                 value = self._parameters.value(piece, name in self._in_fp32)  # a collective
+                return_freed_memory(value.numel())
                 like[:] = [value.new_empty(0)]
                 if self._is_sent(piece):
                     yield piece.index, value

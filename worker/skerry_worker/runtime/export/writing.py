@@ -12,6 +12,7 @@ from torch import Tensor
 
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
 from skerry_worker.runtime.comm.control import ControlGroup
+from skerry_worker.runtime.devices import return_freed_memory
 from skerry_worker.runtime.private.transformers_calls import SAFETENSORS_TYPES
 
 LARGEST_FILE = 4 * 2**30
@@ -87,5 +88,6 @@ def write_file(path: Path, entries: dict[str, Entry], chunks: Iterable[tuple[str
         origin = file.write(len(text).to_bytes(8, "little") + text)
         for key, chunk in chunks:
             file.seek(origin + places[key])
-            places[key] += file.write(chunk)
+            places[key] += (size := file.write(chunk))
             del chunk  # before the next is made
+            return_freed_memory(size // 4)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from skerry.rules.ranges import overlap, shifted, width
 from skerry_worker.errors import InputError
+from skerry_worker.runtime.devices import return_freed_memory
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.stored import StoredNames, layer_of, stored_tensors
@@ -37,6 +38,7 @@ class Weights:
     """Parameters and stored buffers, by their names in the model. Floats come in fp32."""
 
     def read(self, piece: Piece) -> Tensor:
+        return_freed_memory(piece.whole_shape.numel())
         return self.part(piece.name, piece.index)
 
     def whole(self, name: str) -> Tensor:

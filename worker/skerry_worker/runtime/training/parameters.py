@@ -15,7 +15,7 @@ from skerry.rules.replicas import bucket_elements
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
-from skerry_worker.runtime.devices import DTYPES
+from skerry_worker.runtime.devices import DTYPES, return_freed_memory
 from skerry_worker.runtime.distopt.buckets import (
     Bucket,
     Flat,
@@ -166,6 +166,7 @@ def _held(piece: Piece, buckets: list[Bucket]) -> list[tuple[slice, Tensor]]:
 
 def _sum_of_bits(values: Tensor) -> Tensor:
     """As integers, which no order of adding changes. In parts, since each is widened to 64 bits."""
+    return_freed_memory(values.numel())
     bits = values.view(-1).view({2: torch.int16, 4: torch.int32}[values.itemsize])
     return torch.stack([part.sum() for part in bits.split(2**22)]).sum()
 
