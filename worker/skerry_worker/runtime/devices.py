@@ -21,5 +21,5 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def return_freed_memory(elements: int) -> None:
     """Call it for each of many passing tensors. Where they are large, glibc often fails to reuse
     one's memory for the next, and would end up keeping that of most."""
-    if elements >= 2**19 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if elements >= 2**15 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
