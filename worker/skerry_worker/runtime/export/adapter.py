@@ -63,7 +63,7 @@ class Adapter:
         own = {key: value for key, value in self._selection.peft_settings().items() if value}
         if own["lora_alpha"] % 1 == 0:  # some readers take only a whole number
             own["lora_alpha"] = int(own["lora_alpha"])
-        settings = {
+        settings: dict[str, object] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": model.name,

@@ -78,7 +78,8 @@ class Gathering:
         return self._sends and is_first
 
     def _arriving(self, name: str) -> Iterator[tuple[Index, Tensor]]:
-        pieces, like = self._pieces[name], []
+        pieces = self._pieces[name]
+        like: list[Tensor] = []  # an empty one, of the type and device that peers send
 
         def own() -> Iterator[tuple[Index, Tensor]]:
             for piece in pieces:

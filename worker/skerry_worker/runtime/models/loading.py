@@ -85,7 +85,7 @@ def _is_plain(weights: StoredWeights) -> bool:
 def _hollow(blueprint: Blueprint, seed: int, weights: Weights) -> Any:
     """On the CPU, with its buffers. Each parameter is a single zero, repeated."""
 
-    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:  # such as one that is being tied
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
