@@ -24,12 +24,12 @@ from skerry_worker.runtime.distopt.buckets import (
     make_flats,
 )
 from skerry_worker.runtime.distopt.exchange import Exchange
-from skerry_worker.runtime.distopt.layers import ShardedLayers, sharded_layers
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.distopt.replicas import Replicas
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece, RankModel
 from skerry_worker.runtime.mp.sync import TensorSync
+from skerry_worker.runtime.training.sharded_layers import ShardedLayers, sharded_layers
 
 
 def trains(piece: Piece) -> bool:
