@@ -42,9 +42,9 @@ class Attend:
 
 def heads_in_use(tensors: Sequence[Tensor], heads: list[int] | None) -> Sequence[Tensor]:
     """Of keys or values that every rank of the tensor group has whole, this rank's heads."""
-    return (
-        [torch.stack([x[:, head] for head in heads], dim=1) for x in tensors] if heads else tensors
-    )
+    if not heads:
+        return tensors
+    return [torch.stack([x[:, head] for head in heads], dim=1) for x in tensors]
 
 
 def seed_draws(seed: int, device: torch.device) -> None:

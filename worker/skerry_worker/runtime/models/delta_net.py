@@ -30,11 +30,8 @@ class GatedDeltaNet(nn.Module):
         self.taps = nn.ParameterList(others["conv1d.weight"])
         (self.A_log,), (self.dt_bias,) = others["A_log"], others["dt_bias"]
         self.norm, self.out_proj, self.act_fn = split.norm, split.out_proj, ACT2FN[split.activation]
-        self.key_heads, self.key_size, self.value_size = (
-            key_heads,
-            split.head_k_dim,
-            split.head_v_dim,
-        )
+        self.key_heads = key_heads
+        self.key_size, self.value_size = split.head_k_dim, split.head_v_dim
 
     def forward(self, hidden_states: Tensor, attend: Attend, **_: Any) -> Tensor:
         mixed, gate = self.in_proj_qkv(hidden_states), self.in_proj_z(hidden_states)
