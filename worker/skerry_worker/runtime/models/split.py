@@ -53,7 +53,7 @@ class Division:
         """This rank's part of `length` entries from `start`, which belong to all heads in turn."""
         if self.is_whole(axis):
             return slice(start, start + length)
-        heads, unit = self.heads(axis), length // self.sizes[axis]
+        heads, unit = self.heads(axis), length // max(1, self.sizes[axis])
         return slice(start + heads.start * unit, start + heads.stop * unit)
 
     def kv_heads_in_use(self) -> list[int] | None:
