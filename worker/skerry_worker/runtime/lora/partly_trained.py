@@ -91,7 +91,9 @@ class PartlyTrained:
         model, trained = self._model.module, TrainedRows(values, rows.ids, table.run)
         own, output = model.get_submodule(rows.module), model.get_output_embeddings()
         for user in {self._head or output} | ({own} - {output}):
-            if (user.matrix if user is self._head else user).weight is not table.parameter:
+            if (
+                user.matrix if isinstance(user, OutputLayer) else user
+            ).weight is not table.parameter:
                 continue
             if isinstance(user, VocabParallelEmbedding | OutputLayer):
                 user.trained_rows = trained
