@@ -35,9 +35,11 @@ CHECKS = {  # and the seconds that each may take
     recovery.save_and_resume: 60,
     recovery.out_of_memory: 60,
     recovery.rescue: 60,
-    results.two_ranks: 180,
+    results.two_ranks: 210,
     recovery.abort: 90,
     results.other_models: 120,
+    results.lora: 60,
+    results.other_layers: 120,
     results.more_gpus: 90,
     speed.compiled: 240,
 }

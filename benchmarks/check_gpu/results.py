@@ -1,5 +1,7 @@
 """Jobs must give what the plain loop gives on the CPU."""
 
+from importlib.util import find_spec
+
 import torch
 
 from benchmarks.check_gpu.bench import Skipped, each
@@ -37,6 +39,32 @@ def other_models(bench):
     )
 
 
+def lora(bench):
+    if not find_spec("peft"):
+        raise Skipped("Its judge is peft: pip install peft.")
+    job = {"lora": {"r": 4}, "optimizer": {"clip_grad_norm": 0.01}}
+    rounded = {"precision": "bf16", "activation_checkpointing": True}
+    model = {"config": tiny("llama"), "add_tokens": ["north"]}
+    jobs = {"LoRA": job, "new tokens in bf16": job | {"model": model, "train": rounded}}
+    return _all(bench, jobs)
+
+
+def other_layers(bench):
+    """Only in bf16 does a GPU take the grouped product of experts."""
+    families = {
+        "experts in bf16": ("qwen3_moe", "bf16"),
+        "sinks": ("gpt_oss", "fp32"),
+        "latent attention": ("deepseek_v3", "fp32"),
+        "delta nets": ("qwen3_5_text", "fp32"),
+        "shared keys": ("gemma4_text", "fp32"),
+    }
+    jobs = {
+        name: {"model": {"config": tiny(family)}, "train": {"precision": precision, "steps": 3}}
+        for name, (family, precision) in families.items()
+    }
+    return _all(bench, jobs)
+
+
 def two_ranks(bench):
     rounded = {"precision": "bf16", "activation_checkpointing": True}
     jobs = {
@@ -45,13 +73,19 @@ def two_ranks(bench):
         "tensor": {"parallel": {"tensor": 2}},
         "pipeline": {"parallel": {"pipeline": 2}, "blocks": [1, 1]},
         "sequence in bf16": {"parallel": {"sequence": 2}, "train": rounded},
+        "sharded, partly frozen": {
+            "model": {"config": tiny("llama"), "freeze": ["*.1.mlp.*"]},
+            "parallel": {"data": 2},
+            "distopt": {"shard_params": True},
+        },
+        "experts": {"model": {"config": tiny("qwen3_moe")}, "parallel": {"data": 2, "expert": 2}},
         "halving": {
             "parallel": {"data": 2},
             "train": {"device_microbatch_size": "auto"},
             "body": short_of_memory,
         },
     }
-    found = _all(bench, {name: job | OVERLAPS for name, job in jobs.items()})
+    found = _all(bench, {name: OVERLAPS | job for name, job in jobs.items()})
     return f"On one GPU. {found}" if bench.gpus == 1 else found
 
 
