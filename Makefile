@@ -47,6 +47,8 @@ check-gpu:
 bench: install
 	$(BIN)/pip install -c constraints.txt --no-build-isolation -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.mixture
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.tokenizing
 
