@@ -8,7 +8,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from skerry.messages.tasks import Bounds, Probe
 from skerry_worker import tasks
@@ -173,3 +178,22 @@ def test_an_adapter_of_another_hub_model_of_the_same_shape_is_refused(lab, tmp_p
     spec = lab.spec(model={"name": "HuggingFaceTB/SmolLM2-135M"}, lora={"adapter": adapter})
     with pytest.raises(InputError, match=r"for another model: .*-Instruct\. Write that as"):
         tasks.run(Probe(spec=spec, storage=lab.storage))
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_frozen_weights_that_change_under_a_job_are_noticed(lab, tmp_path, lora):
+    def save(seed):
+        torch.manual_seed(seed)
+        config = AutoConfig.for_model(**tiny("llama", vocab_size=20_000))
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+
+    model = {"name": str(tmp_path), "freeze": ["*.0.*"] * (lora is None)}
+    spec, in_full = lab.spec(model=model, lora=lora), lab.spec(model={"name": str(tmp_path)})
+    save(0)
+    digests = [folder_digest(each, "") for each in (spec, in_full)]
+    save(0)
+    check_unchanged(spec, "", digests[0])
+    save(1)
+    check_unchanged(in_full, "", digests[1])
+    with pytest.raises(InputError, match="or a frozen weight, has changed on disk"):
+        check_unchanged(spec, "", digests[0])

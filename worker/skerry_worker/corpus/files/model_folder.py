@@ -56,6 +56,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PAGE = 4096
 
 Provide = Callable[[Sequence[str]], Path]
 """Makes the files that match some patterns local, and returns their folder."""
@@ -127,28 +128,49 @@ def own_files(name: str, folder: Path, patterns: Sequence[str]) -> dict[str, Pat
 
 
 def folder_digest(spec: JobSpec, storage: str) -> str | None:
-    """Of a config, tokenizer or adapter in a folder. Unlike a commit or an upload, it changes."""
-    model, digest, found = spec.model, hashlib.sha256(), False
+    """Of what each attempt reads anew from a folder. Unlike a commit or an upload, that changes."""
+    digest, found = hashlib.sha256(), False
+    for content in _read_anew(spec, storage):
+        digest.update(content)
+        found = True
+    return digest.hexdigest() if found else None
+
+
+def _read_anew(spec: JobSpec, storage: str) -> Iterator[bytes]:
+    model = spec.model
     if spec.lora and Path(spec.lora.adapter or "").is_absolute():
-        folder, found = adapter_folder(spec.lora, storage), True
+        folder = adapter_folder(spec.lora, storage)
         for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            with (folder / file).open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
+            yield from _fingerprint(folder / file)
     for field, name in ("model.name", model.name), ("model.tokenizer", model.tokenizer):
         if name and Path(name).is_absolute():
-            folder, found = model_folder(name, storage, field=field, weights=False), True
+            frozen = field == "model.name" and bool(spec.lora or model.freeze)
+            folder = model_folder(name, storage, field=field, weights=frozen)
             for path in (path for each in TOKENIZER_FILES for path in sorted(folder.glob(each))):
-                digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest() if found else None
+                yield path.name.encode() + path.read_bytes()
+            for file in weight_files(folder, name, field) if frozen else ():
+                yield from _fingerprint(folder / file)
+
+
+def _fingerprint(path: Path) -> Iterator[bytes]:
+    """A file's size and 256 evenly spaced pages, since no rank may read all of a large model."""
+    size = path.stat().st_size
+    yield str(size).encode()
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, max(PAGE, size // 256)):
+            file.seek(start)
+            yield file.read(PAGE)
 
 
 def check_unchanged(spec: JobSpec, storage: str, digest: str | None) -> None:
     if digest and digest != folder_digest(spec, storage):
-        or_adapter = ", or lora.adapter," if spec.lora and spec.lora.adapter else ""
+        frozen = ", or a frozen weight" * bool(spec.lora or spec.model.freeze)
+        adapter = ", or lora.adapter" * bool(spec.lora and spec.lora.adapter)
         raise InputError(
             "model",
-            f"its config or tokenizer{or_adapter} has changed on disk since the job's data was "
-            "prepared. Put the earlier files back and resume the job, or submit a new one.",
+            f"its config or tokenizer{frozen}{adapter}{frozen and ','} has changed on disk since "
+            "the job's data was prepared. Put the earlier files back and resume the job, or "
+            "submit a new one.",
         )
 
 
