@@ -61,7 +61,8 @@ class Timing:
         buckets = constants.BUCKETS
         if "twin" in self.traffic.kinds:
             buckets = constants.BUCKETS_ACROSS_BLOCKS
-            in_transit = max(in_transit, hardware.cross_block_latency_s * hardware.cross_block)
+            in_block = in_transit if max(self.layout.shard_sizes) > 1 else 0
+            in_transit = max(in_block, hardware.cross_block_latency_s * hardware.cross_block)
         size = max(4 * self._trained / buckets, constants.BUCKET_LATENCIES * in_transit)
         least, most = constants.SMALLEST_BUCKET_MIB, hardware.largest_bucket_mib
         return float(min(max(round(size / MIB, 1), least), most))

@@ -227,6 +227,7 @@ def _compiled_flex(cap: float | None) -> Any:
         output, extras = flex_attention(
             q, k, v, bounded, return_aux=AuxRequest(lse=True), **options
         )
+        assert extras.lse is not None
         return (output * share_left(extras.lse, sinks)).to(q.dtype)
 
     # Uncompiled, it would keep every score. `fullgraph` makes that an error.
