@@ -17,8 +17,8 @@ class Degrees(Response, frozen=True):
     def workers(self) -> int:
         return self.data * self.tensor * self.pipeline * self.sequence
 
-    def as_setting(self) -> str:
-        given = [f"{name}: {n}" for name, n in self if name != "expert" or n > 1]
+    def as_setting(self, has_experts: bool) -> str:
+        given = [f"{name}: {n}" for name, n in self if name != "expert" or has_experts]
         return f"parallel: {{{', '.join(given)}}}"
 
 

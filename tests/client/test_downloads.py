@@ -102,6 +102,15 @@ def test_an_exports_subfolders_replace_their_like(tmp_path):
     assert contents(tmp_path) == new
 
 
+def test_an_earlier_exports_adapter_does_not_load_beside_a_model_without_one(tmp_path):
+    new = dict.fromkeys(["config.json", "model.safetensors"], b"new")
+    adapter = ["adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
+    fill(tmp_path, dict.fromkeys([*new, *adapter], b"old"))
+    fill(tmp_path / ".draft", new)
+    replace_model(place_at(tmp_path), ".draft", list(new))
+    assert contents(tmp_path) == new | {f"{name}.earlier": b"old" for name in adapter}
+
+
 def test_a_uri_that_cannot_be_written_is_refused(skerry, trained, monkeypatch):
     assert "Protocol not known" in skerry("download", trained.id, "nope://a/b", status=2).err
     with pytest.raises(SkerryError, match="Give a URI as text"):

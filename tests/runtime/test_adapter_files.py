@@ -197,3 +197,20 @@ def test_frozen_weights_that_change_under_a_job_are_noticed(lab, tmp_path, lora)
     check_unchanged(in_full, "", digests[1])
     with pytest.raises(InputError, match="or a frozen weight, has changed on disk"):
         check_unchanged(spec, "", digests[0])
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_an_adapters_matrices_in_a_tower_are_dropped_unless_they_have_learned(
+    lab, tmp_path, is_trained
+):
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny("gemma3", vocab_size=300)))
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=not is_trained)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    model, lora = {"name": str(tmp_path / "base")}, {"adapter": str(tmp_path / "adapter")}
+    task = Probe(spec=lab.spec(model=model, lora=lora), storage=lab.storage)
+    if is_trained:
+        with pytest.raises(InputError, match=r"vision_tower.*text does not reach\. Merge it"):
+            tasks.run(task)
+    else:
+        assert tasks.run(task).weights.trained == 3 * 8 * (48 + 60)

@@ -33,7 +33,7 @@ XGLM = {
 OTHERS = {
     "bloom": {**SMALL, "n_head": 4, "initializer_range": 0.1},
     "mamba": {**SMALL, "state_size": 4},
-    "mixtral": {**SIZES, "intermediate_size": 48, "num_local_experts": 3},
+    "granitemoe": {**SIZES, "intermediate_size": 48, "num_local_experts": 3},
 }
 
 

@@ -51,6 +51,8 @@ class LayerShape:
     kept_mlp: float = 2
     kept_in_recomputing: float = 0
     """Bytes for each value of the queries' width, while its backward pass redoes a part of it."""
+    kept_weights: int = 0
+    """Values of weights that it copies for each microbatch, to merge an adapter into them."""
     is_recurrent: bool = False
     """Whether a token's work is the same however long the sample, as in a delta net."""
     has_backward: bool = True

@@ -28,6 +28,10 @@ def replace_model(place: Place, draft: str, names: list[str]) -> None:
     for folder in INNER:
         if inside := [name.removeprefix(folder) for name in names if name.startswith(folder)]:
             _replace(place, draft, folder, inside)
+    if not any(name.startswith("adapter/") for name in names):  # it would pass for the new model's
+        there = set(place.files("adapter"))
+        for name in there & {f"adapter/{name}" for name in ADAPTER_FILES}:
+            place.move(name, _aside(name, there))
     _replace(place, draft, "", [name for name in names if not name.startswith(INNER)])
 
 
@@ -47,10 +51,14 @@ def _replace(place: Place, draft: str, at: str, names: list[str]) -> None:
         if (is_loaded and replaces) or (is_new and _is_same(place, path, f"{draft}/{path}")):
             place.remove(path)
         elif is_loaded or is_new or name == ADAPTER:
-            choices = (f"{name}.earlier{number or ''}" for number in count())
-            place.move(path, at + next(aside for aside in choices if aside not in there))
+            place.move(path, at + _aside(name, there))
     for name in sorted(names, key=lambda name: name in (CONFIG, ADAPTER)):
         place.move(f"{draft}/{at}{name}", at + name)
+
+
+def _aside(name: str, there: set[str]) -> str:
+    choices = (f"{name}.earlier{number or ''}" for number in count())
+    return next(aside for aside in choices if aside not in there)
 
 
 def _is_same(place: Place, name: str, other: str) -> bool:

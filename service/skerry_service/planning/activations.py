@@ -58,7 +58,7 @@ def _saved_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     # The softmax in fp32, and in the model's type the capped scores and what is dropped or rounded.
     copies = shape.caps_scores + (2 if shape.attention_dropout else work.precision == "bf16")
     scores = _scores(pieces, batches, part) * (4 + copies * work.value_bytes)
-    return values * batches.tokens * work.value_bytes + scores
+    return (values * batches.tokens + layer.kept_weights) * work.value_bytes + scores
 
 
 def _mlp_values(pieces: Pieces, part: Slice) -> float:

@@ -48,7 +48,7 @@ def _changes(work: Workload, blocks: Blocks, workers: int) -> Iterator[str]:
             yield _listed(size, settings)
     free, _ = sized.changed({"parallel.expert": "auto"})
     for best, settings in _with_fewest_savings(free, partial(_in_any_degrees, blocks)):
-        layout = best.layout.degrees.as_setting()
+        layout = best.layout.degrees.as_setting(bool(work.shape.experts))
         yield _listed(layout, size * bool(work.spec.resources.workers), settings)
 
 

@@ -56,7 +56,8 @@ def _remedies(chosen: Candidate, blocks: Blocks) -> Iterator[tuple[float, str]]:
         for changed, words in map(free.changed, savings):
             for best in Search(changed, {}, blocks).ranked(degrees.workers)[:1]:
                 if WORTH_SAYING * best.step_s < to_beat_s:
-                    to_beat_s, setting = best.step_s, best.layout.degrees.as_setting()
+                    to_beat_s = best.step_s
+                    setting = best.layout.degrees.as_setting(bool(free.shape.experts))
                     yield chosen.step_s / best.step_s, ", ".join(filter(None, [setting, words]))
 
 

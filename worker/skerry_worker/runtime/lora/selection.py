@@ -95,7 +95,8 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
     given: dict[str, Tensor] = {}
     if spec.lora and spec.lora.adapter:
         stored = StoredAdapter.read(spec.lora, blueprint)
-        given, targets = stored.tensors, held_in(stored.tensors, stored.alpha, possible)
+        given = stored.without({name for name in first if first[name] not in reached})
+        targets = held_in(given, stored.alpha, possible)
         if "targets" in spec.lora.model_fields_set:
             _refuse_others(named_by(spec.lora, model, possible), targets)
     else:

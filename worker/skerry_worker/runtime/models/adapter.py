@@ -69,6 +69,15 @@ class StoredAdapter:
         alpha = next(found, self.settings["lora_alpha"])
         return alpha * math.sqrt(rank) if self.settings.get("use_rslora") else alpha
 
+    def without(self, unreached: set[str]) -> dict[str, Tensor]:
+        """Less those beside weights that text never reaches, where training leaves B at zero."""
+        idle = {key for key in self.tensors if f"{MATRIX.sub('', key)}.weight" in unreached}
+        for key in sorted(idle):
+            if key.endswith(".lora_B.weight") and self.tensors[key].any():
+                message = f"it has trained {MATRIX.sub('', key)}, which text does not reach."
+                raise InputError(FIELD, f"{message} {MERGE}")
+        return {key: tensor for key, tensor in self.tensors.items() if key not in idle}
+
     def _check_nothing_lacks(self, model: Any) -> None:
         """An adapter for fewer layers of the same width would fit."""
         settings, named = self.settings, self.settings.get("target_modules")

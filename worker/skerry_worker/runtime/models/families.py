@@ -69,7 +69,9 @@ GEMMA4 = Family(
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
     "mistral": Family(),
+    "mixtral": Family(mixture=Mixture()),
     "qwen2": Family(),
+    "qwen2_moe": Family(mixture=Mixture(shared="shared_expert")),
     "qwen3": Family(),
     "qwen3_moe": Family(mixture=Mixture()),
     "qwen3_5_text": QWEN3_5,
@@ -81,6 +83,7 @@ FAMILIES: dict[str, Family] = {
     "granite": Family(logit_divisor="logits_scaling"),
     "olmo2": OLMO,
     "olmo3": OLMO,
+    "olmoe": replace(OLMO, mixture=Mixture()),
     "ministral3": Family(),
     "gpt_oss": Family(per_head=("sinks",), mixture=Mixture(router="router")),
     "glm4_moe": Family(mixture=Mixture(shared="shared_experts")),

@@ -126,6 +126,8 @@ def _guessed(outer: ModelShape, model: Any, config: Any, tally: Tally) -> ModelS
         expert_weights=routed.times(1, layers * experts),
         kept_hidden=8,
         kept_mlp=4,
+        # As rehearsals show: the merged stacks, and once more for the grouped product.
+        kept_weights=2 * routed.held // layers * (0 < routed.trained < routed.held),
     )
     shape = replace(_with_layers(outer, [layer] * layers), experts=experts, top_k=top_k)
     return replace(shape, last_weights=everything - shape.weights)
