@@ -12,13 +12,14 @@ from urllib.parse import unquote
 
 from skerry.faults import Fault
 from skerry.spec.paths import DATA_FIELDS, MODEL_FIELDS, is_hub_id
+from skerry_service.job_folder import JOBS
 from skerry_service.storage import Storage
 
 SHA256 = "[0-9a-f]{64}"
 MAX_FOLDER_MAP_BYTES = 16 * 2**20
 SCHEMES = ("s3://", "hf://")
 """Those that workers read data from."""
-USERS_FOLDERS = ("files", "incoming", "tokens", "jobs")
+USERS_FOLDERS = ("files", "incoming", "tokens", JOBS)
 """Those of the storage, which hold every user's data, logs and models."""
 
 OpenUploads = Callable[[Collection[str]], set[str]]

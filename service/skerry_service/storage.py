@@ -18,6 +18,7 @@ from skerry.faults import SpecError
 from skerry.job import Artifact
 from skerry.storage import patiently, writing
 from skerry_service.errors import StartError
+from skerry_service.job_folder import job_folder
 
 LAYOUT = 1
 CHUNK_BYTES = 2**20
@@ -56,7 +57,7 @@ class Storage:
         Links are left out, since they could point anywhere. So are hidden files, which are the
         drafts of a worker that is writing or was killed.
         """
-        folder = f"{self._root}/jobs/{job_id}/model"
+        folder = job_folder(self._root, job_id, "model")
         self._fs.invalidate_cache()
         found = patiently(lambda: self._fs.find(folder, detail=True))
         return [
@@ -67,12 +68,13 @@ class Storage:
         ]
 
     def read_artifact(self, job_id: str, artifact: Artifact) -> Iterator[bytes]:
-        with storage.open_file(f"{self.uri}/jobs/{job_id}/model/{artifact.path}") as file:
+        folder = job_folder(self.uri, job_id, "model")
+        with storage.open_file(f"{folder}/{artifact.path}") as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
     def delete_job(self, job_id: str) -> None:
-        storage.remove(f"{self.uri}/jobs/{job_id}")
+        storage.remove(job_folder(self.uri, job_id))
 
     def try_writing(self) -> int | None:
         """Returns the free bytes, where they are known. Raises `StorageError`."""

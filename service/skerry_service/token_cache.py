@@ -15,6 +15,7 @@ from sqlalchemy import ColumnElement, select
 from skerry.job import JobState
 from skerry.messages.dataset import Dataset
 from skerry.storage import join, names, open_file, publish, remove
+from skerry_service.job_folder import JOBS
 from skerry_service.store import Store
 from skerry_service.store.tables import Job, JobUpload
 
@@ -29,7 +30,7 @@ class TokenCache:
     def __init__(self, store: Store, storage: str) -> None:
         self._store, self._lock = store, threading.Lock()
         self._preparations = 0
-        self._tokens, self._jobs = join(storage, "tokens"), join(storage, "jobs")
+        self._tokens, self._jobs = join(storage, "tokens"), join(storage, JOBS)
         self._doomed: set[str] = set()
         """Entries of deleted data that are still there."""
         self._due = False

@@ -38,6 +38,7 @@ from skerry_service.cluster.channel import Channel
 from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
 from skerry_service.cluster.reports import ClusterError, Outcome
+from skerry_service.job_folder import job_folder
 from skerry_service.planning.facts import Speeds
 
 if TYPE_CHECKING:
@@ -224,15 +225,14 @@ class Cluster:
         cause: Cause | None = None,
     ) -> None:
         """Reserves the plan's devices and starts a supervisor. Raises `DevicesTaken`."""
-        folder = f"{self._storage}/jobs/{job_id}"
         task = Train(
             spec=spec,
             storage=self._storage,
             bounds=self.bounds,
             plan=plan,
             dataset=dataset,
-            checkpoints=f"{folder}/checkpoints",
-            output=f"{folder}/model",
+            checkpoints=job_folder(self._storage, job_id, "checkpoints"),
+            output=job_folder(self._storage, job_id, "model"),
             attempt=attempt,
             reported=reported,
         )

@@ -9,12 +9,13 @@ from datetime import UTC, datetime
 from skerry.faults import SpecError
 from skerry.job import LogLine, LogPage
 from skerry.storage import names, open_file
+from skerry_service.job_folder import job_folder
 
 _CURSOR = re.compile(r"(\d+-\d+)\.(\d{1,9})")
 
 
 def logs_folder(storage: str, job_id: str) -> str:
-    return f"{storage.rstrip('/')}/jobs/{job_id}/logs"
+    return job_folder(storage, job_id, "logs")
 
 
 def read_logs(
