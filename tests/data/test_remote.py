@@ -1,6 +1,7 @@
 import gzip
 import random
 import threading
+import time
 from itertools import pairwise
 
 import huggingface_hub
@@ -60,7 +61,12 @@ def store(server):
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    monkeypatch.setattr("time.sleep", (waits := []).append)
+    """Threads that earlier tests left go on sleeping."""
+    waits, sleep = [], time.sleep
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    monkeypatch.setattr(
+        "time.sleep", lambda s: (sleep if threading.current_thread() in others else waits.append)(s)
+    )
     return waits
 
 

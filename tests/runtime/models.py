@@ -44,7 +44,7 @@ FAMILIES = {
     "llama": {**SIZES, "tie_word_embeddings": True},
     "mistral": {**SIZES, "num_key_value_heads": 1, "sliding_window": 7},
     "qwen2": {**SIZES, **WINDOWED, "use_sliding_window": True, "num_key_value_heads": 2},
-    "mixtral": {**SIZES, "intermediate_size": 12, "num_local_experts": 7},
+    "mixtral": {**SIZES, "intermediate_size": 12, "num_local_experts": 9},
     "olmoe": {**SIZES, "intermediate_size": 12, "num_experts": 7, "num_experts_per_tok": 2},
     "qwen2_moe": {**SIZES, **EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 14},
     "qwen3": {**SIZES, "head_dim": 10, "num_key_value_heads": 2},

@@ -145,7 +145,7 @@ def test_a_model_tells_of_its_layers_attention_routers_and_exact_tensors():
 
 def test_a_module_is_drawn_at_the_configs_scale():
     torch.manual_seed(0)
-    layer = transformers_calls.initialize(skeleton("llama"), torch.nn.Linear(400, 50))
+    layer = transformers_calls.initialize(skeleton("llama"), "lm_head", torch.nn.Linear(400, 50))
     assert layer.weight.std().item() == pytest.approx(SIZES["initializer_range"], rel=0.05)
 
 

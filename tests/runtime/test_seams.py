@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from skerry_worker import tasks
-from skerry_worker.runtime import reference
 from skerry_worker.runtime.objectives.next_token import NextToken
 from skerry_worker.runtime.objectives.objective import Loss
-from skerry_worker.runtime.training import parameters, trainer
+from skerry_worker.runtime.training import trainer
 from tests.runtime.models import tiny
 from tests.runtime.test_models import saved
 
@@ -50,20 +49,7 @@ def test_nothing_crosses_blocks_but_through_the_exchange(lab):
     assert lab.train(_without_exchange, [1, 1], **sections).curve("cross_block_bytes") == [0, 0]
 
 
-def _partly_frozen(request, emit):
-    parameters.trains = lambda piece: not any(part in piece.name for part in FROZEN)
-    tasks.run(request, emit)
-
-
-def test_a_split_model_trains_only_the_chosen_parameters(lab, tmp_path, monkeypatch):
-    def frozen(*arguments):
-        model = initial_model(*arguments)
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(not any(part in name for part in FROZEN))
-        return model
-
-    model = saved(tmp_path, tiny("qwen2"))
-    initial_model = reference.initial_model
-    monkeypatch.setattr(reference, "initial_model", frozen)
+def test_a_split_model_trains_only_the_chosen_parameters(lab, tmp_path):
+    model = saved(tmp_path, tiny("qwen2")) | {"freeze": [f"*{part}*" for part in FROZEN]}
     sections = {"train": {"steps": 3}, "optimizer": {"clip_grad_norm": 0.1}}
-    lab.assert_reference(lab.train(_partly_frozen, model=model, parallel={"tensor": 2}, **sections))
+    lab.assert_reference(lab.train(model=model, parallel={"tensor": 2}, **sections))

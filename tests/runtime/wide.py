@@ -10,6 +10,9 @@ DELTA_NET = {
     "linear_num_value_heads": 32,
 }
 WIDE = {
+    "mixtral": {**VOCAB, "num_hidden_layers": 4},
+    "olmoe": {**VOCAB, "num_hidden_layers": 4, "intermediate_size": 1024},
+    "qwen2_moe": {**VOCAB, "num_hidden_layers": 4},
     "qwen3_moe": {**VOCAB, "num_hidden_layers": 4, "head_dim": 128},
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET,

@@ -57,7 +57,7 @@ class StoredAdapter:
         _check_numbers(settings, lora)
         _check_base(settings, blueprint)
         adapter = cls(settings, _tensors(folder, model))
-        adapter._check_nothing_lacks(model)
+        adapter.check_nothing_lacks(model)
         if any(key.endswith(ROWS) for key in adapter.tensors):
             _check_tokens(settings, folder, blueprint)
         return adapter
@@ -78,7 +78,7 @@ class StoredAdapter:
                 raise InputError(FIELD, f"{message} {MERGE}")
         return {key: tensor for key, tensor in self.tensors.items() if key not in idle}
 
-    def _check_nothing_lacks(self, model: Any) -> None:
+    def check_nothing_lacks(self, model: Any) -> None:
         """An adapter for fewer layers of the same width would fit."""
         settings, named = self.settings, self.settings.get("target_modules")
         if not any(map(MATRIX.search, self.tensors)):

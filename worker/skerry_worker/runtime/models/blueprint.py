@@ -62,7 +62,9 @@ class Blueprint:
         refuse_loaders(overrides)
         field = "model.config" if overrides else "model.name"
         found = _stored_settings(spec, storage) if spec.name else {}
-        stored = without_quantization(without_loaders(found))
+        stored = without_loaders(found)
+        if "quantization_config" not in overrides:
+            stored = without_quantization(stored)
         refuse_unsupported(
             {k: v for k, v in stored.items() if overrides.get(k, v) is not None}, "model.name"
         )
@@ -79,9 +81,9 @@ class Blueprint:
             raise InputError(field, " ".join(str(error).split())) from error
         _refuse_other_attention(config, field)
         blueprint = cls(config, spec, storage, warnings)
-        return blueprint._with_new_tokens() if spec.add_tokens else blueprint
+        return blueprint.with_new_tokens() if spec.add_tokens else blueprint
 
-    def _with_new_tokens(self) -> "Blueprint":
+    def with_new_tokens(self) -> "Blueprint":
         tokenizer: Any = load_tokenizer(self.spec, self.storage)
         ids, rows = set(tokenizer.new_ids), self.config.get_text_config().vocab_size
         texts = self.spec.add_tokens
