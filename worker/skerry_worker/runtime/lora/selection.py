@@ -15,7 +15,7 @@ from skerry_worker.runtime.lora.targets import Target, candidates, held_in, name
 from skerry_worker.runtime.models.adapter import StoredAdapter
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import decoder_of
-from skerry_worker.runtime.models.overrides import did_you_mean
+from skerry_worker.runtime.models.overrides import Settings, did_you_mean
 from skerry_worker.runtime.models.trial import try_out
 from skerry_worker.runtime.models.weights import derive_seed, first_weights
 
@@ -70,7 +70,7 @@ class Selection:
         run = slice(rows.ids.start, rows.ids.stop)
         return first_weights(self.blueprint, self.seed).part(rows.weight, (run,))
 
-    def peft_settings(self) -> dict[str, Any]:
+    def peft_settings(self) -> Settings:
         """The entries of peft's `LoraConfig` that make just this adapter, by whole names."""
         targets = self.targets
         rank, alpha = Counter((t.rank, t.alpha) for t in targets).most_common(1)[0][0]

@@ -16,6 +16,8 @@ from skerry_worker.runtime.models.families import Family
 from skerry_worker.runtime.models.split import Division
 from skerry_worker.runtime.mp.collectives import SumGradients, sum_parts
 
+Arguments = dict[str, Any]
+"""Of a stock model's `forward`, which takes any."""
 TABLE = "embed_tokens_per_layer"
 PROJECTION = "per_layer_model_projection", "per_layer_projection_norm"
 
@@ -56,7 +58,7 @@ class SideInputs:
     def prepare(self, view: Any) -> None:
         view.project_per_layer_inputs = lambda _, inputs: inputs  # `first` has done that
 
-    def first(self, ids: Tensor) -> dict[str, Any]:
+    def first(self, ids: Tensor) -> Arguments:
         """The model's arguments on the first stage."""
         decoder, own = self.decoder, None
         embedded = decoder.embed_tokens(ids)
@@ -68,7 +70,7 @@ class SideInputs:
             "shared_kv_states": KVSharingDict(),
         }
 
-    def later(self, received: Tensor) -> dict[str, Any]:
+    def later(self, received: Tensor) -> Arguments:
         hidden, own, *pairs = received.split(self.widths, dim=2)
         states = KVSharingDict()
         for (kind, number), pair in zip(self.shared.items(), pairs, strict=True):
@@ -86,7 +88,7 @@ class SideInputs:
             "shared_kv_states": states,
         }
 
-    def to_send(self, hidden: Tensor, inputs: dict[str, Any], received: Tensor | None) -> Tensor:
+    def to_send(self, hidden: Tensor, inputs: Arguments, received: Tensor | None) -> Tensor:
         """`inputs` are those with which the model has just computed `hidden`."""
         if received is None:
             parts = [hidden.new_zeros(*hidden.shape[:2], width) for width in self.widths]
