@@ -121,6 +121,10 @@ class JobSpec(Section):
             raise SpecError(faults)
         return spec
 
+    @property
+    def has_frozen_weights(self) -> bool:
+        return bool(self.lora or self.model.freeze)
+
     def given_degrees(self) -> dict[str, int]:
         """Those that are not left to the planner. A fractional microbatch gives `sequence`."""
         degrees = {name: n for name, n in self.parallel if name in DEGREES and n != "auto"}

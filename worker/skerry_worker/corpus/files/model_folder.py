@@ -141,10 +141,11 @@ def _read_anew(spec: JobSpec, storage: str) -> Iterator[bytes]:
     if spec.lora and Path(spec.lora.adapter or "").is_absolute():
         folder = adapter_folder(spec.lora, storage)
         for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            yield from _fingerprint(folder / file)
+            with (folder / file).open("rb") as content:
+                yield hashlib.file_digest(content, "sha256").digest()
     for field, name in ("model.name", model.name), ("model.tokenizer", model.tokenizer):
         if name and Path(name).is_absolute():
-            frozen = field == "model.name" and bool(spec.lora or model.freeze)
+            frozen = field == "model.name" and spec.has_frozen_weights
             folder = model_folder(name, storage, field=field, weights=frozen)
             for path in (path for each in TOKENIZER_FILES for path in sorted(folder.glob(each))):
                 yield path.name.encode() + path.read_bytes()
@@ -164,7 +165,7 @@ def _fingerprint(path: Path) -> Iterator[bytes]:
 
 def check_unchanged(spec: JobSpec, storage: str, digest: str | None) -> None:
     if digest and digest != folder_digest(spec, storage):
-        frozen = ", or a frozen weight" * bool(spec.lora or spec.model.freeze)
+        frozen = ", or a frozen weight" * spec.has_frozen_weights
         adapter = ", or lora.adapter" * bool(spec.lora and spec.lora.adapter)
         raise InputError(
             "model",

@@ -4,14 +4,11 @@ import json
 
 from torch import Tensor
 
-from skerry.spec import JobSpec
 from skerry_worker.corpus.files.model_folder import ADAPTER_WEIGHTS
 from skerry_worker.runtime.export.trained import Gathering
 from skerry_worker.runtime.export.writing import Publish, entry_of, raw, write_file
-from skerry_worker.runtime.lora.selection import select
 from skerry_worker.runtime.lora.targets import Target
 from skerry_worker.runtime.models.adapter import BIAS, PREFIX
-from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.weights import first_weights
 from skerry_worker.runtime.training.trainer import Trainer
 
@@ -24,13 +21,14 @@ def gather_adapter(trainer: Trainer, names: list[str]) -> "Adapter | None":
         return None
     stages = trainer.mesh.pipeline.gather({name: gathering.take(name) for name in names})
     tensors = {name: tensor for stage in stages or () for name, tensor in stage.items()}
-    return Adapter(tensors, trainer.spec, trainer.blueprint) if tensors else None
+    return Adapter(tensors, trainer) if tensors else None
 
 
 class Adapter:
-    def __init__(self, tensors: dict[str, Tensor], spec: JobSpec, blueprint: Blueprint) -> None:
-        self._tensors, self._spec, self._blueprint = tensors, spec, blueprint
-        self._selection = selection = select(spec, blueprint)
+    def __init__(self, tensors: dict[str, Tensor], trainer: Trainer) -> None:
+        assert trainer.selection
+        self._tensors, self._spec, self._blueprint = tensors, trainer.spec, trainer.blueprint
+        self._selection = selection = trainer.selection
         self._targets = {target.weight: target for target in selection.targets}
         self._rows = {rows.weight: rows for rows in selection.new_rows}
         self.changed = {*self._targets, *self._rows}

@@ -28,7 +28,7 @@ def measure(spec: JobSpec, blueprint: Blueprint) -> ModelShape:
     model = blueprint.skeleton()
     _check(model, blueprint)
     names = {name for name, _ in model.named_parameters()}
-    if spec.lora or spec.model.freeze:
+    if spec.has_frozen_weights:
         chosen = select(spec, blueprint)
         shape = _shape(model, blueprint, Tally(model, chosen.trained, chosen.targets))
         rows = sum(rows.shape.numel() for rows in chosen.new_rows)

@@ -77,7 +77,7 @@ class Trainer:
         syncs = sync.settings.sync_param or sync.settings.sync_moment
         self._update_communicates = syncs and mesh.tensor.size > 1
         self.batches = Batches(spec, mesh, sync, open_samples)
-        self.selection = select(spec, blueprint) if spec.lora or spec.model.freeze else None
+        self.selection = select(spec, blueprint) if spec.has_frozen_weights else None
         """None where the whole model trains."""
         self.model = build_model(spec, blueprint, self.selection, mesh)
         self.objective = build_objective(self.model)
