@@ -29,6 +29,8 @@ from skerry_service.sources import OpenUploads, Sources
 
 Resolve = Callable[[JobSpec], JobSpec]
 """Settles which steps of other jobs a spec names, if its sender may use them."""
+CheckSize = Callable[[JobSpec, int], None]
+"""Raises `SpecError` if the job's owner may not hold so many devices."""
 
 
 class Admission:
@@ -63,7 +65,9 @@ class Admission:
             raise SpecError([*faults, *self._sources.check(document)[0]])
         return spec
 
-    def admit(self, spec: JobSpec, *, has_data: bool = False) -> tuple[JobSpec, str]:
+    def admit(
+        self, spec: JobSpec, check_size: CheckSize = lambda *_: None, *, has_data: bool = False
+    ) -> tuple[JobSpec, str]:
         """The spec with its Hub commits and other jobs' steps, and why the job first waits.
 
         Raises `SpecError` if it can never run as written.
@@ -80,9 +84,11 @@ class Admission:
             try:
                 spec = spec if has_data else self._pinned(self._resolve(spec))
                 shape, info = self._cluster.probe(spec), self._cluster.info()
-                plan(with_device(spec, info), shape, at_its_best(info))
-            except Shortage as shortage:
-                reason = shortage.message
+                try:
+                    workers = len(plan(with_device(spec, info), shape, at_its_best(info)).ranks)
+                except Shortage as shortage:
+                    workers, reason = shortage.workers, shortage.message
+                check_size(spec, workers)
             except SpecError as error:
                 faults += error.errors
         if faults:

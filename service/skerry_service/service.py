@@ -102,10 +102,9 @@ class Service:
         if earlier := [job for job in found if job]:
             return earlier
         for_each_run(labels, specs, partial(_check_priority, caller=caller))
-        limits = self.store.owners.limits()
-        for_each_run(labels, specs, partial(check_size, owner=owner, limits=limits))
         self._check_room(owner, len(specs))  # before the probe too, which takes seconds
-        admitted = for_each_run(labels, specs, admission.admit)
+        within_limit = partial(check_size, owner, self.store.owners.limits())
+        admitted = for_each_run(labels, specs, partial(admission.admit, check_size=within_limit))
         with self._uploads:
             self._check_room(owner, len(specs))
             new = [
@@ -143,7 +142,7 @@ class Service:
         spec, notes = apply_changes(job.spec, changes)
         if changes:
             _check_priority(spec, caller)
-        check_size(spec, job.owner, self.store.owners.limits())
+        within_limit = partial(check_size, job.owner, self.store.owners.limits())
         with self.scheduler.token_cache.preparing():  # so that tokens which are found stay
             kept = self._kept(job)
             check_length(job, spec, way := plan_resume(job, spec, kept))
@@ -151,7 +150,7 @@ class Service:
             # An admin may give the job data of its own, but nothing that the owner has given up.
             gives_data = not has_data and gives(nested(changes), "data")
             admission = self.admission_for(caller if gives_data else TokenInfo(name=job.owner))
-            spec, reason = admission.admit(spec, has_data=has_data)
+            spec, reason = admission.admit(spec, within_limit, has_data=has_data)
             with self._resting, self._uploads:
                 self._check_room(job.owner)
                 uploads = admission.uploads(spec, has_data=has_data)

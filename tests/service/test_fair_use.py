@@ -1,18 +1,24 @@
 """Owners' limits on devices, and their turns in the queue."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import pytest
 
+from skerry.cluster import ClusterInfo
+from skerry.faults import SpecError
 from skerry.job import JobState
+from skerry_service.admission import Admission
+from skerry_service.planning import Speeds
 from skerry_service.scheduling import fair_use
 from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.storage import Storage
 from skerry_service.store import Store
 from skerry_service.store.owners import HALF_LIFE_S
-from tests.planning.cases import job
+from tests.planning.cases import SMOL, cluster, job
 from tests.service.jobs import faults
 from tests.service.pretend import PretendCluster, reach, scheduling
 from tests.service.process import eventually
@@ -100,6 +106,30 @@ def test_a_job_larger_than_the_cluster_takes_none_of_its_owners_limit(store, ray
         ray.slots = 8
         scheduler.wake()
         says(store, huge, "waits for ada's other jobs")
+
+
+def test_a_job_with_auto_degrees_counts_as_many_devices_as_its_plan_takes(store, ray):
+    ray.info = lambda: ClusterInfo(blocks=[], nodes=cluster([8], gpu_gib=4))
+    ray.probe = lambda spec, job_id: SMOL  # whose state is more than one GPU holds
+    ray.speeds = lambda device: Speeds()
+    store.tokens.create("ada", max_devices=1)
+    store.tokens.create("bo", max_devices=3)
+    large, first = (store.create(job("auto"), PREPARING, owner=name).id for name in ("ada", "bo"))
+    with scheduling(store, ray) as scheduler:
+        reach(store, first, "running")
+        second = store.create(job("auto"), PREPARING, owner="bo").id
+        scheduler.wake()
+        says(store, large, "needs 2 of the 1 devices that ada may hold. Make it smaller")
+        says(store, second, "needs 2 of the 3 devices that bo may hold, and waits")
+        assert ray.held == {first: 2}
+
+
+def test_admission_refuses_by_the_plans_size(ray):
+    ray.info = lambda: ClusterInfo(blocks=[], nodes=cluster([8], gpu_gib=4))
+    ray.probe, ray.pin = lambda spec: SMOL, lambda spec: spec
+    admission = Admission(ray, SimpleNamespace(check=lambda document: ([], set())))
+    with pytest.raises(SpecError, match="parallel: 2 devices are over ada's limit of 1"):
+        admission.admit(job("auto"), partial(fair_use.check_size, "ada", {"ada": 1}))
 
 
 def test_the_tail_of_a_sweep_waits_its_turn_and_holds_up_no_other_size(store, ray, monkeypatch):

@@ -1,14 +1,16 @@
 """Owners' limits on devices, and their turns by what they have used."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from skerry.cluster import ClusterInfo
 from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry.spec import JobSpec
+from skerry_service.planning import Shortage, idle
 from skerry_service.scheduling.claims import Waiting
-from skerry_service.scheduling.sizing import Planner
+from skerry_service.scheduling.scaling import is_out_of_reach, scaled_up
 from skerry_service.store import Job, Store
 
 _RAISE = "ask an admin for a token with a higher --max-devices."
@@ -35,8 +37,9 @@ def within_depth(store: Store) -> list[Job]:
     return jobs
 
 
-def check_size(spec: JobSpec, owner: str, limits: Mapping[str, int]) -> None:
-    if (workers := spec.workers()) > (most := limits.get(owner, workers)):
+def check_size(owner: str, limits: Mapping[str, int], spec: JobSpec, workers: int) -> None:
+    """`workers` is the plan's count, which `auto` degrees can make larger than the spec's."""
+    if workers > (most := limits.get(owner, workers)):
         raise SpecError.at(
             "resources.workers" if spec.resources.workers else "parallel",
             f"{workers} devices are over {owner}'s limit of {most}. Take fewer, or {_RAISE}",
@@ -47,15 +50,15 @@ def take_turns(
     store: Store,
     claims: Sequence[Waiting],
     jobs: Mapping[str, Job],
-    planners: Mapping[str, Planner],
     placed: Sequence[Job],
-    is_out_of_reach: Callable[[Waiting], bool],
+    info: ClusterInfo,
+    refused: Collection[str],
 ) -> tuple[list[Waiting], dict[str, str]]:
     """The claims that go to the queue, and why each of the others is held back.
 
     A job counts at its full size while it is shrunk, so that it can always grow again. An owner's
     jobs keep their order, so that small ones never starve a large one, unless that could not run
-    anyway.
+    anyway: `refused` names those that the autoscaler cannot start nodes for.
     """
     use, limits = store.owners.use(), store.owners.limits()
     counted: Counter[str] = Counter()
@@ -64,15 +67,16 @@ def take_turns(
     allowed, held_back = [], {}
     turns = (replace(claim, used=use[jobs[claim.id].owner]) for claim in claims)
     for claim in sorted(turns, key=lambda claim: claim.turn):
-        owner, workers = jobs[claim.id].owner, planners[claim.id].spec.workers()
+        owner = jobs[claim.id].owner
         if claim.grows_to or owner not in limits:
             allowed.append(claim)
             continue
+        workers = jobs[claim.id].spec["resources"]["workers"] or _planned_size(claim, info)
         limit = f"The job needs {workers} of the {limits[owner]} devices that {owner} may hold"
-        if workers > limits[owner]:  # the limit was lowered after its submission
+        if workers > limits[owner]:  # the limit or the cluster has changed since its submission
             held_back[claim.id] = f"{limit}. Make it smaller, or {_RAISE}"
             continue
-        if counted[owner] < limits[owner] and is_out_of_reach(claim):
+        if counted[owner] < limits[owner] and is_out_of_reach(info, refused, claim):
             allowed.append(claim)  # the queue tells it why
             continue
         counted[owner] += workers
@@ -81,3 +85,16 @@ def take_turns(
         else:
             allowed.append(claim)
     return allowed, held_back
+
+
+def _planned_size(claim: Waiting, info: ClusterInfo) -> int:
+    """On the nodes that there are, or else with those that an autoscaler could add."""
+    least = 0
+    for nodes in (info.nodes, scaled_up(info)):
+        try:
+            return len(claim.place(idle(nodes)).ranks)
+        except Shortage as shortage:
+            least = shortage.workers
+        except SpecError:  # the queue tells it why
+            continue
+    return least

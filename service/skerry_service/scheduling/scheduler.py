@@ -191,8 +191,7 @@ class Scheduler:
         able = [job for job in jobs.values() if job.id not in lacking]
         waiting = [claim for job in able if (claim := self._resizing.claim(job, planners[job.id]))]
         waiting = [self._suspects.steer(jobs[claim.id], claim) for claim in waiting]
-        too_large = partial(scaling.is_out_of_reach, info, self._refused)
-        waiting, held_back = take_turns(self._store, waiting, jobs, planners, placed, too_large)
+        waiting, held_back = take_turns(self._store, waiting, jobs, placed, info, self._refused)
         for job_id, reason in held_back.items():
             self._explain(jobs[job_id], reason)
         needs = {c.id: _need(jobs[c.id], planners[c.id]) for c in waiting if c.grows_to}
