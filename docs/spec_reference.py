@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from skerry import JobSpec
+from skerry.described import Described, descriptions
 from skerry.spec.job import SECTIONS
 from skerry.spec.schema import job_schema_text
 
@@ -18,17 +19,18 @@ MARKER = "<!-- docs/spec_reference.py writes the rest of this page. -->"
 
 def page() -> str:
     prose, _, _ = PAGE.read_text().partition(MARKER)
-    top = {name: field for name, field in JobSpec.model_fields.items() if name not in SECTIONS}
-    tables = [_table("### Top level", top)]
+    top = [name for name in JobSpec.model_fields if name not in SECTIONS]
+    tables = [_table("### Top level", JobSpec, top)]
     for name, section in SECTIONS.items():
-        heading = f"### `{name}`\n\n{_meaning(JobSpec.model_fields[name])}"
-        tables.append(_table(heading, section.model_fields))
+        heading = f"### `{name}`\n\n{_meaning(JobSpec, name)}"
+        tables.append(_table(heading, section, list(section.model_fields)))
     return "\n\n".join([prose + MARKER, *tables]) + "\n"
 
 
-def _table(heading: str, fields: dict[str, FieldInfo]) -> str:
+def _table(heading: str, model: type[Described], names: list[str]) -> str:
+    fields = {name: model.model_fields[name] for name in names}
     rows = [
-        f"| `{name}` | {_default(field)} | {_takes(field)} | {_meaning(field)} |"
+        f"| `{name}` | {_default(field)} | {_takes(field)} | {_meaning(model, name)} |"
         for name, field in fields.items()
     ]
     header = ["| Field | Default | Takes | Meaning |", "|---|---|---|---|"]
@@ -50,8 +52,8 @@ def _takes(field: FieldInfo) -> str:
     return "anything"
 
 
-def _meaning(field: FieldInfo) -> str:
-    return " ".join((field.description or "").split())
+def _meaning(model: type[Described], field: str) -> str:
+    return " ".join(descriptions(model)[field].split())
 
 
 if __name__ == "__main__":

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
+
+from skerry.described import Described
 
 
-class Response(BaseModel):
+class Response(Described):
     """Ignores fields that it does not know, so that an old client reads a new server.
 
     Fields read as attributes, and by key as in the JSON: `event.type` is `event["type"]`.
     """
 
-    model_config = ConfigDict(extra="ignore", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="ignore")
 
     def __contains__(self, key: str) -> bool:
         return key in type(self).model_fields or key in (self.model_extra or {})

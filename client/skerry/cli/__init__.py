@@ -2,78 +2,62 @@
 
 import io
 import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
-from skerry.cli import (
-    browser,
-    checkpoints,
-    cluster,
-    data,
-    jobs,
-    metrics,
-    node,
-    plan,
-    run,
-    samples,
-    serve,
-    storage,
-    token,
-    verify,
-)
-from skerry.cli.terminal import plain, terminal
 from skerry.faults import SkerryError
 from skerry.sdk.errors import JobError
-from skerry.spec.schema import job_schema_text
+
+COMMANDS = (
+    *("run.run", "verify.verify", "serve.serve", "node.node"),
+    *("jobs.submit", "plan.plan", "data.data", "schema.schema"),
+    *("jobs.ls", "jobs.show", "jobs.watch", "jobs.logs", "metrics.metrics", "jobs.samples"),
+    *("jobs.cancel", "jobs.pause", "run.resume", "jobs.checkpoints", "jobs.download", "jobs.rm"),
+    *("cluster.cluster", "cluster.doctor", "storage.du", "storage.gc"),
+    *("cluster.drain", "cluster.undrain", "browser.web", "browser.dashboard", "token.token"),
+)
+"""Each one's module and name, in the order of `--help`."""
+
+
+class _Commands(Mapping[str, object]):
+    """Imports a command when it is asked for, so that none pays for the others' modules."""
+
+    _modules = {name: module for module, name in (each.split(".") for each in COMMANDS)}
+
+    def __getitem__(self, name: str) -> object:
+        found = getattr(import_module(f"skerry.cli.{self._modules[name]}"), name)
+        if isinstance(found, typer.Typer):
+            return get_command(found)
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command()(found)
+        return get_command(alone)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"commands": _Commands()})
+
 
 app = typer.Typer(
+    cls=_LazyGroup,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def schema() -> None:
-    """Print the spec's JSON Schema, with which an editor completes and checks a spec."""
-    print(job_schema_text(), end="")
-
-
-for command in (
-    run.run,
-    verify.verify,
-    serve.serve,
-    node.node,
-    jobs.submit,
-    plan.plan,
-    data.data,
-    schema,
-    jobs.ls,
-    jobs.show,
-    jobs.watch,
-    jobs.logs,
-    metrics.metrics,
-    samples.samples,
-    jobs.cancel,
-    jobs.pause,
-    run.resume,
-    checkpoints.checkpoints,
-    jobs.download,
-    jobs.rm,
-    cluster.cluster,
-    cluster.doctor,
-    storage.du,
-    storage.gc,
-    cluster.drain,
-    cluster.undrain,
-    browser.web,
-    browser.dashboard,
-):
-    app.command()(command)
-app.add_typer(token.app, name="token")
 
 
 def _print_version(asked: bool) -> None:
@@ -105,5 +89,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(error: Exception | str, status: int) -> NoReturn:
+    from skerry.cli.terminal import plain, terminal  # late, as the commands are
+
     terminal(stderr=True).print(plain(error, "red"))
     sys.exit(status)

@@ -8,12 +8,12 @@ from rich.text import Text
 from typer import Option
 
 from skerry.cli.extras import lacking
+from skerry.cli.live import counts_text
 from skerry.cli.local import as_spec_errors, read_local_spec
 from skerry.cli.options import Json, NoUpload, Overrides, SpecFile
 from skerry.cli.terminal import counted, plain, print_json, terminal, waiting, warning_text
-from skerry.events import DataEvent
 from skerry.messages.tasks import Preview
-from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview, Sample, SourceCounts, SourcePreview
+from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview, Sample, SourcePreview
 from skerry.sdk.blocking import Client
 from skerry.spec import JobSpec
 from skerry.spec.paths import names_a_job
@@ -51,19 +51,6 @@ def data(
         out.print(warning_text(message))
 
 
-def describe(counts: SourceCounts | DataEvent) -> str:
-    found = [
-        counted(counts.documents, "pair" if counts.get("pairs") else "document"),
-        counted(counts.tokens, "token"),
-        counted(counts.targets, "target"),
-        f"{counts.cut:,} cut" * bool(counts.cut),
-        f"{counts.empty:,} empty" * bool(counts.empty),
-        f"{counts.normalized:,} normalized" * bool(counts.normalized),
-        counted(counts.samples, "sample"),
-    ]
-    return ", ".join(filter(None, found))
-
-
 def _preview_here(spec: JobSpec, samples: int) -> DataPreview:
     from skerry_worker import tasks
 
@@ -75,7 +62,7 @@ def _source_lines(source: SourcePreview) -> Iterator[Text]:
     weight = f", weight {source.weight:g}" * (source.weight != 1)
     label = f", named {source.label}" * bool(source.label)
     yield plain(f"{source.field}: {source.name}{weight}{label}", "bold")
-    yield plain(describe(source) + " in its first part" * (not source.complete))
+    yield plain(counts_text(source) + " in its first part" * (not source.complete))
     for number, sample in enumerate(source.first, 1):
         yield from _sample_lines(number, sample, source.pairs)
 

@@ -14,13 +14,14 @@ from typer import Argument, Exit, Option
 from skerry.checkpoints import WHICH
 from skerry.cli.kept import KeptRun
 from skerry.cli.layout import summary
-from skerry.cli.live import change_text, follow
+from skerry.cli.live import change_text, follow, sample_text
 from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, Watch
 from skerry.cli.terminal import (
     counted,
     duration,
     plain,
     print_json,
+    size,
     state_text,
     table,
     terminal,
@@ -185,6 +186,27 @@ def logs(
         print(line.model_dump_json() if as_json else plain(f"[rank {line.rank}] {line.text}"))
 
 
+def samples(
+    job_id: JobId,
+    step: Annotated[int | None, Option(min=0, metavar="N", help="Only this step's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how a job's model has continued its sample prompts so far."""
+    job = served(job_id)
+    found = job.samples(step)
+    if as_json:
+        print_json(found)
+        return
+    for sample in found:
+        terminal().print(sample_text(sample))
+    if not found:
+        when = "" if step is None else f" of step {step}"
+        note = (
+            f"Job {job.id} has no sample{when}. It continues train.sample_prompts at evaluations."
+        )
+        terminal(stderr=True).print(plain(note))
+
+
 def cancel(job_id: JobId, as_json: Json = False) -> None:
     """Stop a job and free its devices."""
     job = served(job_id).cancel()
@@ -214,6 +236,26 @@ def pause_and_tell(job: Job) -> None:
                 time.sleep(2)
             if reason and reason != told:
                 terminal(stderr=True).print(plain(told := reason, "yellow"))
+
+
+def checkpoints(job_id: JobId, as_json: Json = False) -> None:
+    """List a job's checkpoints. `download --step` and job://JOB@STEP take any of them."""
+    found = served(job_id).checkpoints()
+    if as_json:
+        print_json(found)
+    elif not found:
+        terminal(stderr=True).print(plain(f"Job {job_id} has no checkpoint."))
+    else:
+        rows = [
+            (
+                each.step,
+                size(each.bytes),
+                "" if each.eval_loss is None else f"{each.eval_loss:.4f}",
+                "best" * each.best,
+            )
+            for each in found
+        ]
+        terminal().print(table(("Step", "Size", "Held-out loss", ""), rows), soft_wrap=False)
 
 
 def download(

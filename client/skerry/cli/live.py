@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from skerry import events
-from skerry.cli.data import describe
 from skerry.cli.layout import summary
 from skerry.cli.terminal import counted, duration, plain, state_text, table, terminal, warning_text
+from skerry.preview import SourceCounts
 from skerry.sdk.blocking import Job
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -90,7 +90,7 @@ class Progress:
             case events.DataEvent():
                 held = f" and {event.eval_samples:,} held out" if event.eval_samples else ""
                 since = f" after step {event.after_step}" if event.after_step else ""
-                return plain(f"data{since}: {describe(event)}{held}")
+                return plain(f"data{since}: {counts_text(event)}{held}")
             case events.WarningEvent():
                 return warning_text(event.message)
             case events.EvalEvent():
@@ -165,6 +165,19 @@ class Progress:
         if remaining <= 0 or self.state.at_rest:
             return throughput, ""
         return throughput, f"{duration(remaining * seconds / len(steps))} left"
+
+
+def counts_text(counts: SourceCounts | events.DataEvent) -> str:
+    found = [
+        counted(counts.documents, "pair" if counts.get("pairs") else "document"),
+        counted(counts.tokens, "token"),
+        counted(counts.targets, "target"),
+        f"{counts.cut:,} cut" * bool(counts.cut),
+        f"{counts.empty:,} empty" * bool(counts.empty),
+        f"{counts.normalized:,} normalized" * bool(counts.normalized),
+        counted(counts.samples, "sample"),
+    ]
+    return ", ".join(filter(None, found))
 
 
 def change_text(event: events.ChangeEvent) -> Text:

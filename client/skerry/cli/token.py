@@ -10,10 +10,16 @@ from skerry.sdk.blocking import Client
 
 Name = Annotated[str, Argument(metavar="NAME", help="Whose token it is.")]
 
-app = Typer(no_args_is_help=True, help="Make, list and revoke tokens. For admins.")
+token = Typer(
+    name="token",
+    help="Make, list and revoke tokens. For admins.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+)
 
 
-@app.command()
+@token.command()
 def create(
     name: Name,
     admin: Annotated[
@@ -40,7 +46,7 @@ def create(
     print(made.model_dump_json() if as_json else made.token)
 
 
-@app.command()
+@token.command()
 def ls(as_json: Json = False) -> None:
     """List the tokens' names."""
     tokens = Client().tokens()
@@ -49,20 +55,20 @@ def ls(as_json: Json = False) -> None:
         return
     rows = [
         (
-            token.name,
-            "admin" if token.admin else "viewer" if token.viewer else "user",
-            "any" if token.max_priority is None else str(token.max_priority),
-            str(token.max_devices or "any"),
-            f"{token.created_at.astimezone():%Y-%m-%d %H:%M}" if token.created_at else "by serve",
+            each.name,
+            "admin" if each.admin else "viewer" if each.viewer else "user",
+            "any" if each.max_priority is None else str(each.max_priority),
+            str(each.max_devices or "any"),
+            f"{each.created_at.astimezone():%Y-%m-%d %H:%M}" if each.created_at else "by serve",
         )
-        for token in tokens
+        for each in tokens
     ]
     terminal().print(
         table(("Name", "Role", "Max priority", "Max devices", "Made"), rows), soft_wrap=False
     )
 
 
-@app.command()
+@token.command()
 def revoke(name: Name, as_json: Json = False) -> None:
     """End a token at once. Its jobs go on."""
     revoked = Client().revoke_token(name)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import ssl
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -68,12 +69,14 @@ class Connection:
         self.settings = settings
         self.reconnect_s = reconnect_s
         is_tls = httpx.URL(settings.url).scheme == "https"
+        # Plain HTTP gets a context that trusts nobody, since certificates are slow to load.
+        tls = httpx.create_ssl_context() if is_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.io = io(
             base_url=f"{settings.url}/v1",
             headers={"Authorization": f"Bearer {settings.token}"} if settings.token else {},
             timeout=timeout_within(READ_S),
             trust_env=not settings.is_local,  # HTTP_PROXY is not meant for this machine
-            verify=httpx.create_ssl_context(trust_env=is_tls),  # but SSL_CERT_FILE is
+            verify=tls,  # but SSL_CERT_FILE is
         )
 
     @asynccontextmanager

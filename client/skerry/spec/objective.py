@@ -23,6 +23,7 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails
 
+from skerry.described import Described
 from skerry.faults import SpecError
 from skerry.spec.values import Amount, expects, fault
 
@@ -51,14 +52,11 @@ class DpoOptions(Options):
 BUILT_IN: dict[str, type[Options]] = {NEXT_TOKEN: Options, DPO: DpoOptions}
 
 
-class ObjectiveSpec(BaseModel):
+class ObjectiveSpec(Described):
     """A name. Every other key is an option of that objective."""
 
     model_config = ConfigDict(
-        extra="allow",
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        json_schema_extra={"additionalProperties": True},
+        extra="allow", allow_inf_nan=False, json_schema_extra={"additionalProperties": True}
     )
     __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
 

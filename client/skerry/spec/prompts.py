@@ -2,15 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
+from skerry.described import Described
 from skerry.spec.values import expects
 
 _Content = Annotated[str, Field(min_length=1, max_length=2**14)]
 
 
-class PromptMessage(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+class PromptMessage(Described):
+    model_config = ConfigDict(extra="forbid")
 
     role: Literal["system", "user", "assistant"]
     """Who speaks."""

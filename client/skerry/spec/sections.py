@@ -5,7 +5,6 @@ from fractions import Fraction
 from typing import Annotated, Literal
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     JsonValue,
@@ -13,6 +12,7 @@ from pydantic import (
     model_serializer,
 )
 
+from skerry.described import Described
 from skerry.spec.prompts import Prompts
 from skerry.spec.sources import Columns, Sources, explains_maps
 from skerry.spec.values import (
@@ -44,8 +44,8 @@ StepsOrAuto = Annotated[
 ]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+class Section(Described):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class ModelSpec(Section):

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
 
+from skerry.described import Described
 from skerry.spec.values import MAX_VALUES, Amount, Text, expects, fault, one_of
 
 SHAPES = (
@@ -61,8 +62,8 @@ Columns = Annotated[
 ]
 
 
-class SourceSpec(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+class SourceSpec(Described):
+    model_config = ConfigDict(extra="forbid")
 
     path: Annotated[Text, expects("a file, folder, glob or URI")]
     """A file, a folder, a glob or a URI."""
