@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from skerry import caches
 from skerry.retries import is_passing, retried
+from skerry.rules.ranges import ceil_div
 
 DOWNLOAD_TIMEOUT_S = 3600
 READ_AHEAD_BYTES = 2**23
@@ -217,7 +218,7 @@ def is_s3(uri: str) -> bool:
 
 def part_bytes(size: int) -> int:
     """So that S3 takes all parts of a file of that size."""
-    return max(PART_BYTES, -(-size // MOST_PARTS))
+    return max(PART_BYTES, ceil_div(size, MOST_PARTS))
 
 
 @contextmanager

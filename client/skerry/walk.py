@@ -3,12 +3,18 @@
 What cannot be read is refused: passing over it would train on part of the data without a word.
 """
 
+import glob
 import os
 from collections.abc import Iterable
 from heapq import heappop, heappush
 from pathlib import Path
 
 from skerry.faults import SpecError
+
+
+def root_of(path: Path) -> Path:
+    """A folder is its own root. A glob's is the folder before its first wildcard."""
+    return next(p for p in (path, *path.parents) if p.is_dir() or not glob.has_magic(str(p)))
 
 
 def visible_files(root: Path, pattern: Path, field: str) -> set[Path]:

@@ -142,10 +142,11 @@ def aliases(first, levels):
         ("- a\n- b\n", "holds no map"),
         ("#" * 2**21, "at most 1 MiB"),
         ("a: " + "[" * 5000, "nested more than 32"),
+        ("- " * 5000, "nested more than 32"),
         (aliases("x", 9), "aliases written out"),
         (aliases("x" * 20_000, 2), "aliases written out"),
     ],
-    ids=["empty", "list", "large", "deep", "many aliases", "long aliases"],
+    ids=["empty", "list", "large", "deep", "deep block", "many aliases", "long aliases"],
 )
 def test_a_file_that_is_no_spec_is_refused(refusal, content, cause):
     assert cause in refusal(content)

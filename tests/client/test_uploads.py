@@ -127,13 +127,14 @@ def test_an_upload_streams_on_both_sides(client, service, tmp_path):
     def peak_kb():
         return int(re.search(r"VmHWM:\s+(\d+)", (server / "status").read_text())[1])
 
-    before = peak_kb()
+    spec, before = {"data": {"train": str(file)}}, peak_kb()
     tracemalloc.start()
     try:
-        [sha256] = finish(uploads.Sender(client._async._connection).send("data.train", [file]))
+        finish(uploads.Uploader(client._async._connection).upload(spec))
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()
     assert peak_kb() - before < 32 * 2**10
+    sha256 = spec["data"]["train"].split("/")[2]
     assert service.api.head(f"/files/{sha256}").headers["content-length"] == str(128 * 2**20)
     service.api.delete(f"/files/{sha256}").raise_for_status()

@@ -8,13 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from skerry import JobSpec, retries
-from skerry.spec.sections import ModelSpec
 from skerry_worker.corpus.files.model_folder import (
     OTHER_FILES,
     adapter_folder,
     model_folder,
     own_files,
-    pinned,
     pinned_job,
 )
 from skerry_worker.errors import InputError
@@ -25,6 +23,7 @@ FILES = {
     for name in ("config.json", "model.safetensors", "LICENSE", "modeling.py", "pytorch_model.bin")
 }
 RESET = 0
+JOB = {"model": {"name": "/model"}, "data": {"train": "/rows"}, "train": {"steps": 1}}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -95,16 +94,14 @@ def fetch(weights=True, revision=None):
 
 
 def commits(**model):
-    return pinned(ModelSpec(**model)).model_dump(
-        exclude={"name", "tokenizer"}, exclude_defaults=True
-    )
+    pinned = pinned_job(JobSpec.parse(JOB | {"model": model})).model
+    return pinned.model_dump(exclude={"name", "tokenizer"}, exclude_defaults=True)
 
 
 def test_a_pinned_adapter_keeps_its_files_when_the_branch_moves(hub, monkeypatch):
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         monkeypatch.setitem(FILES, name, b"first")
-    job = {"model": {"name": "/model"}, "data": {"train": "/rows"}, "train": {"steps": 1}}
-    lora = pinned_job(JobSpec.parse(job | {"lora": {"adapter": "some/adapter"}})).lora
+    lora = pinned_job(JobSpec.parse(JOB | {"lora": {"adapter": "some/adapter"}})).lora
     hub.head = LATER
     found = {file.name: file.read_bytes() for file in adapter_folder(lora, "").iterdir()}
     assert found == {"adapter_config.json": b"first", "adapter_model.safetensors": b"first"}

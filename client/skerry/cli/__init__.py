@@ -1,18 +1,16 @@
 """The `skerry` command."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 from typer.main import get_command
-
-from skerry.faults import SkerryError
-from skerry.sdk.errors import JobError
 
 COMMANDS = (
     *("run.run", "verify.verify", "serve.serve", "node.node"),
@@ -47,7 +45,8 @@ class _Commands(Mapping[str, object]):
 
 class _LazyGroup(TyperGroup):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options | {"commands": _Commands()})
+        options["commands"] = _Commands()
+        super().__init__(**options)
 
 
 app = typer.Typer(
@@ -78,18 +77,17 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8")  # the C locale, where a job's name would not print
+    # Before the first model: this process, and each that it starts, would search every package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    from skerry.cli.terminal import note
+    from skerry.faults import SkerryError
+    from skerry.sdk.errors import JobError
+
     try:
         app(arguments, prog_name="skerry")
-    except JobError as error:
-        _fail(error, 1)
     except SkerryError as error:
-        _fail(error, 2)
+        note(error, "red")
+        sys.exit(1 if isinstance(error, JobError) else 2)
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}." if error.filename else error, 2)
-
-
-def _fail(error: Exception | str, status: int) -> NoReturn:
-    from skerry.cli.terminal import plain, terminal  # late, as the commands are
-
-    terminal(stderr=True).print(plain(error, "red"))
-    sys.exit(status)
+        note(f"{error.filename}: {error.strerror}." if error.filename else error, "red")
+        sys.exit(2)

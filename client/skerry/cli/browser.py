@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from skerry.cli.jobs import served
-from skerry.cli.terminal import plain, terminal
+from skerry.cli.terminal import note
 from skerry.faults import SkerryError
 from skerry.sdk.blocking import Client
 from skerry.sdk.settings import find_settings, home
@@ -34,9 +34,9 @@ def web(
     found = Client().job(job_id).id if job_id else None
     link, seconds = sign_in_link(find_settings(None, None), found)
     if not no_browser and _opened(link):
-        terminal(stderr=True).print("Opened in your browser. --no-browser prints a link instead.")
+        note("Opened in your browser. --no-browser prints a link instead.")
         return
-    terminal(stderr=True).print(f"This link signs you in once, within {seconds // 60} minutes:")
+    note(f"This link signs you in once, within {seconds // 60} minutes:")
     print(link)
 
 
@@ -60,7 +60,7 @@ def dashboard(
         return
     print(link := _link(job_id), flush=True)
     is_own = find_settings(None, None).is_local and _own_token()
-    terminal(stderr=True).print(plain(OWN_SIGN_IN if is_own else OTHER_SIGN_IN))
+    note(OWN_SIGN_IN if is_own else OTHER_SIGN_IN)
     if not no_browser and sys.stdout.isatty():  # or a script is reading the link
         _opened(link)
 

@@ -9,8 +9,9 @@ from skerry.cli.terminal import (
     counted,
     plain,
     print_json,
+    print_table,
+    say,
     size,
-    table,
     terminal,
     waiting,
     warning_text,
@@ -27,23 +28,22 @@ def cluster(as_json: Json = False) -> None:
     if as_json:
         print_json(info)
         return
-    console = terminal()
     headers = ("Block", "Node", "Free GPUs", "Free CPU slots", "Memory", "GPU")
-    console.print(table(headers, _rows(info)), soft_wrap=False)
+    print_table(headers, _rows(info))
     if info.out_of_service:
-        console.print()
+        print()
         headers = ("Out of service", "Kind", "Ranks left", "Since", "Until", "Reason")
-        console.print(table(headers, map(_out_of_service, info.out_of_service)), soft_wrap=False)
+        print_table(headers, map(_out_of_service, info.out_of_service))
     for node in info.unreachable:
         where = f"{node.address} of block {node.block or DEFAULT_BLOCK}"
-        console.print(warning_text(f"{where} does not answer, and is not counted."))
+        terminal().print(warning_text(f"{where} does not answer, and is not counted."))
     if info.autoscaling:
-        console.print("\nThe cluster grows with demand.")
+        print("\nThe cluster grows with demand.")
     for group in info.node_groups:
         each = f"{group.devices} x {group.gpu_name or 'CPU slot'}"
-        console.print(plain(f"  Block {group.block}: up to {group.max_nodes} nodes of {each}"))
+        say(f"  Block {group.block}: up to {group.max_nodes} nodes of {each}")
     if info.dashboard_url:
-        console.print(plain(f"\nRay dashboard: {info.dashboard_url}"))
+        say(f"\nRay dashboard: {info.dashboard_url}")
 
 
 def doctor(as_json: Json = False) -> None:
@@ -58,7 +58,7 @@ def doctor(as_json: Json = False) -> None:
             (verdicts[check.ok], check.name, _some(check.nodes), check.detail)
             for check in diagnosis.checks
         ]
-        terminal().print(table(("", "Check", "Nodes", "Found"), rows), soft_wrap=False)
+        print_table(("", "Check", "Nodes", "Found"), rows)
     raise Exit(0 if diagnosis.ok else 1)
 
 
@@ -78,7 +78,7 @@ def drain(
         print_json(entry)
         return
     left = f"has {counted(entry.workers, 'rank')} left to move" if entry.workers else "is empty"
-    terminal().print(plain(f"{entry.address} is out of service, and {left}."))
+    say(f"{entry.address} is out of service, and {left}.")
 
 
 def undrain(node: Address, as_json: Json = False) -> None:
@@ -87,7 +87,7 @@ def undrain(node: Address, as_json: Json = False) -> None:
     if as_json:
         print_json(info)
     else:
-        terminal().print(plain(f"{node} may take jobs again."))
+        say(f"{node} may take jobs again.")
 
 
 def _out_of_service(entry: OutOfService) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from skerry.cli.extras import lacking
 from skerry.cli.live import counts_text
 from skerry.cli.local import as_spec_errors, read_local_spec
 from skerry.cli.options import Json, NoUpload, Overrides, SpecFile
-from skerry.cli.terminal import counted, plain, print_json, terminal, waiting, warning_text
+from skerry.cli.terminal import counted, plain, print_json, say, terminal, waiting, warning_text
 from skerry.messages.tasks import Preview
 from skerry.preview import MAX_SAMPLES, SAMPLES, DataPreview, Sample, SourcePreview
 from skerry.sdk.blocking import Client
@@ -43,12 +43,11 @@ def data(
     if as_json:
         print_json(found)
         return
-    out = terminal()
     for source in found.sources:
-        out.print(*_source_lines(source), sep="\n", end="\n\n")
-    out.print(plain("The loss counts what is in ⟦brackets⟧.", "dim"))
+        terminal().print(*_source_lines(source), sep="\n", end="\n\n")
+    say("The loss counts what is in ⟦brackets⟧.", "dim")
     for message in found.warnings:
-        out.print(warning_text(message))
+        terminal().print(warning_text(message))
 
 
 def _preview_here(spec: JobSpec, samples: int) -> DataPreview:

@@ -8,7 +8,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
 
-from rich.text import Text
 from typer import Argument, Exit, Option
 
 from skerry.checkpoints import WHICH
@@ -19,11 +18,13 @@ from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, Watch
 from skerry.cli.terminal import (
     counted,
     duration,
+    note,
     plain,
     print_json,
+    print_table,
+    say,
     size,
     state_text,
-    table,
     terminal,
     waiting,
     warning_text,
@@ -32,7 +33,7 @@ from skerry.faults import SkerryError, SpecError
 from skerry.job import JobInfo, JobState
 from skerry.sdk.blocking import Client, Job
 from skerry.sdk.errors import ApiError, JobError, WaitTimeoutError
-from skerry.sdk.places import Target, place_at
+from skerry.sdk.places import place_at
 from skerry.spec import JobSpec
 from skerry.spec.files import read_changes, read_sweep
 
@@ -86,17 +87,17 @@ def _announce_sweep(jobs: list[Job], watch: bool, as_json: bool) -> None:
         print_json(jobs)
         return
     print(*(job.id for job in jobs), sep="\n", file=terminal(stderr=as_json).file, flush=True)
-    notes, listing = terminal(stderr=True), f"skerry ls --tag {jobs[0].tags[-1]}"
-    notes.print(plain(f"Queued {counted(len(jobs), 'job')}. To list the sweep: {listing}"))
+    listing = f"skerry ls --tag {jobs[0].tags[-1]}"
+    note(f"Queued {counted(len(jobs), 'job')}. To list the sweep: {listing}")
     status = 0
     for job in jobs if watch else ():
-        notes.print(plain(f"{job.name} ({job.id})"))
+        note(f"{job.name} ({job.id})")
         try:
             report(job, as_json)
         except Exit as failure:
             status = failure.exit_code
         except KeyboardInterrupt:
-            notes.print(plain(f"The jobs go on. To list them: {listing}"))
+            note(f"The jobs go on. To list them: {listing}")
             raise
     raise Exit(status)
 
@@ -134,7 +135,7 @@ def ls(
     ]
     heads = ["Job", "Name", "Owner", "State", "Step", "Submitted"]
     heads += ["Tags"] * any(job.tags for job in jobs)
-    terminal().print(table(heads, [row[: len(heads)] for row in rows]), soft_wrap=False)
+    print_table(heads, [row[: len(heads)] for row in rows])
 
 
 def show(job_id: JobId, as_json: Json = False) -> None:
@@ -158,17 +159,17 @@ def show(job_id: JobId, as_json: Json = False) -> None:
         "Started": _clock(job.started_at),
         "Finished": _clock(job.finished_at),
     }
-    console = terminal()
-    console.print(table(None, [fact for fact in facts.items() if fact[1]]), soft_wrap=False)
+    print_table(None, [fact for fact in facts.items() if fact[1]])
     if job.dashboard_url:  # not in the table, which would fold it
-        console.print("", _dashboard_line(job), sep="\n")
+        say(f"\n{_dashboard_line(job)}")
     if job.workers:
         rows = [(each.rank, each.node, each.block, each.pid or "") for each in job.workers]
-        console.print("", table(("Rank", "Node", "Block", "Process"), rows), soft_wrap=False)
+        print()
+        print_table(("Rank", "Node", "Block", "Process"), rows)
     for change in job.changes():
-        console.print(change_text(change))
+        terminal().print(change_text(change))
     for warning in job.warnings:
-        console.print(warning_text(warning))
+        terminal().print(warning_text(warning))
 
 
 def watch(job_id: JobId, as_json: Json = False) -> None:
@@ -201,10 +202,7 @@ def samples(
         terminal().print(sample_text(sample))
     if not found:
         when = "" if step is None else f" of step {step}"
-        note = (
-            f"Job {job.id} has no sample{when}. It continues train.sample_prompts at evaluations."
-        )
-        terminal(stderr=True).print(plain(note))
+        note(f"Job {job.id} has no sample{when}. It continues train.sample_prompts at evaluations.")
 
 
 def cancel(job_id: JobId, as_json: Json = False) -> None:
@@ -235,7 +233,7 @@ def pause_and_tell(job: Job) -> None:
                 reason = error.detail
                 time.sleep(2)
             if reason and reason != told:
-                terminal(stderr=True).print(plain(told := reason, "yellow"))
+                note(told := reason, "yellow")
 
 
 def checkpoints(job_id: JobId, as_json: Json = False) -> None:
@@ -244,7 +242,7 @@ def checkpoints(job_id: JobId, as_json: Json = False) -> None:
     if as_json:
         print_json(found)
     elif not found:
-        terminal(stderr=True).print(plain(f"Job {job_id} has no checkpoint."))
+        note(f"Job {job_id} has no checkpoint.")
     else:
         rows = [
             (
@@ -255,7 +253,7 @@ def checkpoints(job_id: JobId, as_json: Json = False) -> None:
             )
             for each in found
         ]
-        terminal().print(table(("Step", "Size", "Held-out loss", ""), rows), soft_wrap=False)
+        print_table(("Step", "Size", "Held-out loss", ""), rows)
 
 
 def download(
@@ -272,33 +270,24 @@ def download(
     """Download a job's model as a Hugging Face folder."""
     job = served(job_id)
     target = output or folder or default_output(job)
-    if step is not None:
-        if traces or not re.fullmatch(WHICH, step):
-            raise SpecError.at("--step", "expected a step, best or latest, and no --traces.")
-        _download_step(job, step, target, as_json)
-        return
+    if step is not None and (traces or not re.fullmatch(WHICH, step)):
+        raise SpecError.at("--step", "expected a step, best or latest, and no --traces.")
     if traces:
         if not (files := [str(file) for file in job.download_traces(target)]):
             raise JobError(f"Job {job.id} has no trace. train.profile names the steps to trace.")
         print(json.dumps(files) if as_json else "\n".join(files))
         return
+    model = None
+    if step is not None:
+        place_at(target).check()  # before the wait
+        with waiting("Converting"):
+            model = job.convert(step)
     with waiting("Downloading"):
-        saved = job.download(target)
+        saved = job.download(target, model.id if model else None)
+    if model:
+        note(f"This is the model of step {model.step}.")
     if as_json:
-        print_json(job.artifacts())
-    else:
-        print(saved)
-
-
-def _download_step(job: Job, step: str, target: Target, as_json: bool) -> None:
-    place_at(target).check()  # before the wait
-    with waiting("Converting"):
-        model = job.convert(step)
-    with waiting("Downloading"):
-        saved = job.download(target, model.id)
-    terminal(stderr=True).print(plain(f"This is the model of step {model.step}."))
-    if as_json:
-        print_json(model.files)
+        print_json(model.files if model else job.artifacts())
     else:
         print(saved)
 
@@ -324,16 +313,16 @@ def announce(job: Job, watch: bool, as_json: bool) -> None:
     if watch:
         print(job.id, file=terminal(stderr=as_json).file, flush=True)
         if job.dashboard_url and not as_json:
-            terminal(stderr=True).print(_dashboard_line(job))
+            note(_dashboard_line(job))
         _watch(job, as_json)
     elif as_json:
         print_json(job)
     else:
         print(job.id)
         if job.reason:
-            terminal(stderr=True).print(plain(f"{job.state}: {job.reason}"))
+            note(f"{job.state}: {job.reason}")
         if job.dashboard_url:
-            terminal(stderr=True).print(_dashboard_line(job))
+            note(_dashboard_line(job))
 
 
 def report(job: Job, as_json: bool) -> None:
@@ -346,7 +335,7 @@ def report(job: Job, as_json: bool) -> None:
     if job.state in (JobState.FAILED, JobState.CANCELLED):
         if not terminal().is_interactive or as_json:
             outcome = f"Job {job.id} {job.state}. {job.reason or ''}"
-            terminal(stderr=True).print(plain(outcome.rstrip()))
+            note(outcome.rstrip())
         raise Exit(1)
 
 
@@ -363,12 +352,12 @@ def _watch(job: Job, as_json: bool) -> None:
     try:
         report(job, as_json)
     except KeyboardInterrupt:
-        terminal(stderr=True).print(f"The job goes on. To stop it: skerry cancel {job.id}")
+        note(f"The job goes on. To stop it: skerry cancel {job.id}")
         raise
 
 
-def _dashboard_line(job: Job) -> Text:
-    return plain(f"Ray dashboard: {job.dashboard_url}")
+def _dashboard_line(job: Job) -> str:
+    return f"Ray dashboard: {job.dashboard_url}"
 
 
 def _step(job: Job) -> str:

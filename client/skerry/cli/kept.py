@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from skerry.cli.terminal import plain, terminal
+from skerry.cli.terminal import note
 from skerry.faults import SkerryError
 from skerry.job import JobInfo
 from skerry.sdk.places import Target, located
@@ -81,7 +81,7 @@ class KeptRun:
     def __exit__(self, *exception: object) -> None:
         if self.needed:
             advice = f"The job is kept in {self.home}. To go on:\n  skerry resume {self.job.id}"
-            terminal(stderr=True).print(plain(advice))
+            note(advice)
         else:
             shutil.rmtree(self.home, ignore_errors=True)
             with suppress(OSError):  # unless others use it

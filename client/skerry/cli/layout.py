@@ -11,7 +11,7 @@ from rich.text import Text
 
 from skerry import plan as model
 from skerry.cli.terminal import counted, plain, size, table, warning_text
-from skerry.rules.ranges import ceil_div
+from skerry.rules.experts import most_held
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -52,7 +52,7 @@ def _parameters(total: int, trained: int) -> str:
 
 def _experts(plan: model.Plan) -> str:
     ranks = plan.parallel.tensor * plan.parallel.expert
-    held = dict.fromkeys([plan.experts // ranks, ceil_div(plan.experts, ranks)])
+    held = dict.fromkeys([plan.experts // ranks, most_held(plan.experts, plan.parallel)])
     return f"{plan.experts} a layer, and {' or '.join(map(str, held))} of them on a rank"
 
 

@@ -15,7 +15,7 @@ from typer import Option
 
 from skerry.cli.jobs import served
 from skerry.cli.options import JobId, Json
-from skerry.cli.terminal import counted, duration, print_json, size, table, terminal, waiting
+from skerry.cli.terminal import counted, duration, note, print_json, print_table, size, waiting
 from skerry.faults import SkerryError
 from skerry.sdk.blocking import Job
 
@@ -86,17 +86,15 @@ def _show(job: Job) -> None:
         columns = _with_sources(reader.fieldnames or ())
         rows = [{name: row[name] for name in columns} for row in reader]
     if not rows:
-        terminal(stderr=True).print(f"Job {job.id} is {job.state}, and has done no step.")
+        note(f"Job {job.id} is {job.state}, and has done no step.")
         return
     shown = _spread(rows)
     names = [name for name in columns if any(row[name] for row in shown)]
     cells = [[_cell(columns[name], row[name]) for name in names] for row in shown]
-    terminal().print(table([columns[name][0] for name in names], cells), soft_wrap=False)
+    print_table([columns[name][0] for name in names], cells)
     if len(shown) < len(rows):
         steps = counted(int(rows[-1]["step"]), "step")
-        terminal(stderr=True).print(
-            f"For all {steps}, add --csv FILE, --tensorboard DIR or --json."
-        )
+        note(f"For all {steps}, add --csv FILE, --tensorboard DIR or --json.")
 
 
 def _with_sources(given: Iterable[str]) -> dict[str, Column]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Context, Exit
 
 from skerry.cli.extras import lacking, require
-from skerry.cli.terminal import plain, terminal
+from skerry.cli.terminal import note
 from skerry.cli.variables import refuse_unknown_variables, settable
 
 _option = settable("node")
@@ -88,5 +88,5 @@ def node(
         health_port=health_port,
         metrics_port=metrics_port,
     )
-    terminal(stderr=True).print(plain(run_node(options), "red"))
+    note(run_node(options), "red")
     raise Exit(1)

@@ -12,7 +12,7 @@ from skerry.cli.jobs import announce, default_output, pause_and_tell, report
 from skerry.cli.kept import KeptRun
 from skerry.cli.local import check_room, read_local_spec
 from skerry.cli.options import JobId, Json, NoUpload, Output, Overrides, SpecFile, Watch
-from skerry.cli.terminal import plain, terminal, waiting
+from skerry.cli.terminal import note, plain, terminal, waiting
 from skerry.faults import SkerryError, SpecError
 from skerry.job import JobState
 from skerry.sdk.blocking import Client, Job
@@ -80,7 +80,6 @@ def _run_again(kept: KeptRun, changes: dict[str, Any], as_json: bool) -> None:
 
 
 def _see_through(job: Job, kept: KeptRun, output: Target, as_json: bool) -> None:
-    notes = terminal(stderr=True)
     try:
         kept.note(job, output)
         report(job, as_json)
@@ -88,14 +87,14 @@ def _see_through(job: Job, kept: KeptRun, output: Target, as_json: bool) -> None
     except KeyboardInterrupt:
         with suppress(SkerryError):
             pause_and_tell(job)
-            notes.print(plain(f"Job {job.id} is {job.state} at step {job.step}."))
+            note(f"Job {job.id} is {job.state} at step {job.step}.")
         with suppress(OSError):  # the first note will do
             kept.note(job, output)
         raise
     except Exit:
         # Shown now, since `skerry logs` has no service to ask afterwards.
         for line in job.logs()[-LOG_LINES_ON_FAILURE:] if job.attempt else []:
-            notes.print(plain(f"[rank {line.rank}] {line.text}", "dim"))
+            note(f"[rank {line.rank}] {line.text}", "dim")
         kept.needed = job.step > 0
         raise
     kept.needed = False

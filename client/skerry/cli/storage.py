@@ -6,7 +6,16 @@ from typing import Annotated
 from typer import Option
 
 from skerry.cli.options import Json
-from skerry.cli.terminal import counted, print_json, size, table, terminal, waiting, warning_text
+from skerry.cli.terminal import (
+    counted,
+    print_json,
+    print_table,
+    say,
+    size,
+    terminal,
+    waiting,
+    warning_text,
+)
 from skerry.sdk.blocking import Client
 from skerry.usage import Use
 
@@ -30,7 +39,7 @@ def du(
         return
     kinds = [(_label(kind), size(count)) for kind, count in use.kinds.items()]
     free = [] if use.free_bytes is None else [("Free", size(use.free_bytes))]
-    terminal().print(table(None, [*kinds, ("Total", size(use.bytes)), *free]), soft_wrap=False)
+    print_table(None, [*kinds, ("Total", size(use.bytes)), *free])
     owners = [(each.owner, *_sizes(each)) for each in use.owners]
     _print_largest(("Owner", "Size", "Of which"), owners, everything)
     jobs = [
@@ -59,7 +68,7 @@ def gc(
         return
     amount = f"{size(done.bytes)} in {counted(len(done.removed), 'item')}"
     verb = "Would remove" if dry_run else "Removed"
-    terminal().print(f"{verb} {amount}." if done.removed else "There is nothing to remove.")
+    say(f"{verb} {amount}." if done.removed else "There is nothing to remove.")
     largest = sorted(done.removed, key=lambda each: -each.bytes)
     rows = [(_label(each.kind), size(each.bytes), each.path) for each in largest]
     _print_largest(("Kind", "Size", "Path"), rows, everything)
@@ -78,6 +87,7 @@ def _sizes(use: Use) -> tuple[str, str]:
 
 def _print_largest(headers: Sequence[str], rows: Sequence[Sequence[str]], everything: bool) -> None:
     if rows:
-        terminal().print("", table(headers, rows if everything else rows[:SHOWN]), soft_wrap=False)
+        print()
+        print_table(headers, rows if everything else rows[:SHOWN])
     if not everything and len(rows) > SHOWN:
-        terminal().print(f"And {len(rows) - SHOWN:,} smaller. --all lists them.")
+        say(f"And {len(rows) - SHOWN:,} smaller. --all lists them.")

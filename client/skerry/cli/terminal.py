@@ -53,6 +53,19 @@ def table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> Ta
     return grid
 
 
+def say(text: object, style: str = "") -> None:
+    terminal().print(plain(text, style))
+
+
+def note(text: object, style: str = "") -> None:
+    """On standard error, so that it is no part of a command's result."""
+    terminal(stderr=True).print(plain(text, style))
+
+
+def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    terminal().print(table(headers, rows), soft_wrap=False)
+
+
 def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
     if isinstance(value, BaseModel):
         print(value.model_dump_json(), flush=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from skerry.cli.options import Json
-from skerry.cli.terminal import print_json, table, terminal
+from skerry.cli.terminal import print_json, print_table
 from skerry.sdk.blocking import Client
 
 Name = Annotated[str, Argument(metavar="NAME", help="Whose token it is.")]
@@ -63,9 +63,7 @@ def ls(as_json: Json = False) -> None:
         )
         for each in tokens
     ]
-    terminal().print(
-        table(("Name", "Role", "Max priority", "Max devices", "Made"), rows), soft_wrap=False
-    )
+    print_table(("Name", "Role", "Max priority", "Max devices", "Made"), rows)
 
 
 @token.command()

@@ -14,7 +14,7 @@ from skerry.cli.extras import require
 from skerry.cli.layout import summary
 from skerry.cli.local import as_spec_errors, check_room, read_local_spec
 from skerry.cli.options import Json, Overrides, SpecFile
-from skerry.cli.terminal import plain, print_json, table, terminal, waiting
+from skerry.cli.terminal import print_json, say, table, terminal, waiting
 from skerry.faults import SkerryError
 from skerry.plan import Plan
 from skerry.rules.cohorts import cohorts
@@ -154,15 +154,14 @@ def _show(verdict: Verdict, plan: Plan, notes: Iterable[str]) -> None:
         "Gradient norm (relative)": verdict.grad_norm,
         "Weights (absolute)": verdict.weights,
     }
-    out = terminal()
-    out.print(plain(summary(plan)))
+    say(summary(plan))
     for note in notes:
-        out.print(plain(note, "dim"))
-    out.print(
+        say(note, "dim")
+    terminal().print(
         table(
             ("", "Largest difference", "Limit", "Where"),
             [(name, f"{r.difference:.1e}", f"{r.limit:.1e}", r.where) for name, r in rows.items()],
         )
     )
     outcome, style = ("matches", "green") if verdict.ok else ("differs from", "red")
-    out.print(plain(f"Over {verdict.steps} steps the layout {outcome} one process.", style))
+    say(f"Over {verdict.steps} steps the layout {outcome} one process.", style)

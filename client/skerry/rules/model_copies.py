@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple, Self, cast
 
 from skerry.spec.merging import value_at
-from skerry.spec.paths import JOB_SCHEME
+from skerry.spec.paths import JOB_SCHEME, REVISIONS
 
 MODELS = "models"
 """Not in a job's folder, since a copy outlives its job while another job starts from it."""
@@ -15,11 +15,6 @@ FORMS: dict[str, Form] = {
     "model.name": "model",
     "model.tokenizer": "tokenizer",
     "lora.adapter": "adapter",
-}
-REVISIONS = {
-    "model.name": "model.revision",
-    "model.tokenizer": "model.tokenizer_revision",
-    "lora.adapter": "lora.adapter_revision",
 }
 
 _STEP = "0|[1-9][0-9]{0,17}"

@@ -23,7 +23,6 @@ from skerry.sdk.downloads import (
     download_file,
     download_into,
     download_model,
-    download_step,
 )
 from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
 from skerry.sdk.io import AsyncIo, Io
@@ -47,14 +46,10 @@ def _path(kind: str, name: str) -> str:
     return f"/{kind}s/{quote(name, safe='')}"
 
 
-def _job_path(job_id: str) -> str:
-    return _path("job", job_id)
-
-
 def _submission(idempotency_key: str | None, from_job: str | None) -> Mapping[str, Any]:
     return {
         "headers": {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)},
-        "params": {} if from_job is None else {"from": from_job},
+        "params": {"from": from_job},
     }
 
 
@@ -85,7 +80,7 @@ class AsyncJob(JobInfo):
 
         A dropped connection is made again, and is never taken for the end.
         """
-        path = f"{_job_path(self.id)}/events"
+        path = f"{self._route}/events"
         async with aclosing(stream_events(self._connection, path, after)) as stream:
             async for event in stream:
                 if event.type == "end":
@@ -108,37 +103,36 @@ class AsyncJob(JobInfo):
 
     async def metrics(self) -> list[StepEvent]:
         """Each step so far, once and in order."""
-        return await self._connection.collect(Page[StepEvent], f"{_job_path(self.id)}/metrics")
+        return await self._connection.collect(Page[StepEvent], f"{self._route}/metrics")
 
     async def evaluations(self) -> list[EvalEvent]:
         """The held-out losses so far, by step."""
-        return await self._connection.collect(Page[EvalEvent], f"{_job_path(self.id)}/evaluations")
+        return await self._connection.collect(Page[EvalEvent], f"{self._route}/evaluations")
 
     async def samples(self, step: int | None = None) -> list[SampleEvent]:
         """How the model has continued `train.sample_prompts` so far, or after that step."""
-        path = f"{_job_path(self.id)}/samples"
+        path = f"{self._route}/samples"
         return await self._connection.collect(Page[SampleEvent], path, step=step)
 
     async def changes(self) -> list[ChangeEvent]:
         """What each resume has changed in the spec."""
-        return await self._connection.collect(Page[ChangeEvent], f"{_job_path(self.id)}/changes")
+        return await self._connection.collect(Page[ChangeEvent], f"{self._route}/changes")
 
     async def logs(self, rank: int | None = None) -> list[LogLine]:
         """What the workers have printed so far."""
-        path = f"{_job_path(self.id)}/logs"
-        return await self._connection.collect(Page[LogLine], path, rank=rank)
+        return await self._connection.collect(Page[LogLine], f"{self._route}/logs", rank=rank)
 
     async def artifacts(self) -> list[Artifact]:
         """The traces, and the files of the exported model."""
-        return await self._connection.collect(Page[Artifact], f"{_job_path(self.id)}/artifacts")
+        return await self._connection.collect(Page[Artifact], f"{self._route}/artifacts")
 
     async def checkpoints(self) -> list[Checkpoint]:
         """Those that are in the storage now, by step."""
-        return await self._connection.collect(Page[Checkpoint], f"{_job_path(self.id)}/checkpoints")
+        return await self._connection.collect(Page[Checkpoint], f"{self._route}/checkpoints")
 
     async def convert(self, step: int | str) -> StepModel:
         """Have the server make the model of a step, `best` or `latest`, and wait until it has."""
-        return await converted(self._connection, _job_path(self.id), step)
+        return await converted(self._connection, self._route, step)
 
     async def download(self, folder: Target, step: int | str | None = None) -> Path | str:
         """Put the model in a folder or at a URI. Raises `JobError` unless it has succeeded once.
@@ -146,14 +140,18 @@ class AsyncJob(JobInfo):
         With `step`, a number, `best` or `latest`, it is a checkpoint's, and the job may still run.
         """
         if step is not None:
-            await download_step(self._connection, _job_path(self.id), step, to := place_at(folder))
-            return to.at()
+            place = place_at(folder)
+            await self._connection.io.offload(place.check)  # before the wait
+            model = await self.convert(step)
+            path = f"{self._route}/models/{model.id}"
+            await download_model(self._connection, path, model.files, place)
+            return place.at()
         await self.refresh()
         if self.state != JobState.SUCCEEDED and self.model_step is None:
             raise JobError(f"There is no model to download: {self._standing()}")
         if not (artifacts := await self.artifacts()):
             raise JobError(f"The model of job {self.id} is gone from the service's storage.")
-        place, path, meant = place_at(folder), f"{_job_path(self.id)}/artifacts", self.model_step
+        place, path, meant = place_at(folder), f"{self._route}/artifacts", self.model_step
 
         async def confirm() -> None:  # or the files might be of two models
             if (await self.refresh()).model_step != meant:
@@ -165,18 +163,18 @@ class AsyncJob(JobInfo):
     async def download_traces(self, folder: Target) -> list[Path | str]:
         """Put the traces of `train.profile` so far in `folder`, whatever the job's state."""
         traces, place = [each for each in await self.artifacts() if each.is_trace], place_at(folder)
-        await download_all(self._connection, f"{_job_path(self.id)}/artifacts", traces, place)
+        await download_all(self._connection, f"{self._route}/artifacts", traces, place)
         return [place.at(trace.path) for trace in traces]
 
     async def download_csv(self, file: Target) -> Path | str:
         """Write each step so far, with the held-out loss, to `file`."""
-        return await download_file(self._connection, f"{_job_path(self.id)}/metrics.csv", file)
+        return await download_file(self._connection, f"{self._route}/metrics.csv", file)
 
     async def download_tensorboard(self, folder: Target) -> Path | str:
         """Make `folder` a TensorBoard run of the steps so far. Returns the event file's path."""
         # Always one name, so that a second download does not give TensorBoard each step twice.
         place, name = place_at(folder), f"events.out.tfevents.{quote(self.id, safe='')}"
-        await download_into(self._connection, f"{_job_path(self.id)}/metrics.tfevents", place, name)
+        await download_into(self._connection, f"{self._route}/metrics.tfevents", place, name)
         return place.at(name)
 
     async def cancel(self) -> Self:
@@ -203,10 +201,14 @@ class AsyncJob(JobInfo):
 
     async def delete(self) -> None:
         """Remove a finished job and its files."""
-        await self._connection.send("DELETE", _job_path(self.id))
+        await self._connection.send("DELETE", self._route)
+
+    @property
+    def _route(self) -> str:
+        return _path("job", self.id)
 
     async def _update(self, method: str, action: str = "", **options: Any) -> Self:
-        info = await self._connection.fetch(JobInfo, method, _job_path(self.id) + action, **options)
+        info = await self._connection.fetch(JobInfo, method, self._route + action, **options)
         vars(self).update(info)
         return self
 
@@ -303,20 +305,19 @@ class AsyncClient:
         `rehearse` runs the GPU code on the meta device, for `rehearsed_memory_bytes`.
         """
         uploader = Uploader(self._connection, data=False, weights=False) if upload else None
-        options = {"cluster": cluster, "link": link, "rehearse": rehearse or None}
-        given = {name: value for name, value in options.items() if value is not None}
-        return await self._post(Plan, "/plans", given_fields(spec), uploader, params=given)
+        params = {"cluster": cluster, "link": link, "rehearse": rehearse or None}
+        return await self._post(Plan, "/plans", given_fields(spec), uploader, params=params)
 
     async def preview(
         self, spec: SpecLike, *, samples: int = SAMPLES, upload: bool = True
     ) -> DataPreview:
         """The first samples of each source, with their targets marked. Nothing trains."""
         uploader = Uploader(self._connection, weights=False) if upload else None
-        path = f"/previews?samples={samples}"
-        return await self._post(DataPreview, path, given_fields(spec), uploader)
+        fields, params = given_fields(spec), {"samples": samples}
+        return await self._post(DataPreview, "/previews", fields, uploader, params=params)
 
     async def job(self, job_id: str) -> AsyncJob:
-        return self._attach(await self._connection.fetch(AsyncJob, "GET", _job_path(job_id)))
+        return self._attach(await self._connection.fetch(AsyncJob, "GET", _path("job", job_id)))
 
     async def jobs(
         self,
@@ -368,8 +369,7 @@ class AsyncClient:
 
     async def du(self, owner: str | None = None) -> StorageUse:
         """The storage's use by kind, owner and job. Only an admin is told of others'."""
-        params = {} if owner is None else {"owner": owner}
-        return await self._connection.fetch(StorageUse, "GET", "/storage", params=params)
+        return await self._connection.fetch(StorageUse, "GET", "/storage", params={"owner": owner})
 
     async def gc(
         self, *, dry_run: bool = False, unused_upload_days: int | None = None
@@ -378,9 +378,8 @@ class AsyncClient:
 
         With `unused_upload_days`, also the uploads of that age which no job names.
         """
-        options = {"dry_run": dry_run, "unused_upload_days": unused_upload_days}
-        given = {name: value for name, value in options.items() if value is not None}
-        return await self._connection.fetch(Collection, "POST", "/storage/gc", params=given)
+        params = {"dry_run": dry_run, "unused_upload_days": unused_upload_days}
+        return await self._connection.fetch(Collection, "POST", "/storage/gc", params=params)
 
     async def create_token(
         self,

@@ -81,7 +81,9 @@ class Connection:
 
     @asynccontextmanager
     async def open(self, method: str, path: str, **options: Any) -> AsyncGenerator[Reply, None]:
-        """One try, which yields only a success."""
+        """One try, which yields only a success. Of `params`, those that are None stay out."""
+        if given := options.get("params"):
+            options["params"] = {name: value for name, value in given.items() if value is not None}
         try:
             async with self.io.request(method, path, **options) as reply:
                 if reply.status >= 300:
@@ -123,10 +125,9 @@ class Connection:
             raise self._stranger(200) from error
 
     async def collect(
-        self, page_model: type[Page[T]], path: str, limit: int | None = None, **filters: Any
+        self, page_model: type[Page[T]], path: str, limit: int | None = None, **params: Any
     ) -> list[T]:
         """The items of every page, or the first `limit` of them."""
-        params = {name: value for name, value in filters.items() if value is not None}
         items: list[T] = []
         while True:
             page = await self.fetch(page_model, "GET", path, params=params)

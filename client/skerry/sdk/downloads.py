@@ -37,14 +37,6 @@ async def converted(connection: Connection, job_path: str, step: int | str) -> S
     return model
 
 
-async def download_step(
-    connection: Connection, job_path: str, step: int | str, place: Place
-) -> None:
-    await connection.io.offload(place.check)  # before the wait
-    model = await converted(connection, job_path, step)
-    await download_model(connection, f"{job_path}/models/{model.id}", model.files, place)
-
-
 async def download_model(
     connection: Connection,
     path: str,

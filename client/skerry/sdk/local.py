@@ -9,21 +9,18 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from skerry.faults import Fault
+from skerry.rules.model_files import ADAPTER_FILES, OTHER_FILES
 from skerry.spec import JobSpec
 from skerry.spec.merging import nested
 from skerry.spec.paths import DATA_FIELDS, anchor, path_fields
 from skerry.spec.sections import Section
 from skerry.spec.sources import SourceSpec
-from skerry.walk import visible_files
+from skerry.walk import root_of, visible_files
 
 SpecLike = JobSpec | Mapping[str, Any] | str | os.PathLike[str]
 """A spec, its fields, or its file."""
 
 MODEL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja")
-EXPORTED_FILES = ("*.safetensors", "*.model.v*", "*.tiktoken", "*.md")
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "tokenizer.json")
-"""Even a plan reads the weights' shapes, to see that they suit the model."""
-LICENCES = ("LICEN[CS]E*", "NOTICE*", "COPYING*")
 
 
 def given_fields(spec: SpecLike) -> dict[str, Any]:
@@ -86,12 +83,8 @@ def matches(field: str, source: str) -> list[Path]:
         return [path] if field in DATA_FIELDS or path.is_dir() else []
     if field not in DATA_FIELDS or not glob.has_magic(source):
         return []
-    root = glob_root(path)
+    root = root_of(path)
     return sorted(visible_files(root, path.relative_to(root), field), key=str)
-
-
-def glob_root(path: Path) -> Path:
-    return next(p for p in path.parents if p.is_dir() or not glob.has_magic(str(p)))
 
 
 def absent_paths(spec: dict[str, Any]) -> Iterator[Fault]:
@@ -106,8 +99,9 @@ def folder_files(field: str, folder: Path, *, weights: bool) -> list[Path]:
     """The files of `folder` that a job would read."""
     if field in DATA_FIELDS:
         return sorted(visible_files(folder, Path(), field), key=str)
-    is_exported = weights and field == "model.name"
-    patterns: tuple[str, ...] = MODEL_FILES + (EXPORTED_FILES + LICENCES) * is_exported
-    if field == "lora.adapter":
+    patterns: tuple[str, ...] = MODEL_FILES
+    if field == "lora.adapter":  # even a plan reads its weights, to see that they suit the model
         patterns = (*ADAPTER_FILES, *(f"adapter/{name}" for name in ADAPTER_FILES))
+    elif field == "model.name" and weights:
+        patterns += ("*.safetensors", *OTHER_FILES)
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

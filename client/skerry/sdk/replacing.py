@@ -3,6 +3,7 @@
 import re
 from itertools import count
 
+from skerry.rules.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skerry.sdk.places import Place
 
 CONFIG = "config.json"
@@ -15,9 +16,8 @@ SETTINGS = re.compile(
     rf"|(chat_template|{TEMPLATES}/.+)\.jinja"
 )
 """With `WEIGHTS`, what transformers loads from a folder."""
-ADAPTER = "adapter_config.json"
+ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 """It would be applied to a new model beside it."""
-ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors")
 INNER = ("adapter/", "base/")
 """An export's subfolders that load by themselves."""
 COMPARED_BYTES = 2**25
@@ -30,7 +30,7 @@ def replace_model(place: Place, draft: str, names: list[str]) -> None:
             _replace(place, draft, folder, inside)
     if not any(name.startswith("adapter/") for name in names):  # it would pass for the new model's
         there = set(place.files("adapter"))
-        for name in there & {f"adapter/{name}" for name in ADAPTER_FILES}:
+        for name in there & {f"adapter/{name}" for name in ADAPTER}:
             place.move(name, _aside(name, there))
     _replace(place, draft, "", [name for name in names if not name.startswith(INNER)])
 
@@ -41,18 +41,18 @@ def _replace(place: Place, draft: str, at: str, names: list[str]) -> None:
     there = {name.removeprefix(at) for name in found}
     # Only like replaces like: a model beside a new adapter may be the one that the adapter needs.
     holds_a_model = any(map(WEIGHTS.fullmatch, there))
-    is_adapter = ADAPTER in names
-    replaces = (ADAPTER in there and not holds_a_model) if is_adapter else holds_a_model
-    own = ADAPTER_FILES if is_adapter else ()
+    is_adapter = ADAPTER_CONFIG in names
+    replaces = (ADAPTER_CONFIG in there and not holds_a_model) if is_adapter else holds_a_model
+    own = ADAPTER if is_adapter else ()
     # Without a config nothing loads, so it goes first and comes last.
-    for name in sorted(there, key=lambda name: name not in (CONFIG, ADAPTER)):
+    for name in sorted(there, key=lambda name: name not in (CONFIG, ADAPTER_CONFIG)):
         is_loaded = WEIGHTS.fullmatch(name) or SETTINGS.fullmatch(name) or name in own
         is_new, path = name in names, at + name
         if (is_loaded and replaces) or (is_new and _is_same(place, path, f"{draft}/{path}")):
             place.remove(path)
-        elif is_loaded or is_new or name == ADAPTER:
+        elif is_loaded or is_new or name == ADAPTER_CONFIG:
             place.move(path, at + _aside(name, there))
-    for name in sorted(names, key=lambda name: name in (CONFIG, ADAPTER)):
+    for name in sorted(names, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
         place.move(f"{draft}/{at}{name}", at + name)
 
 

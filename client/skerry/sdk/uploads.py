@@ -12,19 +12,31 @@ from skerry.access import Limits
 from skerry.faults import SkerryError, SpecError
 from skerry.job import Page
 from skerry.sdk.connection import Connection
-from skerry.sdk.local import folder_files, glob_root, is_path, matches
+from skerry.sdk.local import folder_files, is_path, matches
 from skerry.spec.paths import DATA_FIELDS, path_fields
+from skerry.walk import root_of
 
 ASKED_AT_ONCE = 1000
 
 Content = Path | bytes
 
 
+class _Measured(NamedTuple):
+    content: Content
+    sha256: str
+    size: int
+    stamp: tuple[int, int]
+
+
 class Uploader:
+    """For one spec. A file that the spec names twice is read once."""
+
     def __init__(self, connection: Connection, *, data: bool = True, weights: bool = True) -> None:
         """A plan depends on no data and no weights, and a preview on no weights."""
-        self._io, self._sender = connection.io, Sender(connection)
+        self._connection, self._io = connection, connection.io
         self._data, self._weights = data, weights
+        self._limits: Limits | None = None
+        self._sent: dict[Content, str] = {}
 
     async def upload(self, spec: dict[str, Any], but_for: object = None) -> None:
         """Upload each local path in `spec`, and put its `upload://` name in its place.
@@ -49,7 +61,7 @@ class Uploader:
         if not paths:
             return source
         if (path := Path(source)) != paths[0]:  # a glob goes as a folder, and stays one source
-            return await self._folder(field, glob_root(path), paths)
+            return await self._folder(field, root_of(path), paths)
         if path.is_file():
             [sha256] = await self._files(field, [path])
             return f"upload://{sha256}/{path.name}"
@@ -63,42 +75,26 @@ class Uploader:
     async def _folder(self, field: str, path: Path, files: list[Path]) -> str:
         names = [file.relative_to(path).as_posix() for file in files]
         hashes = dict(zip(names, await self._files(field, files), strict=True))
-        [sha256] = await self._sender.send(field, [json.dumps(hashes).encode()])
+        [sha256] = await self._send(field, [json.dumps(hashes).encode()])
         return f"upload://{sha256}/"
 
     async def _files(self, field: str, files: list[Path]) -> list[str]:
         stays = not self._data and field in DATA_FIELDS
-        return await self._sender.send(field, [b"\n"] * len(files) if stays else files)
+        return await self._send(field, [b"\n"] * len(files) if stays else files)
 
-
-class _Measured(NamedTuple):
-    content: Content
-    sha256: str
-    size: int
-    stamp: tuple[int, int]
-
-
-class Sender:
-    """For one spec. A file that the spec names twice is read once."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._limits: Limits | None = None
-        self._sent: dict[Content, str] = {}
-
-    async def send(self, field: str, contents: Sequence[Content]) -> list[str]:
+    async def _send(self, field: str, contents: Sequence[Content]) -> list[str]:
         """The hash of each, once the service has them all."""
         new = [content for content in dict.fromkeys(contents) if content not in self._sent]
         # A refusal from the service would be read only after the whole file had been sent.
         self._limits = self._limits or await self._connection.fetch(Limits, "GET", "/limits")
-        await self._connection.io.offload(_check_sizes, field, new, self._limits.upload_bytes)
+        await self._io.offload(_check_sizes, field, new, self._limits.upload_bytes)
         for start in range(0, len(new), ASKED_AT_ONCE):
             await self._send_missing(field, new[start : start + ASKED_AT_ONCE])
         return [self._sent[content] for content in contents]
 
     async def _send_missing(self, field: str, contents: Sequence[Content]) -> None:
         connection = self._connection
-        measured = [await connection.io.offload(_measure, content) for content in contents]
+        measured = [await self._io.offload(_measure, content) for content in contents]
         by_hash = {each.sha256: each for each in measured}
         missing = await connection.fetch(Page[str], "POST", "/files/missing", json=list(by_hash))
         for sha256 in missing.items:

@@ -10,7 +10,13 @@ from typing import Any
 from skerry.spec.values import MAX_VALUES
 
 DATA_FIELDS = ("data.train", "data.eval")
-MODEL_FIELDS = ("model.name", "model.tokenizer", "lora.adapter")
+REVISIONS = {
+    "model.name": "model.revision",
+    "model.tokenizer": "model.tokenizer_revision",
+    "lora.adapter": "lora.adapter_revision",
+}
+"""Each field that names a model, with the one that holds its revision."""
+MODEL_FIELDS = tuple(REVISIONS)
 JOB_SCHEME = "job://"
 
 

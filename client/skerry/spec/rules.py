@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from skerry.faults import Fault
-from skerry.spec.paths import is_hub_id, is_job_model
+from skerry.spec.paths import REVISIONS, is_hub_id, is_job_model
 
 DEGREES = ("data", "tensor", "pipeline", "sequence")
 """Those whose product is the number of workers."""
@@ -29,10 +29,9 @@ def _model_is_described(fields: Fields) -> str | None:
     return None
 
 
-def _revision_is_of_a_repository(field: str, revision: str, fields: Fields) -> str | None:
-    if fields[revision] is not None and not (
-        is_hub_id(fields[field]) or is_job_model(fields[field])
-    ):
+def _revision_is_of_a_repository(field: str, fields: Fields) -> str | None:
+    revision, name = fields[REVISIONS[field]], fields[field]
+    if revision is not None and not (is_hub_id(name) or is_job_model(name)):
         return f"only a Hugging Face id has revisions, and {field} is none. Remove this."
     return None
 
@@ -188,13 +187,7 @@ def _new_tokens_are_distinct(fields: Fields) -> str | None:
 
 RULES: Rules = {
     "model.name": _model_is_described,
-    "model.revision": partial(_revision_is_of_a_repository, "model.name", "model.revision"),
-    "model.tokenizer_revision": partial(
-        _revision_is_of_a_repository, "model.tokenizer", "model.tokenizer_revision"
-    ),
-    "lora.adapter_revision": partial(
-        _revision_is_of_a_repository, "lora.adapter", "lora.adapter_revision"
-    ),
+    **{REVISIONS[field]: partial(_revision_is_of_a_repository, field) for field in REVISIONS},
     "model.config": _config_has_no_number_as_text,
     "model.add_tokens": _new_tokens_are_distinct,
     "optimizer.decay_steps": _decay_is_of_wsd,

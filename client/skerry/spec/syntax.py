@@ -91,6 +91,12 @@ class _Composer(yaml.BaseLoader):
         character = super().peek(index)
         return " " if character == "\t" else character
 
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        # The scanner's time grows with the square of the open brackets.
+        if self.flow_level > 4 * MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token)
+
 
 def _compose(text: str, source: str) -> list[yaml.Node]:
     def refusal(index: int, message: str) -> SpecError:

@@ -76,9 +76,8 @@ class Columns(NamedTuple):
         if self.shape in ("text", "tokens", "pair of ids"):
             return []
         if self.shape == "pair":  # which of its prompts are read depends on the row
-            parts = {*PART_OF_AN_EXAMPLE, *PROMPTS[1:], *NAMES_IN_A_PAIR["instruction"]} - {
-                *ANSWERS
-            }
+            parts = {*PART_OF_AN_EXAMPLE, *PROMPTS[1:], *NAMES_IN_A_PAIR["instruction"]}
+            parts -= set(ANSWERS)
             unsure = [
                 self.names.get(column) for column in (*PROMPTS[1:], "system", "history", "tools")
             ]

@@ -140,9 +140,8 @@ class Rows:
     def _system(self, values: Values) -> list[Message]:
         given, name = values.get("system", (None, ""))
         if isinstance(given, list):  # Anthropic's parts
-            return read_messages([{"role": "system", "content": given}], name, self._cells)[
-                : len(given)
-            ]
+            message = {"role": "system", "content": given}
+            return read_messages([message], name, self._cells)[: len(given)]
         system = self._text(values, "system")
         return [{"role": "system", "content": system}] if says(system) else []
 

@@ -10,7 +10,7 @@ from skerry_worker.corpus.documents.kinds import Nested, RowError
 from skerry_worker.corpus.documents.marks import is_marked_bad
 from skerry_worker.corpus.documents.reasoning import thought_of
 from skerry_worker.corpus.documents.tool_calls import parsed, read_calls, result_text, without_nulls
-from skerry_worker.corpus.documents.turns import Call, Message, is_answer
+from skerry_worker.corpus.documents.turns import REASONING_KEYS, Call, Message, is_answer
 
 CALL = "call"
 """The role of a message whose content is a tool call, until it is read."""
@@ -22,12 +22,11 @@ ROLES = {
     "human": "user",
 }
 KEYS = {"from": "role", "value": "content", "parts": "content", "toolcalls": "tool_calls"}
-REASONING = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 REASONING_PARTS = ("reasoning_details", "thinking_blocks")
-UNREAD = ("function_calls", "recipient", "images", "audio", *REASONING)
+UNREAD = ("function_calls", "recipient", "images", "audio", *REASONING_KEYS)
 """Keys that hold a part of the turn, in a form that would not be trained as it is meant."""
 SAYING = frozenset(
-    {"content", "tool_calls", "function_call", "tool_responses", "refusal", *REASONING}
+    {"content", "tool_calls", "function_call", "tool_responses", "refusal", *REASONING_KEYS}
 )
 TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text")
 LISTED = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""", re.IGNORECASE)
@@ -141,7 +140,7 @@ def _read(given: Any, which: str) -> Iterator[Message]:
 
 def _take_thought(message: Message, which: str) -> list[str]:
     """Takes its reasoning out of a message. Several keys often hold the same."""
-    thoughts = [message.pop(key) for key in REASONING if isinstance(message.get(key), str)]
+    thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
     for key in REASONING_PARTS:
         parts = [each for each in as_list(message.pop(key, None), which) if isinstance(each, dict)]
         texts = (each.get("text") or each.get("thinking") or each.get("summary") for each in parts)

@@ -14,6 +14,9 @@ Variables = dict[str, Any]
 Example = list[str]
 """A context, an answer, a context, and so on. The answers are the targets, and one comes last."""
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+"""Under which rows hold a message's reasoning, and templates look for it."""
+
 
 class Chat(NamedTuple):
     messages: list[Message]

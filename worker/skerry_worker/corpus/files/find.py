@@ -13,7 +13,7 @@ from skerry.spec import JobSpec
 from skerry.spec.sections import DataSpec
 from skerry.spec.sources import Format, Sources, SourceSpec
 from skerry.storage import join, size_of
-from skerry.walk import visible_files
+from skerry.walk import root_of, visible_files
 from skerry_worker.corpus.files import remote
 from skerry_worker.corpus.files.data_file import NEEDS_PAIRS, DataFile, Notes, disk_stamp, first_of
 from skerry_worker.corpus.files.remote import Found, Listing
@@ -243,16 +243,10 @@ def _on_disk(path: Path, field: str) -> Listing:
     try:
         if path.is_file():
             return {path.name: describe(path)}, True
-        root = _root_of(path)
+        root = root_of(path)
         files = visible_files(root, path.relative_to(root), field)
         return {str(place.relative_to(root)): describe(place) for place in files}, False
     except SpecError as error:
         raise InputError(field, error.errors[0].message) from None
     except PermissionError as error:
         raise InputError(field, f"the worker may not read {error.filename}.") from None
-
-
-def _root_of(path: Path) -> Path:
-    """A folder is its own root. A glob's is the folder before its first wildcard."""
-    places = (path, *path.parents)
-    return next(p for p in places if p.is_dir() or not remote.WILDCARD.search(str(p)))

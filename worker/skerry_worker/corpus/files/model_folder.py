@@ -8,15 +8,17 @@ from fnmatch import fnmatchcase
 from functools import partial
 from glob import escape
 from pathlib import Path
+from typing import TypeGuard
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from skerry.retries import is_passing, retried
 from skerry.rules.model_copies import ModelCopy
+from skerry.rules.model_files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, OTHER_FILES
 from skerry.spec import JobSpec
-from skerry.spec.paths import JOB_SCHEME, is_job_model
-from skerry.spec.sections import LoraSpec, ModelSpec
+from skerry.spec.paths import JOB_SCHEME, REVISIONS, is_job_model
+from skerry.spec.sections import LoraSpec
 from skerry.storage import fetch, join, local, node_cache, sizes
 from skerry_worker import hub_cache
 from skerry_worker.corpus.files.roots import checked_folder
@@ -50,17 +52,9 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     "config.json",  # picks the tokenizer's class
 )
-OTHER_FILES = (
-    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.md"),
-    *("LICEN[CS]E*", "NOTICE*", "COPYING*"),
-)
-"""What an export takes over beside the weights. None of these is code or a pickle."""
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PAGE = 4096
-_NOT_ON_THE_HUB = ("/", SCHEME, JOB_SCHEME)
 
 Provide = Callable[[Sequence[str]], Path]
 """Makes the files that match some patterns local, and returns their folder."""
@@ -98,7 +92,7 @@ def adapter_folder(lora: LoraSpec, storage: str) -> Path:
     """That of `lora.adapter`, with its settings, its weights and the names of its new tokens."""
     assert lora.adapter
     provide = _provider(lora.adapter, storage, "lora.adapter", lora.adapter_revision)
-    folder = provide([ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer.json"])
+    folder = provide(ADAPTER_FILES)
     for file, way_out in (
         (ADAPTER_CONFIG, "Name a peft adapter's folder, such as adapter/ in a merged export."),
         (ADAPTER_WEIGHTS, "Only safetensors weights are loaded: save it again with peft."),
@@ -238,34 +232,34 @@ def _linked(key: str, files: Mapping[str, Callable[[], Path]], patterns: Sequenc
     return folder
 
 
-def pinned(model: ModelSpec) -> ModelSpec:
-    """With commits for its revisions, so that every node reads the same files."""
-    commits: dict[str, str] = {}
-    for pin, field, name, revision in (
-        ("revision", "model.name", model.name, model.revision),
-        ("tokenizer_revision", "model.tokenizer", model.tokenizer, model.tokenizer_revision),
-    ):
-        if name is None or name == "bytes" or name.startswith(_NOT_ON_THE_HUB):
-            continue
-        if commits and name == model.name and not revision:
-            commits[pin] = commits["revision"]
-        else:
-            with _explaining(name, revision, field):
-                commits[pin] = retried(_commit, name, revision)
-    return model.model_copy(update=commits)
-
-
 def pinned_job(spec: JobSpec) -> JobSpec:
-    if (lora := spec.lora) and lora.adapter and not lora.adapter.startswith(_NOT_ON_THE_HUB):
-        with _explaining(lora.adapter, lora.adapter_revision, "lora.adapter"):
-            commit = retried(_commit, lora.adapter, lora.adapter_revision, ADAPTER_CONFIG)
-        spec = spec.model_copy(
-            update={"lora": lora.model_copy(update={"adapter_revision": commit})}
-        )
-    return spec.model_copy(update={"model": pinned(spec.model)})
+    """With commits for its revisions, so that every node reads the same files."""
+    spec = spec.model_copy(deep=True)
+    model, lora = spec.model, spec.lora
+    if lora and _is_on_hub(lora.adapter):
+        lora.adapter_revision = _pin(lora.adapter, lora.adapter_revision, "lora.adapter")
+    if _is_on_hub(model.name):
+        model.revision = _pin(model.name, model.revision, "model.name")
+    if _is_on_hub(name := model.tokenizer):
+        if name == model.name and not model.tokenizer_revision:
+            model.tokenizer_revision = model.revision
+        else:
+            model.tokenizer_revision = _pin(name, model.tokenizer_revision, "model.tokenizer")
+    return spec
 
 
-def _commit(name: str, revision: str | None, file: str = "config.json") -> str:
+def _is_on_hub(name: str | None) -> TypeGuard[str]:
+    """A malformed id counts, so that the Hub's client says what is wrong with it."""
+    return name is not None and name != "bytes" and not name.startswith(("/", SCHEME, JOB_SCHEME))
+
+
+def _pin(name: str, revision: str | None, field: str) -> str:
+    file = ADAPTER_CONFIG if field == "lora.adapter" else "config.json"
+    with _explaining(name, revision, field):
+        return retried(_commit, name, revision, file)
+
+
+def _commit(name: str, revision: str | None, file: str) -> str:
     try:  # unlike the API's call it has a timeout, after which this node's cache answers
         config = huggingface_hub.hf_hub_download(name, file, revision=revision)
     except hub_errors.RemoteEntryNotFoundError:  # a tokenizer needs none
@@ -292,7 +286,7 @@ def _explaining(name: str, revision: str | None, field: str) -> Iterator[None]:
         yield
         return
     except hub_errors.RevisionNotFoundError:
-        field = "model.revision" if field == "model.name" else f"{field}_revision"
+        field = REVISIONS[field]
         problem = f"has no branch, tag or commit {revision}."
     except hub_errors.HFValidationError:
         problem = "is neither a folder nor a Hugging Face id, such as HuggingFaceTB/SmolLM2-135M."

@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypedDict
 
+import huggingface_hub as hub
+
 from skerry.retries import is_passing, retried
 from skerry.storage import READ_AHEAD_BYTES, remote
 from skerry_worker.errors import InputError
@@ -129,8 +131,6 @@ def _is_in_repository(uri: str) -> bool:
 
 
 def _read_from_hub(uri: str, start: int, stop: int) -> bytes:
-    import huggingface_hub as hub
-
     place = hub.parse_hf_uri(uri)
     url = hub.hf_hub_url(
         place.id, place.path_in_repo, repo_type=place.type, revision=place.revision
@@ -157,8 +157,6 @@ def _find(uri: str) -> Listing:
 
 
 def _find_on_hub(uri: str) -> Listing:
-    import huggingface_hub as hub  # here, so that ranks start without it
-
     place = hub.parse_hf_uri(uri)
     try:
         about = hub.HfApi().repo_info(

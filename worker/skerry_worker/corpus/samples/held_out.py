@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from skerry.rules.ranges import ceil_div
 from skerry_worker.corpus.samples.pairs import pairs_in
 from skerry_worker.corpus.tokens.words import EXAMPLES, FURTHER, ID_MASK, NO_TARGET, STARTS, Block
 
@@ -70,7 +71,7 @@ def samples_at_the_end(fraction: float, tokens: int, seq_len: int) -> int:
     """How many to hold out of a lone text: enough for a target, and never all. 0 if it is short."""
     most = (tokens - 2) // seq_len
     kept = min(max(round((1 - fraction) * tokens / seq_len), 1), most)
-    return -(-tokens // seq_len) - kept if kept > 0 else 0
+    return ceil_div(tokens, seq_len) - kept if kept > 0 else 0
 
 
 def _choose(sources: list[_Census], fraction: float) -> np.ndarray:

@@ -15,7 +15,15 @@ from skerry_worker.corpus.documents.reasoning import (
     thought_of,
     without_last_tags,
 )
-from skerry_worker.corpus.documents.turns import Call, Chat, Message, Tool, Variables, is_answer
+from skerry_worker.corpus.documents.turns import (
+    REASONING_KEYS,
+    Call,
+    Chat,
+    Message,
+    Tool,
+    Variables,
+    is_answer,
+)
 from skerry_worker.corpus.templates.call_style import (
     CALL_TAG,
     CallStyle,
@@ -25,7 +33,6 @@ from skerry_worker.corpus.templates.call_style import (
 )
 from skerry_worker.corpus.templates.sandbox import STAND_IN, Renderer
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 OTHER_ROLES = {"developer": "system", "ipython": "tool"}
 

@@ -99,7 +99,7 @@ class Encoder:
         try:
             with ThreadPoolExecutor(2 if self._backend else 1, "tokenizer") as threads:
                 before = None
-                for batch in self._batches(readings, self._process):
+                for batch in self._batches(readings):
                     started = batch, threads.submit(self._tokenize_batch, batch)
                     if before:
                         yield self._block(before[0], before[1].result())
@@ -123,14 +123,12 @@ class Encoder:
         weakref.finalize(self, process.close)
         return process
 
-    def _batches(
-        self, readings: Iterable[Reading], process: TemplateProcess
-    ) -> Iterator[list[Piece]]:
+    def _batches(self, readings: Iterable[Reading]) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
         size, most = 0, BATCH_CHARACTERS // 4  # the tokenizer is idle until it has its first
         for reading in readings:
             rows = (
-                read_templated(reading, process)
+                read_templated(reading, self._process)
                 if self._format.templates
                 else read_documents(reading)
             )

@@ -16,10 +16,10 @@ from skerry_worker.corpus.documents.turns import Chat, ChatFormat
 from skerry_worker.corpus.files.model_folder import TOKENIZER_FILES, VOCABULARIES, model_folder
 from skerry_worker.corpus.templates.process import TemplateProcess
 from skerry_worker.corpus.templates.sandbox import TemplateFault
-from skerry_worker.corpus.tokens.added import add_tokens
 from skerry_worker.errors import InputError
 
 BYTES = "bytes"
+ADDED = "model.add_tokens"
 END_OF_TEXT = "<|endoftext|>"
 CHATML = (
     "{% for message in messages %}"
@@ -33,9 +33,9 @@ def load_tokenizer(model: ModelSpec, storage: str) -> "transformers.PreTrainedTo
     """None for a model that comes without one, which can still train on whole samples of ids."""
     tokenizer = _load(model, storage)
     if tokenizer is not None:
-        tokenizer.new_ids = add_tokens(tokenizer, model.add_tokens) if model.add_tokens else []
+        tokenizer.new_ids = _add_tokens(tokenizer, model.add_tokens) if model.add_tokens else []
     elif model.add_tokens:
-        raise InputError("model.add_tokens", "it needs a tokenizer. Set model.tokenizer.")
+        raise InputError(ADDED, "it needs a tokenizer. Set model.tokenizer.")
     if template := model.chat_template:
         if tokenizer is None:
             raise InputError("model.chat_template", "it needs a tokenizer. Set model.tokenizer.")
@@ -43,6 +43,29 @@ def load_tokenizer(model: ModelSpec, storage: str) -> "transformers.PreTrainedTo
         if template != "chatml":
             _check_template(template)
     return tokenizer
+
+
+def _add_tokens(tokenizer: Any, texts: list[str]) -> list[int]:
+    """Makes each text one token wherever it stands. Returns the ids that are new."""
+    known, whole = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    wanted = [text for text in dict.fromkeys(texts) if text not in whole]
+    for text in wanted:
+        # A vocabulary has its own spelling: to a byte-level one, "é" is the byte 0xE9.
+        if text in known and (meant := tokenizer.decode([known[text]])) != text:
+            message = f"the tokenizer uses {text!r} as its name for {meant!r}. Spell it otherwise."
+            raise InputError(ADDED, message)
+    try:
+        tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in wanted])
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise InputError(ADDED, f"this tokenizer takes no new tokens: {error}") from error
+    ids = tokenizer.get_added_vocab()
+    for text in wanted:
+        if text not in ids:
+            raise InputError(ADDED, f"the tokenizer does not take {text!r}. Remove it.")
+        if "\ufffd" in (read := tokenizer.decode([ids[text]])) and read != text:
+            message = f"this tokenizer would decode {text!r} as {read!r}. Spell it in ASCII."
+            raise InputError(ADDED, message)
+    return [ids[text] for text in wanted if text not in known]
 
 
 @cache
