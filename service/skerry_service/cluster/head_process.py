@@ -1,6 +1,5 @@
 """The process that is Skerry's own Ray head. All of that Ray descends from it, and ends with it."""
 
-import ctypes
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ import psutil
 from skerry_service.cluster.head import LOOPBACK, VERSION, Head, seconds_after_boot
 from skerry_service.cluster.on_demand import OnDemandProxy
 from skerry_worker.node.actors.agent import warm_up
+from skerry_worker.node.process.forking import adopt_orphans
 from skerry_worker.node.ray_private import QuietNode, reserve_port
 
 DASHBOARD_IDLE_S = 600.0
@@ -79,7 +79,7 @@ def main(
     ready = os.dup(1)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans stay among the descendants
+    adopt_orphans()
     record, temp = folder / "head.json", make_temp()
     try:
         _kept = warm_up(tasks) if tasks else None

@@ -5,18 +5,20 @@ contacts nothing outside. `import ray` has already loaded all that is imported h
 """
 
 import os
+import secrets
 import site
 import socket
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import Popen
+from subprocess import DEVNULL, STDOUT, Popen
 
-from ray._private import state
+from ray._private import services, state
 from ray._private.accelerators import get_accelerator_manager_for_resource
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._private.ray_constants import DASHBOARD_ADDRESS
+from ray._private.ray_constants import DASHBOARD_ADDRESS, PROCESS_TYPE_RUNTIME_ENV_AGENT
 from ray._private.worker import global_worker
 from ray._raylet import (  # type: ignore[attr-defined]
     DASHBOARD_AGENT_LISTEN_PORT_NAME,
@@ -25,6 +27,8 @@ from ray._raylet import (  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2
 from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
+
+from skerry_worker.node.startup import env_agent, worker
 
 TIMEOUT_S = 10
 LEAVING_S = 3
@@ -41,6 +45,7 @@ SETTINGS = {
     "kill_worker_timeout_milliseconds": 1000,
     "enable_worker_prestart": False,  # one interpreter per slot, all at once, would delay the start
 }
+_python_for = services._build_python_executable_command_memory_profileable
 _DASHBOARD, _FOR_USERS, _FOR_AGENTS = b"dashboard", b"webui:url", DASHBOARD_ADDRESS.encode()
 
 
@@ -188,6 +193,8 @@ class QuietNode(Node):
 
     def start_ray_processes(self) -> None:
         settle_agent_ports(self)
+        fork_workers(self)
+        defer_env_agent()
         super().start_ray_processes()
 
     def start_api_server(self, **_: object) -> None:
@@ -247,6 +254,37 @@ def settle_agent_ports(node: Node) -> None:
     # Ray does not pass this one to the raylet, which looks for it in the agent's file.
     port = parameters.dashboard_agent_listen_port
     persist_port(node._session_dir, node._node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+
+
+def fork_workers(node: Node) -> None:
+    """Call before its raylet starts, in a thread that lasts. The template ends with that thread."""
+    parameters, address = node._ray_params, f"skerry-{secrets.token_hex(16)}"
+    program, parameters.worker_path = parameters.worker_path, worker.__file__
+    parameters.env_vars = {worker.ADDRESS: address, worker.PROGRAM: program}
+    log = Path(node.get_logs_dir_path(), "worker_template.log")
+    with socket.socket(socket.AF_UNIX) as listener, log.open("a") as output:
+        listener.bind(f"\0{address}")
+        listener.listen(socket.SOMAXCONN)
+        arguments = str(listener.fileno()), str(os.getpid()), program
+        Popen(
+            [sys.executable, "-Pm", "skerry_worker.node.startup.template", *arguments],
+            stdin=DEVNULL,
+            stdout=output,
+            stderr=STDOUT,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Ctrl-C is for the node, which gives notice
+        )
+
+
+def defer_env_agent() -> None:
+    """For the raylets that this process starts from now on. Their ports must be settled."""
+
+    def python_for(component: str, session_dir: str, unbuffered: bool = True) -> list[str]:
+        if component == PROCESS_TYPE_RUNTIME_ENV_AGENT:
+            return [sys.executable, env_agent.__file__]
+        return _python_for(component, session_dir, unbuffered)
+
+    services._build_python_executable_command_memory_profileable = python_for
 
 
 def drain_self(node: Node, reason: str, grace_s: float) -> None:

@@ -6,7 +6,6 @@ import secrets
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from skerry_worker.host_memory import nameless_file
+from skerry_worker.node.startup.worker import is_own_user
 
 FORK, ADOPT, INHERIT = b"!", b"+", b"?"
 """A request is one of these, and then any memory's key."""
@@ -39,12 +39,6 @@ def memory_for(name: str, server: str, inherit: bool) -> Memory | None:
             found = socket.recv_fds(line, 1, 1)[1]
     descriptor = found[0] if found else nameless_file("state")
     return None if descriptor is None else Memory(key, descriptor)
-
-
-def is_own_user(line: socket.socket) -> bool:
-    """Of its other end. An abstract socket has no file permissions to keep other users out."""
-    credentials = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
 class ForkServer:

@@ -8,7 +8,6 @@ The imports are paid for once: a spare takes a dead server's place, and a new ow
 """
 
 import ctypes
-import gc
 import importlib
 import os
 import selectors
@@ -18,13 +17,17 @@ import sys
 import time
 import traceback
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from skerry_worker.node.process import task
-from skerry_worker.node.process.forks import ADOPT, INHERIT, is_own_user
+from skerry_worker.node.process.forking import (
+    die_first_without_memory,
+    die_with_parent,
+    preloading,
+)
+from skerry_worker.node.process.forks import ADOPT, INHERIT
+from skerry_worker.node.startup.worker import is_own_user
 
-PR_SET_PDEATHSIG = 1
 CUDA_ERROR_NOT_INITIALIZED = 3
 OWNER = 0
 """The descriptor of a socket, which the owner holds open."""
@@ -56,15 +59,12 @@ def cuda_is_initialised() -> bool:
 
 def preload(module: str) -> bool:
     """Returns whether children can go on from this process's state."""
-    gc.disable()  # imports leave little garbage, and looking for it slows them
     try:
-        importlib.import_module(module).preload()
+        with preloading():
+            importlib.import_module(module).preload()
     except Exception:
         traceback.print_exc()  # a fresh child meets it again, and reports it to its job
         return False
-    finally:
-        gc.freeze()  # or each child's collector would copy every page
-        gc.enable()
     return not cuda_is_initialised()
 
 
@@ -222,7 +222,7 @@ class Server:
     def _become_child(self, server: int, output: int, passed: list[int]) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
             if os.getppid() != server:
                 os._exit(1)
             self._let_go()
@@ -231,8 +231,7 @@ class Server:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
-            with suppress(OSError):  # as Ray does for its workers, from which this may not descend
-                Path("/proc/self/oom_score_adj").write_text("1000")
+            die_first_without_memory()
             if not self.warm:
                 for descriptor in passed:
                     os.set_inheritable(descriptor, True)

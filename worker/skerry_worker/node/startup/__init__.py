@@ -1,0 +1,1 @@
+"""Cheaper starts for Ray's own processes, on a node that Skerry starts. See `ray_private.py`."""
