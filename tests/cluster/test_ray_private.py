@@ -1,13 +1,12 @@
 """Each private call to Ray, on the Ray of a running service, judged by what Ray shows publicly."""
 
 import json
-import multiprocessing
+import os
 import re
 import socket
 import sys
 import time
 from base64 import b64decode
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -15,13 +14,10 @@ import psutil
 import pytest
 import ray
 
-from skerry_service.cluster.head import QUIET, Head, credentials
+from skerry_service.cluster.head import Head
 from skerry_worker.node import ray_private
-from tests.cluster.jobs import ROOT, eventually
-
-
-def connect(address):
-    ray.init(address, log_to_driver=False)
+from tests.cluster.driver import driver_of
+from tests.cluster.jobs import ROOT, eventually, gone
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +28,8 @@ def head(service):
 
 @pytest.fixture(scope="module")
 def driver(head):
-    """Calls a function in a driver of that Ray, which this process must not become."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:  # Ray reads these when it is imported
-            for name, value in (QUIET | credentials(head.token) | {"PYTHONPATH": ROOT}).items():
-                patch.setenv(name, value)
-            pool.submit(connect, head.address).result()
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+    with driver_of(head) as driver:
+        yield driver
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +115,50 @@ def test_a_node_takes_the_settings_and_its_agents_ports_are_settled(driver, head
         "--listen-port": node["DashboardAgentListenPort"],
     }.items():
         assert port and f"{option}={port}" in words
+
+
+def worker_facts():
+    return {
+        "parent": " ".join(psutil.Process().parent().cmdline()),
+        "group": os.getpgid(0) - os.getpid(),
+        "oom": Path("/proc/self/oom_score_adj").read_text(),
+        "colour": os.environ.get("COLOUR"),
+        "random": ray.WorkerID.from_random().hex(),
+    }
+
+
+def in_a_new_worker(runtime_env=None):
+    task = ray.remote(num_cpus=0, max_calls=1, runtime_env=runtime_env)(worker_facts)
+    return ray.get(task.remote())
+
+
+def test_workers_are_forked_each_with_a_group_and_random_numbers_of_its_own(driver):
+    first, second = driver(in_a_new_worker), driver(in_a_new_worker)
+    assert "startup.template" in first["parent"]
+    assert (first["group"], first["oom"]) == (0, "1000\n")
+    assert first["random"] != second["random"]
+
+
+class Frozen:
+    def pid(self):
+        return os.getpid()
+
+
+def kill_a_frozen_actor():
+    actor = ray.remote(num_cpus=0)(Frozen).remote()
+    psutil.Process(pid := ray.get(actor.pid.remote())).suspend()
+    ray.kill(actor)
+    return pid
+
+
+def test_ray_can_kill_a_forked_worker_that_is_frozen(driver):
+    pid = driver(kill_a_frozen_actor)
+    eventually(lambda: gone(pid))
+
+
+def test_a_runtime_environment_wakes_its_agent_and_gets_an_ordinary_worker(driver):
+    facts = driver(in_a_new_worker, {"env_vars": {"COLOUR": "red"}})
+    assert facts["colour"] == "red" and "raylet" in facts["parent"]
 
 
 def test_a_reserved_port_is_kept_for_a_server():

@@ -256,8 +256,8 @@ def settle_agent_ports(node: Node) -> None:
     persist_port(node._session_dir, node._node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
 
 
-def fork_workers(node: Node) -> None:
-    """Call before its raylet starts, in a thread that lasts. The template ends with that thread."""
+def fork_workers(node: Node) -> Popen[bytes]:
+    """Call before its raylet starts. Returns the template, which ends with the calling thread."""
     parameters, address = node._ray_params, f"skerry-{secrets.token_hex(16)}"
     program, parameters.worker_path = parameters.worker_path, worker.__file__
     parameters.env_vars = {worker.ADDRESS: address, worker.PROGRAM: program}
@@ -266,7 +266,7 @@ def fork_workers(node: Node) -> None:
         listener.bind(f"\0{address}")
         listener.listen(socket.SOMAXCONN)
         arguments = str(listener.fileno()), str(os.getpid()), program
-        Popen(
+        return Popen(
             [sys.executable, "-Pm", "skerry_worker.node.startup.template", *arguments],
             stdin=DEVNULL,
             stdout=output,
