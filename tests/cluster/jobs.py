@@ -60,10 +60,12 @@ def plan_on(nodes, device="cpu"):
     )
 
 
-def launch(cluster, nodes, script=None, *, device="cpu", job=None, attempt=1, **sections):
+def launch(
+    cluster, nodes, script=None, *, device="cpu", job=None, name="trial", attempt=1, **sections
+):
     job, spec, plan = job or uuid.uuid4().hex[:12], spec_of(**sections), plan_on(nodes, device)
     restarts = Restarts(spec.recovery.max_restarts)
-    cluster.launch(job, "trial", attempt, spec, plan, carrying(script or {}), restarts, Reported())
+    cluster.launch(job, name, attempt, spec, plan, carrying(script or {}), restarts, Reported())
     return job
 
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
@@ -15,6 +14,7 @@ from skerry.messages.tasks import Bounds
 from skerry_service.cluster import Cluster, ClusterError, DevicesTaken, SupervisorLost
 from skerry_service.cluster.head import Head
 from skerry_service.cluster.logs import read_logs
+from tests.cluster.driver import driver_of, living_actors
 from tests.cluster.jobs import (
     ROOT,
     TASKS,
@@ -27,6 +27,7 @@ from tests.cluster.jobs import (
     seen_by,
     spec_of,
 )
+from tests.spendable import Spendable
 
 
 @pytest.fixture(scope="module")
@@ -50,18 +51,18 @@ def cluster(home, storage):
 
 
 @pytest.fixture(scope="module")
-def actors(cluster, home):
-    """A job's actors that are not dead, by what follows its title in their names."""
-    headers = {"Authorization": f"Bearer {Head.find(home / 'ray').token}"}
-    url = f"{cluster.info().dashboard_url}/api/v0/actors"
+def drivers(cluster, home):
+    with Spendable(lambda: driver_of(Head.find(home / "ray"))) as drivers:
+        yield drivers
+
+
+@pytest.fixture
+def actors(drivers):
+    """The pids of a job's actors that are not dead, by what follows its title in their names."""
 
     def living(job):
-        page = httpx.get(url, headers=headers, timeout=120, trust_env=False).raise_for_status()
-        return {
-            row["name"].removeprefix(f"trial ({job})").strip(): row
-            for row in page.json()["data"]["result"]["result"]
-            if job in row["name"] and row["state"] != "DEAD"
-        }
+        pids = drivers.get()(living_actors).items()
+        return {name.removeprefix(f"trial ({job}) "): pid for name, pid in pids if job in name}
 
     return living
 
@@ -128,7 +129,7 @@ def test_a_job_goes_on_after_a_kill(cluster, actors, node, victim, cause):
     pids = running(cluster, job)
     victims = {
         "child": lambda: pids[1],
-        "actor": lambda: actors(job)["rank 1 since attempt 1"]["pid"],
+        "actor": lambda: actors(job)["rank 1 since attempt 1"],
         "fork server": lambda: psutil.Process(pids[1]).ppid(),
     }
     os.kill(victims[victim](), signal.SIGKILL)
@@ -193,7 +194,7 @@ def test_a_launch_starts_above_every_attempt_that_saved(cluster, storage, node):
 def test_a_job_whose_supervisor_died_is_still_released(cluster, actors, node):
     job = launch(cluster, [node], {"others": "obey"})
     (pid,) = running(cluster, job)
-    os.kill(actors(job)["supervisor"]["pid"], signal.SIGKILL)
+    os.kill(actors(job)["supervisor"], signal.SIGKILL)
     with pytest.raises(SupervisorLost):
         eventually(lambda: not cluster.poll(job, 0, 1))
     eventually(lambda: gone(pid))
@@ -259,8 +260,19 @@ def test_a_dead_agent_or_driver_is_replaced(cluster, home):
     assert psutil.Process(prepared(cluster)["server"]).ppid() == agent_of(home).pid != agent.pid
 
 
+def test_a_new_driver_does_not_take_a_job_named_agent_for_an_old_agent(cluster, node):
+    job = launch(cluster, [node], {"others": "obey"}, name="agent training")
+    running(cluster, job)
+    cluster._channel.close()
+    eventually(lambda: not cluster._channel.open)
+    running(cluster, job)
+    cluster.pause(job)
+    assert states(finish(cluster, job)) == [("running", 1), ("paused", 1)]
+
+
 @pytest.mark.exhaustive
-def test_a_dead_head_is_started_again(cluster, home, monkeypatch):
+def test_a_dead_head_is_started_again(cluster, home, drivers, monkeypatch):
+    drivers.close()
     monkeypatch.setenv("PYTHONPATH", ROOT)
     job = launch(cluster, cluster.info().nodes, {"others": "obey"})
     running(cluster, job)

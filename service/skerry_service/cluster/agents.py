@@ -1,5 +1,6 @@
 """The service's agent on each node, and the tasks that run there without a device."""
 
+import re
 import threading
 import time
 import uuid
@@ -25,11 +26,13 @@ from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.reports import ClusterError, StorageUnusable
 from skerry_service.job_folder import LAYOUT_FILE
 from skerry_worker.node.actors.agent import Agent
-from skerry_worker.node.actors.handles import Handle, Pending, get, is_ready, launcher
+from skerry_worker.node.actors.handles import Handle, Pending, get, is_ready, launcher, named
 from skerry_worker.node.preflight.sites import cause_of
 
 R = TypeVar("R")
 
+ANY_AGENT = r"agent .*[0-9a-f]{56}"
+"""It ends with a node's id. The actors of a job that is named "agent ..." do not."""
 ANSWER_S = 20.0
 LATECOMERS_S = 3.0
 GLANCE_S = 0.25
@@ -180,9 +183,8 @@ class Agents:
         try:
             while not self.dismissed and (reason := self.mismatch(node_id)):
                 self.exclusions.foreign[node_id] = reason
-                self._kill(
-                    lambda name: name == self._name(node_id)
-                )  # or Ray starts it again and again
+                for agent in named(re.escape(self._name(node_id))).values():
+                    agent.kill()  # or Ray starts it again and again
                 time.sleep(RETRY_S)
         finally:
             is_upgraded = self.exclusions.foreign.pop(node_id, None)
@@ -191,20 +193,17 @@ class Agents:
     def dismiss(self) -> None:
         with self._lock:
             self.dismissed = True
-            self._kill(lambda name: True)
+            for agent in named(ANY_AGENT).values():
+                agent.kill()
 
     def dismiss_other_builds(self) -> None:
         """Ray ends their fork servers with them, and so any ranks that have yet to save."""
-        self._kill(lambda name: not name.startswith(self._name("")))
+        for name, agent in named(ANY_AGENT).items():
+            if not name.startswith(self._name("")):
+                agent.kill()
 
     def _name(self, node_id: str) -> str:
         return f"agent {self.version} {node_id}"
-
-    def _kill(self, chosen: Callable[[str], bool]) -> None:
-        for name in ray.util.list_named_actors():
-            if name.startswith("agent ") and chosen(name):
-                with suppress(ValueError):
-                    ray.kill(ray.get_actor(name))
 
     @contextmanager
     def runner(self, job_id: str | None, timeout: float) -> Iterator[TaskRunner]:

@@ -4,7 +4,6 @@ import asyncio
 import statistics
 import threading
 import time
-import uuid
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -20,7 +19,7 @@ from skerry.spec import JobSpec
 from skerry_service.cluster import gcs
 from skerry_service.cluster.agents import Agents
 from skerry_service.cluster.jobs import sites_of
-from skerry_service.cluster.marker import place_marker, remove_marker
+from skerry_service.cluster.marker import temporary_marker
 from skerry_service.cluster.nodes import Nodes
 from skerry_service.planning import Speeds, device_speeds
 from skerry_worker.node.actors.agent import Agent
@@ -48,19 +47,14 @@ class Diagnostics:
         self._measuring = threading.Lock()  # two measurements would halve each other
 
     def doctor(self) -> Diagnosis:
-        info, name = self._nodes.info(), uuid.uuid4().hex
+        info = self._nodes.info()
         sites = list(self._sites([*info.nodes, *info.unreachable, *self._checkable(info)]))
-        marker, cuda = place_marker(self._agents.storage, name), info.gpus > 0
-        must_name, version = cuda and len({site.block for site in sites}) > 1, self._agents.version
-        try:
-            with self._measuring:
-                checks = asyncio.run(
-                    survey(
-                        sites, marker, version=version, cuda=cuda, must_name=must_name, speed=True
-                    )
-                )
-        finally:
-            remove_marker(self._agents.storage, name)
+        version, cuda = self._agents.version, info.gpus > 0
+        must_name = cuda and len({site.block for site in sites}) > 1
+        with temporary_marker(self._agents.storage) as marker, self._measuring:
+            checks = asyncio.run(
+                survey(sites, marker, version=version, cuda=cuda, must_name=must_name, speed=True)
+            )
         checks += _lost_nodes()
         checks += [
             Check(name="versions", ok=False, nodes=[each.address], detail=reason)
@@ -73,23 +67,18 @@ class Diagnostics:
         return Diagnosis(ok=all(check.ok for check in checks), checks=checks)
 
     def examine(self, spec: JobSpec, plan: Plan) -> list[Check]:
-        sites, name = list(sites_of(plan, spec, self._agents).values()), uuid.uuid4().hex
+        sites = list(sites_of(plan, spec, self._agents).values())
         asyncio.run(_on_each(sites, WarmUp()))
-        marker = place_marker(self._agents.storage, name)
-        try:
+        with temporary_marker(self._agents.storage) as marker:
             return asyncio.run(faults_of(plan, sites, marker, self._agents.version))
-        finally:
-            remove_marker(self._agents.storage, name)
 
     def culprits(self, socket_ifname: str | None) -> dict[str, Check]:
-        info, name = self._nodes.info(), uuid.uuid4().hex
+        info = self._nodes.info()
         nodes = [*info.nodes, *self._checkable(info)]
         sites = [replace(site, spec_ifname=socket_ifname) for site in self._sites(nodes)]
-        marker, cuda = place_marker(self._agents.storage, name), any(node.gpus for node in nodes)
-        try:
+        cuda = any(node.gpus for node in nodes)
+        with temporary_marker(self._agents.storage) as marker:
             return asyncio.run(culprits(sites, marker, self._agents.version, cuda))
-        finally:
-            remove_marker(self._agents.storage, name)
 
     def speeds(self, device: str) -> Speeds:
         with self._measuring:
@@ -151,7 +140,7 @@ class Diagnostics:
             return None
         site = max(free, key=lambda site: nodes[site].free_gpus)
         speed = device_speeds(list(nodes.values()), "cuda")[nodes[site].id]
-        there = {gcs.NODE_ID_LABEL: nodes[site].id}
+        there = gcs.selector_of(nodes[site].id)
         holder = launcher(Rank, num_cpus=0, num_gpus=1, label_selector=there)("speed test", 0, "-")
         try:
             with suppress(TimeoutError, ConnectionError, RayError):

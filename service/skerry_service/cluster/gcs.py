@@ -1,7 +1,6 @@
 """What Ray's control store knows."""
 
 from skerry_service.cluster.links import overriding_url
-from skerry_worker.node import notice
 from skerry_worker.node.ray_private import (
     RayNode,
     Table,
@@ -23,8 +22,6 @@ __all__ = [
     "total_resources",
 ]
 
-NODE_ID_LABEL = "ray.io/node-id"
-
 
 def live_nodes() -> list[RayNode]:
     return [node for node in all_nodes() if node.alive]
@@ -45,6 +42,5 @@ def dashboard_url() -> str | None:
     return f"http://{address}" if (address := dashboard_address()) else None
 
 
-def own_node() -> dict[str, str]:
-    """A label selector for the service's node, which no fault of the network cuts off from it."""
-    return {NODE_ID_LABEL: notice.own_node()}
+def selector_of(node_id: str) -> dict[str, str]:
+    return {"ray.io/node-id": node_id}

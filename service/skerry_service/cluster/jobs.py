@@ -25,7 +25,7 @@ from skerry_service.cluster.logs import logs_folder
 from skerry_service.cluster.marker import place_marker, remove_marker
 from skerry_service.cluster.node_monitor import NodeMonitor
 from skerry_service.cluster.reports import ClusterError, DevicesTaken, Outcome, SupervisorLost
-from skerry_worker.node.actors.handles import Handle, Pending, get, is_ready, launcher
+from skerry_worker.node.actors.handles import Handle, Pending, get, is_ready, launcher, named
 from skerry_worker.node.actors.rank import Rank
 from skerry_worker.node.actors.supervisor import Supervisor
 from skerry_worker.node.actors.worker_group import START_S, WorkerGroup
@@ -77,7 +77,7 @@ class Jobs:
                 name=f"{title} supervisor",
                 lifetime="detached",
                 num_cpus=0,
-                label_selector=gcs.own_node(),
+                label_selector=gcs.selector_of(own_node()),  # no cut then parts it from the server
             )(
                 replace(job, task=replace(job.task, attempt=attempt)),
                 workers,
@@ -205,7 +205,7 @@ class Jobs:
             [{resource: 1} for _ in places],
             name=title,
             lifetime="detached",
-            bundle_label_selector=[{gcs.NODE_ID_LABEL: node_id} for node_id in places],
+            bundle_label_selector=list(map(gcs.selector_of, places)),
         )
         if not group.wait(RESERVE_S):
             progress = ray.util.placement_group_table(group)["stats"]["scheduling_state"]
@@ -242,12 +242,7 @@ def _last_attempt(checkpoints: str) -> int:
 
 
 def _ranks(title: str) -> list[Handle[Rank]]:
-    actors: list[Handle[Rank]] = []
-    for name in ray.util.list_named_actors():
-        if name.startswith(f"{title} rank "):
-            with suppress(ValueError):
-                actors.append(Handle(ray.get_actor(name)))
-    return actors
+    return list(named(f"{re.escape(title)} rank .*").values())
 
 
 def _holders(group: Any) -> set[str]:

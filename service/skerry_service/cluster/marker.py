@@ -4,7 +4,8 @@ A job's stays until the job is released, which is how ranks behind a cut link le
 """
 
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from skerry.storage import names, publish, remove
 from skerry_service.job_folder import MARKERS
@@ -21,3 +22,12 @@ def remove_marker(storage: str, name: str) -> None:
         for found in names(folder := f"{storage}/{MARKERS}"):
             if found.partition(".")[0] == name:
                 remove(f"{folder}/{found}")
+
+
+@contextmanager
+def temporary_marker(storage: str) -> Iterator[str]:
+    marker = place_marker(storage, name := uuid.uuid4().hex)
+    try:
+        yield marker
+    finally:
+        remove_marker(storage, name)

@@ -1,6 +1,8 @@
 """Ray's actor handles, with the types of the actors' own methods."""
 
+import re
 from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
@@ -53,6 +55,16 @@ def launcher(actor: Callable[P, A], **options: Any) -> Callable[P, Handle[A]]:
     """Starts an actor with these of Ray's options. Its calls are many, so Ray records none."""
     prepared = _remote(actor).options(enable_task_events=False, **options)
     return lambda *args, **kwargs: Handle(prepared.remote(*args, **kwargs))
+
+
+def named(pattern: str) -> dict[str, Handle[Any]]:
+    """The living actors whose whole names match."""
+    found: dict[str, Handle[Any]] = {}
+    for name in ray.util.list_named_actors():
+        if re.fullmatch(pattern, name):
+            with suppress(ValueError):  # it has just died
+                found[name] = Handle(ray.get_actor(name))
+    return found
 
 
 def shared(value: R, size: int) -> R:
