@@ -1,7 +1,5 @@
 """Workers' output, read from the files that supervisors write to storage."""
 
-from __future__ import annotations
-
 import json
 import re
 from datetime import UTC, datetime

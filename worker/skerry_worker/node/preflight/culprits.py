@@ -4,19 +4,15 @@ import asyncio
 from collections import defaultdict
 
 from skerry.cluster import Check
-from skerry_worker.node.preflight.interfaces import check_interfaces
 from skerry_worker.node.preflight.links import Link, links_among
 from skerry_worker.node.preflight.sites import Site, finding
-from skerry_worker.node.preflight.survey import ANSWER_S, check_storage, check_versions, hear
+from skerry_worker.node.preflight.survey import ANSWER_S, check_nodes, hear
 
 
 async def culprits(sites: list[Site], marker: str, version: str, cuda: bool) -> dict[str, Check]:
     """By address, the fault of each node that fails a check which other nodes pass."""
     heard, silent, checks = await hear(sites, marker, ANSWER_S)
-    if heard:
-        checks += check_versions(heard, version)
-        checks += check_storage(heard, marker.rsplit("/", 2)[0])
-        checks += check_interfaces(heard, cuda=cuda, must_name=False)
+    checks += check_nodes(heard, marker, version, cuda=cuda, must_name=False)
     checks.append(finding("links", False, silent, f"It did not answer in {ANSWER_S:g} s."))
     found = {address: each for each in reversed(checks) if not each.ok for address in each.nodes}
     if not (sound := [site for site in heard if site.address not in found]):

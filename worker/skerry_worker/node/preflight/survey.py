@@ -18,10 +18,7 @@ async def survey(
 ) -> list[Check]:
     """`marker` is a file that the service, of Skerry `version`, has just written to storage."""
     heard, silent, findings = await hear(sites, marker, ANSWER_S)
-    if heard:
-        findings += check_versions(heard, version)
-        findings += check_storage(heard, marker.rsplit("/", 2)[0])
-        findings += check_interfaces(heard, cuda=cuda, must_name=must_name)
+    findings += check_nodes(heard, marker, version, cuda=cuda, must_name=must_name)
     if silent:
         findings.append(await explain_silence(silent, heard, ANSWER_S))
     if speed or all(found.ok for found in findings):
@@ -63,7 +60,20 @@ async def hear(
     return heard, silent, findings
 
 
-def check_versions(sites: list[Site], version: str) -> list[Check]:
+def check_nodes(
+    heard: list[Site], marker: str, version: str, *, cuda: bool, must_name: bool
+) -> list[Check]:
+    """All that their facts tell, which leaves the links."""
+    if not heard:
+        return []
+    return [
+        *_check_versions(heard, version),
+        *_check_storage(heard, marker.rsplit("/", 2)[0]),
+        *check_interfaces(heard, cuda=cuda, must_name=must_name),
+    ]
+
+
+def _check_versions(sites: list[Site], version: str) -> list[Check]:
     faults = []
     for package in sites[0].facts.versions:
         found = grouped(sites, lambda site: site.facts.versions[package])  # noqa: B023
@@ -84,7 +94,7 @@ def check_versions(sites: list[Site], version: str) -> list[Check]:
     return faults or [finding("versions", True, sites, f"{summary}.")]
 
 
-def check_storage(sites: list[Site], storage: str) -> list[Check]:
+def _check_storage(sites: list[Site], storage: str) -> list[Check]:
     faults = [
         finding(
             "storage",
