@@ -88,7 +88,7 @@ class Lab:
     steps = 10
 
     def __init__(self, folder, device="cpu", pool=None):
-        """With a `pool`, jobs that run the plain `tasks.run` reuse their processes."""
+        """With a `pool`, jobs that run `tasks.run` or a `tidy` body reuse their processes."""
         self.device, self.pool = device, pool
         self.folder = Path(folder)
         self.storage = str(self.folder / "storage")
@@ -194,7 +194,7 @@ def run_ranks(job, body, timeout=240, patient=False, pool=None):
     """`body(request, emit)` runs on each rank. Raises `RankError` with the first real cause,
     at once or, if `patient`, when all ranks have ended."""
     run, ranks, errors = Run(job), {}, []
-    reuse = pool and body is tasks.run  # any other body may patch its process
+    reuse = pool and (body is tasks.run or hasattr(getattr(body, "func", body), "is_tidy"))
     pool = pool if reuse else Pool()
 
     def start(rank, rendezvous):

@@ -14,6 +14,17 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["tests.runtime.warm"])
 
 
+def tidy(body):
+    """Marks a rank's body as one that changes its process only by `patch`, and ends its threads."""
+    body.is_tidy = True
+    return body
+
+
+def patch(owner, name, value):
+    """Until this process's job is over."""
+    mock.patch.object(owner, name, value).start()
+
+
 class Pool:
     def __init__(self):
         self._idle, self._busy = [], {}
@@ -26,7 +37,7 @@ class Pool:
         return pipe
 
     def keep(self):
-        """For the next job. The last one must have ended well, and patched nothing."""
+        """For the next job. The last one must have ended well, and been tidy."""
         self._idle[:0] = [(process, pipe) for pipe, process in self._busy.items()]
         self._busy.clear()
 
@@ -53,6 +64,8 @@ def _serve(pipe):
             os._exit(0)
         with mock.patch.dict(os.environ):
             function(*arguments, pipe)
+        mock.patch.stopall()
+        torch.default_generator.seed()  # so that a resumed job finds nothing of the paused one
         if dist.is_initialized():
             dist.destroy_process_group()
         torch.use_deterministic_algorithms(False)
