@@ -37,6 +37,13 @@ FACTORS = {
     "train.device_microbatch_size": [1, "auto"],
     "blocks": ["one", "halves", "one apart"],
 }
+COSTLY = {
+    ("objective", "dpo"),
+    ("model.freeze", True),
+    ("model.add_tokens", True),
+    ("train.device_microbatch_size", 1),
+}
+"""They take more passes, or a reference of their own, so a job has one only to make a pair."""
 PLAIN = {name: values[0] for name, values in FACTORS.items()}
 # Wire types below fp32 are not here: they promise no exact result, and have tests of their own.
 
@@ -76,22 +83,30 @@ def pairs_in(case):
     return set(combinations(at_work(case), 2))
 
 
+def cost(job):
+    """Of a layout, in CPU-seconds. Each rank of a tensor or sequence group makes every pass."""
+    return 1 + 0.15 * ranks(job) + 0.5 * job["parallel.tensor"] * job["parallel.sequence"]
+
+
 @cache
-def narrowest_jobs():
-    """For each pair that can be at work, the plainest jobs of the fewest ranks that hold it."""
+def pairs():
+    """Each pair that can be at work, with the fewest ranks that hold it."""
+    values = (product([name], FACTORS[name]) for name in FACTORS)
+    every = (pair for two in combinations(map(list, values), 2) for pair in product(*two))
+    return {pair: ranks(job) for pair in every if (job := next(_holding(pair), None))}
+
+
+def _holding(pair):
+    """The plainest job of each layout that holds the pair, the narrowest first."""
+    jobs = (job | _with_blocks(pair) for job in _layouts() if _has_room(job, pair))
+    return (job for job in jobs if is_valid(job) and {*pair} <= {*at_work(job)})
+
+
+@cache
+def _layouts():
     layouts = (dict(zip(DEGREES, d, strict=True)) for d in product(*map(FACTORS.get, DEGREES)))
-    by_ranks = [[] for _ in range(MOST_RANKS + 1)]
-    for layout in (layout for layout in layouts if ranks(layout) <= MOST_RANKS):
-        by_ranks[ranks(layout)].append(PLAIN | {"family": OF_NINE_EXPERTS[0]} | layout)
-    found = {}
-    for a, b in combinations(FACTORS, 2):
-        for pair in product(product([a], FACTORS[a]), product([b], FACTORS[b])):
-            for jobs in by_ranks:
-                holding = [job | _with_blocks(pair) for job in jobs if _has_room(job, pair)]
-                if holding := [c for c in holding if is_valid(c) and {*pair} <= {*at_work(c)}]:
-                    found[pair] = holding
-                    break
-    return found
+    jobs = (PLAIN | {"family": OF_NINE_EXPERTS[0]} | layout for layout in layouts)
+    return sorted((job for job in jobs if ranks(job) <= MOST_RANKS), key=ranks)
 
 
 def _with_blocks(pair):
@@ -104,20 +119,27 @@ def _has_room(job, pair):
     return all(job[name] == value for name, value in pair if name in DEGREES)
 
 
-def cases(pairs, seed=0):
-    """Greedily, and the widest pair first, since a job costs as much as it has ranks."""
-    draw, missing, chosen = random.Random(seed), set(pairs), []
+def cases(seed=0):
+    """Greedily, and the widest pair first."""
+    draw, missing, chosen = random.Random(seed), set(pairs()), []
     for pair in sorted(missing, key=_turn):
         if pair in missing:
-            options = (_completed(job, pair, missing, draw) for job in narrowest_jobs()[pair])
-            chosen.append(max(options, key=lambda case: len(pairs_in(case) & missing)))
+            job = max(_holding(pair), key=lambda job: _worth(job, pair, missing))
+            chosen.append(_completed(job, pair, missing, draw))
             missing -= pairs_in(chosen[-1])
     return chosen
 
 
 def _turn(pair):
     """Pairs with a family come late, since the jobs for the others bring many of them along."""
-    return -ranks(narrowest_jobs()[pair][0]), "family" in dict(pair), repr(pair)
+    return -pairs()[pair], "family" in dict(pair), repr(pair)
+
+
+def _worth(job, pair, missing):
+    """Of a layout. A second degree costs less than a job of its own."""
+    family = "family", dict(pair).get("family")
+    split = (name for name in DEGREES if job[name] > 1)
+    return sum((family, (name, job[name])) in missing for name in split) / cost(job)
 
 
 def _completed(case, pair, missing, draw):
@@ -127,7 +149,8 @@ def _completed(case, pair, missing, draw):
 
         def gain(value, name=name, others=others):
             item = name, value
-            return sum((item, other) in missing or (other, item) in missing for other in others)
+            found = sum((item, other) in missing or (other, item) in missing for other in others)
+            return found, item not in COSTLY
 
         values = draw.sample(FACTORS[name], len(FACTORS[name]))
         case = case | {name: max((v for v in values if is_valid(case | {name: v})), key=gain)}

@@ -1,5 +1,4 @@
-"""CI runs its jobs briefly, and every 20th in full. `make test-all` runs them all in full, and adds
-the pairs of a family with a degree of 4."""
+"""CI runs its jobs briefly, and every 20th in full. `make test-all` runs them all in full."""
 
 import pytest
 
@@ -7,10 +6,7 @@ from skerry.rules.cohorts import cohorts
 from tests.runtime import matrix
 from tests.runtime.models import tiny
 
-PAIRS = set(matrix.narrowest_jobs())
-WIDE = {pair for pair in PAIRS if "family" in dict(pair) and 4 in dict(pair).values()}
-CASES = matrix.cases(PAIRS - WIDE)
-WIDE_CASES = matrix.cases(WIDE.difference(*map(matrix.pairs_in, CASES)))
+CASES = matrix.cases()
 # The third step is the first on weights that carried moments have moved. Five samples still
 # outnumber the stages, and divide among no number of replicas.
 BRIEF = {"steps": 3, "global_batch_size": 5}
@@ -29,16 +25,14 @@ def name(case):
 
 
 def test_the_matrix_holds_every_pair():
-    assert set().union(*map(matrix.pairs_in, CASES + WIDE_CASES)) == PAIRS
+    assert set().union(*map(matrix.pairs_in, CASES)) == set(matrix.pairs())
 
 
 def jobs():
-    for n, case in enumerate(CASES + WIDE_CASES):
+    for n, case in enumerate(CASES):
         marks = [pytest.mark.xdist_group(case["family"])]  # whose jobs may share their reference
-        is_wide = n >= len(CASES)
-        if n % 20 and not is_wide:
+        if n % 20:
             yield pytest.param(case, BRIEF, id=f"{n}-{name(case)}-brief", marks=marks)
-        if n % 20 or is_wide:
             marks = [*marks, pytest.mark.exhaustive]
         yield pytest.param(case, {}, id=f"{n}-{name(case)}", marks=marks)
 
