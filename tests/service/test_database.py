@@ -6,14 +6,15 @@ import sys
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import event, text
+from sqlalchemy import event, inspect, text
 
 from skerry.access import TokenInfo
 from skerry.job import JobState
 from skerry_service.errors import StartError
 from skerry_service.store import Store, open_database
+from skerry_service.store.database import upgrade
 from skerry_service.store.listing import Wanted
-from skerry_service.store.tables import Base
+from skerry_service.store.tables import REVISION, VERSION, Base
 from tests.service.process import eventually
 from tests.service.records import CHIEF, SPEC, started
 
@@ -26,9 +27,28 @@ def refusal(url):
         return str(error)
 
 
-def test_migrations_give_the_schema_of_the_models(database_url):
-    with open_database(database_url) as database, database.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+def schema(connection):
+    """Apart from the order of columns. Alembic's own comparison passes over keys and defaults."""
+    found = inspect(connection)
+    parts = "columns", "foreign_keys", "indexes", "unique_constraints"
+    return {
+        table: [
+            found.get_pk_constraint(table),
+            *(sorted(map(repr, getattr(found, f"get_{part}")(table))) for part in parts),
+        ]
+        for table in found.get_table_names()
+    }
+
+
+def test_migrations_give_the_schema_of_the_models_and_of_a_new_database(database_url):
+    with open_database(database_url) as database, database.engine.begin() as connection:
+        new = schema(connection)
+        Base.metadata.drop_all(connection)
+        VERSION.drop(connection)
+        upgrade(connection, None)
+        migrated = MigrationContext.configure(connection)
+        assert compare_metadata(migrated, Base.metadata) == []
+        assert (migrated.get_current_revision(), schema(connection)) == (REVISION, new)
 
 
 def test_a_database_from_a_newer_version_is_refused(database_url):

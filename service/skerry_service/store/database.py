@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Engine, create_engine, event, insert, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    create_engine,
+    event,
+    insert,
+    inspect,
+    make_url,
+    select,
+)
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from skerry_service.errors import StartError
 from skerry_service.store.lease import Renew, database_lease
-from skerry_service.store.tables import Identity
+from skerry_service.store.tables import REVISION, VERSION, Base, Identity
 
 _EXAMPLES = "Write sqlite:////path/to/skerry.db or postgresql://user@host/name."
 # Left to the kernel, a query to a host that has vanished would block for a quarter of an hour.
@@ -78,16 +84,29 @@ def _identity(engine: Engine) -> str:
 
 
 def _migrate(engine: Engine) -> None:
-    config = Config()
+    with engine.begin() as connection:
+        if not inspect(connection).has_table(VERSION.name):
+            Base.metadata.create_all(connection, checkfirst=False)
+            VERSION.create(connection)
+            connection.execute(insert(VERSION).values(version_num=REVISION))
+        elif (found := connection.scalar(select(VERSION))) != REVISION:
+            upgrade(connection, found)
+
+
+def upgrade(connection: Connection, found: str | None) -> None:
+    """Runs the migrations after the revision that the database has."""
+    # Late, since few starts need Alembic, and it is slow to import.
+    from alembic import command
+    from alembic.config import Config
+    from alembic.script import ScriptDirectory
+
+    config = Config(attributes={"connection": connection})
     folder = Path(__file__).with_name("migrations")
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    with engine.begin() as connection:
-        found = MigrationContext.configure(connection).get_current_revision()
-        if found is not None and found not in known:
-            raise StartError(
-                f"The database {engine.url} has schema {found}, from a newer Skerry; this one "
-                f"knows up to {max(known)}. Upgrade Skerry, or use another --database."
-            )
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+    if found is not None and found not in known:
+        raise StartError(
+            f"The database {connection.engine.url} has schema {found}, from a newer Skerry; this "
+            f"one knows up to {REVISION}. Upgrade Skerry, or use another --database."
+        )
+    command.upgrade(config, "head")

@@ -7,15 +7,23 @@ from pydantic import TypeAdapter
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Column,
+    ColumnElement,
     DateTime,
     Dialect,
     Enum,
     ForeignKey,
     Index,
     MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
     Text,
     TypeDecorator,
     UniqueConstraint,
+    and_,
+    false,
+    or_,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -27,6 +35,16 @@ from skerry.messages.dataset import Dataset
 from skerry.messages.reports import Cause
 from skerry.plan import Plan
 from skerry.rules.restarts import Restarts
+
+REVISION = "0004"
+"""Of the last migration, which gives this schema."""
+VERSION = Table(
+    "alembic_version",
+    MetaData(),
+    Column("version_num", String(32)),
+    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+"""As Alembic makes it."""
 
 SpecDocument = dict[str, Any]
 """As the API shows it. It is parsed only where it is run, since that takes milliseconds."""
@@ -101,7 +119,7 @@ class Job(Base):
     """The order of submission."""
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str]
-    shared: Mapped[bool] = mapped_column(default=False)
+    shared: Mapped[bool] = mapped_column(default=False, server_default=false())
     """The spec's `visibility`, where a query can filter by it."""
     idempotency_key: Mapped[str | None]
     name: Mapped[str]
@@ -147,7 +165,7 @@ class Job(Base):
     created_at: Mapped[datetime]
     started_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
-    ran_s: Mapped[float] = mapped_column(default=0.0)
+    ran_s: Mapped[float] = mapped_column(default=0.0, server_default="0")
     running_since: Mapped[datetime | None]
 
     @property
@@ -224,6 +242,11 @@ class JobEvent(Base):
     json: Mapped[str]
     """As it is sent, so that a stream parses nothing."""
 
+    @classmethod
+    def is_rare(cls, *types: str) -> ColumnElement[bool]:
+        """For any types but `step`. `step IS NULL` lets the index pass over the steps."""
+        return and_(cls.step.is_(None), or_(*(cls.type == each for each in types)))
+
 
 class JobUpload(Base):
     """An upload that a job's spec names, directly or through a folder."""
@@ -283,6 +306,6 @@ class Token(Base):
     sha256: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
     admin: Mapped[bool]
-    viewer: Mapped[bool]
+    viewer: Mapped[bool] = mapped_column(server_default=false())
     max_priority: Mapped[int | None]
     created_at: Mapped[datetime]
