@@ -9,7 +9,7 @@ from skerry_service.errors import NoSuchJob
 from skerry_service.rights import Right, json_for_watchers, right_to
 from skerry_service.service import Service
 from skerry_service.store import Job
-from skerry_service.store.listing import Entry, Wanted, before
+from skerry_service.store.listing import Entry, Wanted
 from skerry_service.store.transitions import FINISHED
 
 
@@ -21,12 +21,9 @@ async def page_json(
     service: Service, caller: TokenInfo, wanted: Wanted, cursor: int | None, limit: int
 ) -> bytes:
     """A `Page[JobInfo]`."""
-    found = service.store.listing.find(caller, wanted)
-    stop = before(found, cursor)
-    page = found[max(0, stop - limit) : stop][::-1]
-    following = str(page[-1].number) if stop > limit else None
-    items = await _objects(service, caller, page)
-    return b"".join([b'{"items":[', *items, b'],"next":', to_json(following), b"}"])
+    page = service.store.listing.page(caller, wanted, cursor, limit)
+    items = await _objects(service, caller, page.entries)
+    return b"".join([b'{"items":[', *items, b'],"next":', to_json(page.next), b"}"])
 
 
 async def job_json(service: Service, caller: TokenInfo, job_id: str) -> bytes:

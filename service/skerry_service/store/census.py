@@ -27,10 +27,8 @@ _NEW = select(JobEvent.type, JobEvent.json).where(
     JobEvent.job == bindparam("job"), JobEvent.seq.between(bindparam("first"), bindparam("last"))
 )
 _NEW_STEPS = _NEW.where(JobEvent.type == "step").order_by(JobEvent.seq.desc()).limit(RECENT_STEPS)
-_NEW_MILESTONES = _NEW.where(
-    JobEvent.step.is_(None),  # so the index passes over the steps
-    JobEvent.type.in_(["state", "eval", "checkpoint", "recovery"]),
-).order_by(JobEvent.seq)
+_MILESTONE = JobEvent.is_rare("state", "eval", "checkpoint", "recovery")
+_NEW_MILESTONES = _NEW.where(_MILESTONE).order_by(JobEvent.seq)
 
 
 @dataclass

@@ -59,6 +59,7 @@ class Store:
         self._listeners = listeners
         # The lease makes this process the only writer, so a lock here orders all writes.
         self._writing = threading.Lock()
+        self.owners = Owners(self._sessions)
         self.tokens = Tokens(self._sessions, self._writing)
         self.uploaders = Uploaders(self._sessions, self._writing)
         self.aside = Aside(self._sessions, self._writing)
@@ -69,7 +70,6 @@ class Store:
             unfinished = session.scalars(select(Job).where(Job.state.in_(UNFINISHED)))
             self._unfinished = {job.number: job for job in unfinished}
         self.series = Series(self._sessions)
-        self.owners = Owners(self._sessions)
         self.summaries = Summaries(self._sessions, self.listing, self.owners)
 
     @contextmanager
@@ -88,11 +88,10 @@ class Store:
             return None
         with self._sessions() as session:
             job = session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))
-        if (
-            job
-            and JobSpec.parse(job.first_spec or job.spec, admitted=True).model_dump()
-            != spec.model_dump()
-        ):
+        if job is None:
+            return None
+        first = JobSpec.parse(job.first_spec or job.spec, admitted=True)
+        if first.model_dump() != spec.model_dump():
             raise Conflict(f"This Idempotency-Key made {job.id}, from another spec. Use a new key.")
         return job
 
@@ -130,14 +129,16 @@ class Store:
             rows = session.execute(query.order_by(JobEvent.seq).limit(limit))
             return job.state, [StoredEvent(*row) for row in rows]
 
+    def rare_events(self, job: Job, *types: str) -> Sequence[str]:
+        """The JSON of the job's events of these types, in order."""
+        query = select(JobEvent.json).where(JobEvent.job == job.number, JobEvent.is_rare(*types))
+        with self._sessions() as session:
+            return session.scalars(query.order_by(JobEvent.seq)).all()
+
     def saved_step(self, job: Job) -> int:
         """Of the last checkpoint that the job announced, or 0."""
-        query = select(JobEvent.json).where(
-            JobEvent.job == job.number, JobEvent.type == "checkpoint"
-        )
-        with self._sessions() as session:
-            last = session.scalar(query.order_by(JobEvent.seq.desc()).limit(1))
-        return CheckpointEvent.model_validate_json(last).step if last else 0
+        saves = self.rare_events(job, "checkpoint")
+        return CheckpointEvent.model_validate_json(saves[-1]).step if saves else 0
 
     def metrics(self, job_id: str, after_step: int, limit: int) -> list[StoredEvent]:
         """Each step once, in order; of a step that was redone, the latest. None that was undone."""

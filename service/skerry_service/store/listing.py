@@ -72,6 +72,16 @@ class Wanted:
     tags: Sequence[str] = ()
 
 
+class Found(NamedTuple):
+    """A page of jobs, the newest first. The other fields are those of a `SummaryPage`."""
+
+    entries: list[Entry]
+    next: str | None
+    previous: str | None
+    offset: int
+    total: int
+
+
 class Listing:
     def __init__(self, sessions: sessionmaker[Session], max_bytes: int = MAX_BYTES) -> None:
         self._sessions, self._room = sessions, max_bytes
@@ -92,22 +102,23 @@ class Listing:
         return self._entries.get(job_id)
 
     def find(self, caller: TokenInfo, wanted: Wanted) -> list[Entry]:
-        """Those that the caller may see, the oldest first. A pass for each filter is fastest."""
+        """Those that the caller may see, the oldest first."""
         with self._lock:
-            found = [*chain(*map(self._by_state.__getitem__, {*wanted.states} or [None]))]
-        if len(wanted.states) > 1:
-            found.sort(key=_NUMBER)
-        if wanted.owner:
-            found = [each for each in found if each.owner == wanted.owner]
-        for tag in wanted.tags:
-            found = [each for each in found if tag in each.tags]
-        for word in wanted.search.casefold().split():
-            # An id's random digits would match a short word, such as the 4 of "run 4", by chance.
-            if len(word) < _LEAST_OF_AN_ID:
-                found = [each for each in found if word in each.labels]
-            else:
-                found = [each for each in found if word in each.labels or word in each.id]
-        return visible(found, caller)
+            return self._matching(caller, wanted).copy()
+
+    def page(self, caller: TokenInfo, wanted: Wanted, cursor: int | None, limit: int) -> Found:
+        """The newest of those that are older than the cursor."""
+        with self._lock:
+            found = self._matching(caller, wanted)
+            stop = len(found) if cursor is None else bisect_left(found, cursor, key=_NUMBER)
+            older, newer = found[max(0, stop - limit) : stop], found[stop : stop + limit]
+            return Found(
+                entries=older[::-1],
+                next=str(older[0].number) if stop > limit else None,
+                previous=str(newer[-1].number + 1) if newer else None,
+                offset=len(found) - stop,
+                total=len(found),
+            )
 
     def at_hand(self, entries: list[Entry]) -> dict[Entry, Rendered]:
         """Those that need no query."""
@@ -148,6 +159,22 @@ class Listing:
             self._remove(job_id)
             self._entries.pop(job_id, None)
 
+    def _matching(self, caller: TokenInfo, wanted: Wanted) -> list[Entry]:
+        """With nothing to filter, it is the listing's own list. A pass for each is fastest."""
+        lists = [self._by_state[state] for state in {*wanted.states}] or [self._by_state[None]]
+        found = sorted(chain(*lists), key=_NUMBER) if len(lists) > 1 else lists[0]
+        if wanted.owner:
+            found = [each for each in found if each.owner == wanted.owner]
+        for tag in wanted.tags:
+            found = [each for each in found if tag in each.tags]
+        for word in wanted.search.casefold().split():
+            # An id's random digits would match a short word, such as the 4 of "run 4", by chance.
+            if len(word) < _LEAST_OF_AN_ID:
+                found = [each for each in found if word in each.labels]
+            else:
+                found = [each for each in found if word in each.labels or word in each.id]
+        return visible(found, caller)
+
     def _add(self, entry: Entry) -> None:
         self._entries[entry.id] = entry
         for state in (None, entry.state):
@@ -175,8 +202,3 @@ def _render(job: Job, earlier: Rendered | None = None) -> Rendered:
     if earlier:
         return Rendered(progress, earlier.setup)
     return Rendered(progress, to_json({"spec": job.spec, "plan": job.plan})[1:-1])
-
-
-def before(entries: list[Entry], cursor: int | None) -> int:
-    """How many of these, the oldest first, are older than the cursor."""
-    return len(entries) if cursor is None else bisect_left(entries, cursor, key=_NUMBER)

@@ -5,11 +5,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
-from sqlalchemy import select
 
 from skerry.events import EvalEvent
 from skerry_service.store.jobs import Store
-from skerry_service.store.tables import Job, JobEvent
+from skerry_service.store.tables import Job
 
 BATCH = 2000
 FIGURES = (
@@ -44,7 +43,8 @@ class Step(NamedTuple):
 
 def read_steps(store: Store, job: Job) -> Iterator[list[Step]]:
     """The steps of `Store.metrics`, up to where `job` stands. No connection is held in between."""
-    evaluations = _evaluations(store, job)
+    every = map(EvalEvent.model_validate_json, store.rare_events(job, "eval"))
+    evaluations = {each.step: each for each in every}  # the latest of each step
     if (first := evaluations.get(0)) and first.time:
         yield [Step(0, first.time, {}, (), {}, first)]
     done = 0
@@ -66,12 +66,3 @@ def step_of(event: Mapping[str, Any], evaluation: EvalEvent | None = None) -> St
     results = {"loss": event["loss"], "grad_norm": event["grad_norm"], **metrics}
     results = results if event["tokens"] else {}
     return Step(event["step"], time, figures, metrics.keys(), results, evaluation)
-
-
-def _evaluations(store: Store, job: Job) -> dict[int, EvalEvent]:
-    """The latest for each step."""
-    # `step IS NULL` lets the index pass over the steps.
-    mine = JobEvent.job == job.number, JobEvent.step.is_(None), JobEvent.type == "eval"
-    with store.reading() as session:
-        texts = session.scalars(select(JobEvent.json).where(*mine).order_by(JobEvent.seq))
-        return {event.step: event for event in map(EvalEvent.model_validate_json, texts)}

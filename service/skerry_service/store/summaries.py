@@ -12,7 +12,7 @@ from skerry.access import TokenInfo
 from skerry.job import JobState, Page
 from skerry.response import Response
 from skerry_service.rights import Right, for_watchers, right_to
-from skerry_service.store.listing import Entry, Listing, Wanted, before
+from skerry_service.store.listing import Entry, Listing, Wanted
 from skerry_service.store.owners import Owners
 from skerry_service.store.tables import Job, JobEvent
 
@@ -65,8 +65,7 @@ class _Place(NamedTuple):
 
 
 _NEWEST_EVENTS = select(JobEvent.json).order_by(JobEvent.seq.desc())
-# `step IS NULL` lets the index pass over the steps.
-_EVALUATIONS = _NEWEST_EVENTS.where(JobEvent.step.is_(None), JobEvent.type == "eval")
+_EVALUATIONS = _NEWEST_EVENTS.where(JobEvent.is_rare("eval"))
 _ITS = JobEvent.job == Job.number
 _ROWS = select(
     Job.number,
@@ -85,16 +84,8 @@ class Summaries:
     def newest(
         self, caller: TokenInfo, wanted: Wanted, cursor: int | None, limit: int
     ) -> SummaryPage:
-        found = self._listing.find(caller, wanted)
-        stop = before(found, cursor)
-        page, newer = found[max(0, stop - limit) : stop][::-1], found[stop : stop + limit]
-        return SummaryPage(
-            items=self._rows(page, caller),
-            next=str(page[-1].number) if stop > limit else None,
-            previous=str(newer[-1].number + 1) if newer else None,
-            offset=len(found) - stop,
-            total=len(found),
-        )
+        page = self._listing.page(caller, wanted, cursor, limit)
+        return SummaryPage(items=self._rows(page.entries, caller), **page._asdict())
 
     def queue(self, caller: TokenInfo, after: str | None, limit: int) -> SummaryPage:
         """Jobs that wait for devices, in the order in which the scheduler looks at them."""
