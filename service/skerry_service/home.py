@@ -58,7 +58,7 @@ def database_url(home: Path, url: str | None, password_file: Path | None) -> str
 
 def admin_token(home: Path, file: Path | None) -> str:
     if file is None:
-        return read_token(home)
+        return _kept(home / "token", new_secret)
     token = _read_secret("--token-file", file).strip()
     if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
         raise StartError(
@@ -82,10 +82,6 @@ def webhook_secret(home: Path, file: Path | None) -> bytes:
         f"--webhook-secret-file: {path} must hold {SHORTEST_WEBHOOK_SECRET} or more bytes in "
         "base64. Make one with `echo whsec_$(openssl rand -base64 32)`."
     )
-
-
-def read_token(home: Path) -> str:
-    return _kept(home / "token", new_secret)
 
 
 def _kept(path: Path, new: Callable[[], str]) -> str:

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
-from pydantic import BaseModel, Field, StrictBool, ValidationError
+from pydantic import BaseModel, Field, StrictBool
 
 from skerry.access import Limits, NewToken, TokenInfo
 from skerry.faults import SpecError
@@ -17,7 +17,7 @@ from skerry_service.api.parameters import (
     TheService,
     body_of,
     page_of,
-    strict_json,
+    strict_model,
 )
 from skerry_service.api.problems import may_give
 
@@ -40,10 +40,7 @@ class TokenRequest(BaseModel, extra="forbid"):
 
 
 def _request(body: Body) -> TokenRequest:
-    try:
-        wanted = TokenRequest.model_validate(strict_json(body))
-    except ValidationError as error:
-        raise SpecError.from_validation(error) from None
+    wanted = strict_model(TokenRequest, body)
     if wanted.viewer and wanted.admin:
         raise SpecError.at("viewer", "a token is an admin's or a viewer's, not both. Keep one.")
     for limit in "max_priority", "max_devices":

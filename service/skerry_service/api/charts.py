@@ -6,7 +6,6 @@ from fastapi import APIRouter, Depends, Query
 
 from skerry.faults import SpecError
 from skerry.job import JobState
-from skerry_service.api import sign_in
 from skerry_service.api.callers import Caller
 from skerry_service.api.parameters import (
     Cursor,
@@ -23,7 +22,6 @@ from skerry_service.store.series import METRICS, MarkedCurves, Metric, Overview
 from skerry_service.store.summaries import SummaryPage
 
 router = APIRouter()
-router.include_router(sign_in.router)
 
 
 class JobOverview(Overview):

@@ -2,15 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends
-from pydantic import BaseModel, Field, ValidationError
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
 
 from skerry.cluster import ClusterInfo, Diagnosis, OutOfService
-from skerry.faults import SpecError
 from skerry.redaction import redact
 from skerry.spec.values import expects
 from skerry_service.api.callers import ADMINS_ONLY, Caller
-from skerry_service.api.parameters import Body, TheService, body_of, strict_json
+from skerry_service.api.parameters import Body, TheService, body_of, strict_model
 from skerry_service.api.problems import may_give
 from skerry_service.scheduling.roster import occupied
 
@@ -22,13 +21,6 @@ class DrainRequest(BaseModel, extra="forbid"):
         Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,200}$")] | None,
         expects("one line of up to 200 characters, or null"),
     ] = None
-
-
-def _request(body: Body) -> DrainRequest:
-    try:
-        return DrainRequest.model_validate(strict_json(body.strip() or b"{}"))
-    except ValidationError as error:
-        raise SpecError.from_validation(error) from None
 
 
 @router.get("/cluster")
@@ -45,13 +37,9 @@ def get_cluster(service: TheService) -> ClusterInfo:
     ),
     responses=may_give(404, 409),
 )
-def drain_node(
-    address: str,
-    wanted: Annotated[DrainRequest, Depends(_request)],
-    caller: Caller,
-    service: TheService,
-) -> OutOfService:
+def drain_node(address: str, body: Body, caller: Caller, service: TheService) -> OutOfService:
     """For admins. The node's jobs save and move. It is empty once `workers` is 0 in the cluster."""
+    wanted = strict_model(DrainRequest, body.strip() or b"{}")
     reason = redact(wanted.reason) if wanted.reason else f"{caller.name} gave no reason."
     return service.scheduler.roster.drain(address, reason)
 

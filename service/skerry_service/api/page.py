@@ -6,8 +6,6 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 
-from skerry_service.api import sign_in
-
 FOLDER = Path(__file__).with_name("web")
 POLICY = (
     "default-src 'none'",
@@ -40,8 +38,6 @@ class _Files(StaticFiles):
 def install(app: FastAPI) -> None:
     """Serve the page at `/`."""
     files = _Files(directory=FOLDER)
-    app.state.codes = sign_in.Codes()
-    app.include_router(sign_in.public)
     app.mount("/static", files)
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)

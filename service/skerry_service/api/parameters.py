@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar, get_origin
 
 from fastapi import Depends, HTTPException, Query, Request
 from fastapi.dependencies.models import Dependant
+from pydantic import BaseModel, ValidationError
 
 from skerry.faults import Fault, SpecError
 from skerry.job import Page
@@ -20,6 +21,7 @@ from skerry_service.service import Service
 from skerry_service.store.summaries import PLACE_IN_QUEUE
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 
 
 async def chunks(request: Request, limit: int, advice: str) -> AsyncIterator[bytes]:
@@ -127,6 +129,13 @@ def strict_json(body: bytes) -> Any:
     if faults:
         raise SpecError(faults)
     return document
+
+
+def strict_model(model: type[Model], body: bytes) -> Model:
+    try:
+        return model.model_validate(strict_json(body))
+    except ValidationError as error:
+        raise SpecError.from_validation(error) from None
 
 
 def _changes(body: Body) -> Any:

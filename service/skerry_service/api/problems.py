@@ -26,10 +26,7 @@ _NO_WRITES = "The server's storage takes no writes ({}). If it is full, remove o
 _BAD_FIELD = Fault(field="optimizer.beta", message="unknown key. Did you mean betas?")
 _KINDS = {  # what each status means, and an example's detail
     401: ("The token is missing, wrong or revoked.", "Send `Authorization: Bearer TOKEN`."),
-    403: (
-        "The token may not do this.",
-        "Only an admin may do this, and ada is none.",
-    ),
+    403: ("The token may not do this.", "Only an admin may do this, and ada is none."),
     404: ("There is no such thing.", "There is no job 'job-0'. `skerry ls` lists the jobs."),
     409: ("It does not suit the present state.", "Job job-4f1c9a07be is running. Cancel it first."),
     413: ("The body is too large.", "The body is over the limit of 1,048,576 bytes."),
@@ -112,7 +109,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             return _problem(400, "The connection closed before the body's end. Send it again.")
         case HTTPException(status_code=404 | 405):
             detail = f"There is no route {request.method} {request.url.path}. /docs lists them."
-            return _problem(error.status_code, detail, headers=_allow(request) or error.headers)
+            allow = _allow(request) if error.status_code == 405 else None
+            return _problem(error.status_code, detail, headers=allow or error.headers)
         case HTTPException():
             return _problem(error.status_code, error.detail, headers=error.headers)
         case StorageError() if is_passing(error):

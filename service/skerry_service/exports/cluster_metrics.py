@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from skerry.cluster import DEFAULT_BLOCK, ClusterInfo
+from skerry_service.background import in_background
 from skerry_service.cluster import ClusterError
 
 ANSWER_S = 5.0
@@ -35,20 +36,13 @@ class ClusterMetrics:
         """Scrapes share a call that is under way, so a silent Ray holds up one thread in all."""
         with self._lock:
             if self._answer is None or self._answer.done():
-                self._answer, self._deadline = Future(), time.monotonic() + ANSWER_S
-                # Not an executor's thread, which would hold up the server's exit.
-                threading.Thread(target=self._call, args=[self._answer], daemon=True).start()
+                self._answer = in_background("scrape", self._info)
+                self._deadline = time.monotonic() + ANSWER_S
             answer, deadline = self._answer, self._deadline
         try:
             return answer.result(deadline - time.monotonic())
         except (ClusterError, TimeoutError):
             return None
-
-    def _call(self, answer: Future[ClusterInfo]) -> None:
-        try:
-            answer.set_result(self._info())
-        except Exception as error:
-            answer.set_exception(error)
 
 
 def _devices(info: ClusterInfo) -> list[Metric]:

@@ -56,9 +56,7 @@ class WandbRuns(Tracker):
     def __init__(self, project: str, folder: Path) -> None:
         """The runs' files go to `wandb` in that folder."""
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # its telemetry too
-        os.environ.setdefault(
-            "WANDB_SILENT", "true"
-        )  # or it warns of each step that it passes over
+        os.environ.setdefault("WANDB_SILENT", "true")  # or it warns of each step that it skips
         self._project, self._folder = project, folder
         self._open: dict[str, _Open] = {}
 
