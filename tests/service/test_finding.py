@@ -3,8 +3,6 @@
 import asyncio
 import json
 
-import httpx
-
 from skerry import Client
 from skerry.access import TokenInfo
 from skerry.job import JobState
@@ -89,10 +87,7 @@ def test_an_unknown_or_repeated_filter_is_refused_and_every_page_takes_a_limit(t
         assert [each.id for each in client.jobs(tag=["a", "b c"], owner="admin")] == [job_id]
         assert len(client.jobs(tag="a")) == 2
 
-        def get(path):
-            headers = {"Authorization": f"Bearer {stage.token}"}
-            return httpx.get(f"{stage.url}/v1{path}", headers=headers, trust_env=False)
-
+        get = stage.api.get
         assert faults(get("/jobs?tags=a&state=queued&state=paused")) == {
             "tags": "unknown parameter. Did you mean tag?",
             "state": "this parameter is given twice. Keep one.",
@@ -107,12 +102,8 @@ def test_an_unknown_or_repeated_filter_is_refused_and_every_page_takes_a_limit(t
         assert second["next"] is None
 
         def missing(query):
-            url, headers = (
-                f"{stage.url}/v1/files/missing",
-                {"Authorization": f"Bearer {stage.token}"},
-            )
             hashes = [digit * 64 for digit in "123"]
-            page = httpx.post(url + query, json=hashes, headers=headers, trust_env=False).json()
+            page = stage.api.post(f"/files/missing{query}", json=hashes).json()
             return "".join(each[0] for each in page["items"]), page["next"]
 
         pages = [missing(query) for query in ("", "?limit=2", "?limit=2&cursor=2")]

@@ -4,7 +4,6 @@ import csv
 import json
 from pathlib import Path
 
-import httpx
 import pytest
 
 from skerry import Client, JobError, JobSpec
@@ -60,25 +59,20 @@ def skerry(stage, monkeypatch, capsys):
     return skerry
 
 
-def get(stage, path, token=None):
-    headers = {"Authorization": f"Bearer {token or stage.token}"}
-    return httpx.get(f"{stage.url}/v1{path}", headers=headers, trust_env=False)
-
-
 def test_each_named_loss_is_wherever_the_overall_one_is_and_none_that_was_undone(stage, skerry):
     job = Client().job(stage.job)
     assert [(each.step, each.sources) for each in job.evaluations()] == [
         (0, {"code": 6}),
         (1, {"code": 5}),
     ]
-    [summary] = get(stage, f"/summaries?search={job.id}").json()["items"]
+    [summary] = stage.api.get(f"/summaries?search={job.id}").json()["items"]
     assert (summary["eval_loss"], summary["eval_sources"]) == (4, {"code": 5})
-    series = get(stage, f"/jobs/{job.id}/series").json()
+    series = stage.api.get(f"/jobs/{job.id}/series").json()
     assert series["evals"]["columns"]["sources.code"]["mean"] == [6, 5]
     assert series["landmarks"]["eval_sources.code"]["lowest"] == {"step": 1, "value": 5}
     rows = csv.DictReader(skerry("metrics", "--csv", "-").splitlines())
     assert [row["eval_loss_code"] for row in rows] == ["6.0", "5.0", "", "", ""]
-    assert b"eval/loss_code" in get(stage, f"/jobs/{job.id}/metrics.tfevents").content
+    assert b"eval/loss_code" in stage.api.get(f"/jobs/{job.id}/metrics.tfevents").content
     head, first, *_ = map(str.split, skerry("metrics").splitlines())
     assert (head[2:4], first) == (["Held-out", "code"], ["0", "5.0000", "6.0000"])
     assert "held-out loss 4.0000 at step 1 (code 5.0000)" in skerry("watch")
@@ -102,14 +96,15 @@ def test_a_viewer_is_not_shown_what_a_private_jobs_model_wrote(stage):
     events = Client(stage.url, viewer).job(stage.job).events()
     texts = [event.text for event in events if event.type == "sample"]
     assert texts == ["A sample may quote data, so a viewer is not shown it."] * 3
-    assert get(stage, f"/jobs/{stage.job}/samples", viewer).status_code == 403
+    headers = {"Authorization": f"Bearer {viewer}"}
+    assert stage.api.get(f"/jobs/{stage.job}/samples", headers=headers).status_code == 403
 
 
 def test_a_resumes_changes_and_the_model_that_stays_are_shown(stage, skerry):
     change = "optimizer.lr from 0.0001 to 0.5"
     assert f"changed after step 3: {change}" in skerry("watch")
     assert f"changed after step 3: {change}" in (shown := skerry("show")) and "of step 3" in shown
-    milestones = get(stage, f"/jobs/{stage.job}/overview").json()["milestones"]
+    milestones = stage.api.get(f"/jobs/{stage.job}/overview").json()["milestones"]
     assert [each["text"] for each in milestones if each["type"] == "change"] == [change]
 
 

@@ -4,12 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from skerry_service.api.examples.requests import CORPUS, SPECS
-from tests.service.jobs import MODEL, Jobs
+from tests.service.jobs import MODEL, Jobs, faults
 from tests.service.process import ServerProcess
 
 CHECKS = (
@@ -22,6 +23,27 @@ CHECKS = (
     "allow_header_conformance",
 )
 TOO_MANY = 64
+LIMITS = "--max-upload", "2TB", "--max-rate", 3000, "--max-queued", 20_000
+"""Above the defaults, so that they keep no request from its route."""
+
+
+@contextmanager
+def served(folder, database_url):
+    reach = "--data-root", folder / "data", "--allow-uri", "s3://shelf/open"
+    (folder / "data").mkdir()
+    server = ServerProcess(
+        folder / "home", "--database", database_url, "--slots", 2, *reach, *LIMITS
+    )
+    server.environment["HF_HUB_OFFLINE"] = "1"  # any generated word can be a model's id
+    with server, Jobs(server, folder / "data") as jobs:
+        yield jobs
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fuzz")
+    with served(folder, f"sqlite:///{folder}/skerry.db") as jobs:
+        yield jobs
 
 
 def real_things(jobs):
@@ -45,42 +67,48 @@ def real_things(jobs):
     }
 
 
-def fuzz(folder, database_url, *options):
-    arguments = "--database", database_url, "--slots", 2, "--data-root", folder / "data"
-    (folder / "data").mkdir()
-    server = ServerProcess(folder / "home", *arguments)
-    server.environment["HF_HUB_OFFLINE"] = "1"  # any generated word can be a model's id
-    with server, Jobs(server, folder / "data") as jobs:
-        real = real_things(jobs)
-        run = subprocess.run(
-            [
-                *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
-                *("--header", f"Authorization: Bearer {server.token}", "--seed", "1"),
-                *("--checks", ",".join(CHECKS), "--request-timeout", "120", "--no-shrink"),
-                *("--suppress-health-check", "all", "--generation-database", "none", *options),
-            ],
-            cwd=folder,
-            env=os.environ
-            | {
-                "SKERRY_FUZZ": json.dumps(real),
-                "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_hooks.py")),
-                "no_proxy": "*",
-            },
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        print(run.stdout)
-        assert "Traceback" not in server.log.read_text(), server.log.read_text()
-        assert run.returncode == 0
+def fuzz(jobs, folder, *options):
+    server, real = jobs.server, real_things(jobs)
+    run = subprocess.run(
+        [
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
+            *("--header", f"Authorization: Bearer {server.token}", "--seed", "1"),
+            *("--checks", ",".join(CHECKS), "--request-timeout", "120", "--no-shrink"),
+            *("--suppress-health-check", "all", "--generation-database", "none", *options),
+        ],
+        cwd=folder,
+        env=os.environ
+        | {
+            "SKERRY_FUZZ": json.dumps(real),
+            "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_hooks.py")),
+            "no_proxy": "*",
+        },
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(run.stdout)
+    assert "Traceback" not in server.log.read_text(), server.log.read_text()
+    assert run.returncode == 0
 
 
-def test_no_generated_request_gets_a_server_error_or_an_undocumented_answer(tmp_path):
-    options = "--phases", "examples,fuzzing", "--max-examples", "10"
-    fuzz(tmp_path, f"sqlite:///{tmp_path}/skerry.db", *options)
+def test_the_options_of_serve_set_its_limits(jobs):
+    given = {"upload_bytes": 2 * 10**12, "requests_per_s": 3000, "queued_jobs": 20_000}
+    assert jobs.api.get("/limits").json().items() >= given.items()
+
+
+def test_a_uri_beside_the_allowed_one_is_refused(jobs):
+    spec = jobs.spec(steps=0, data={"train": "s3://shelf/open-2/a", "eval": "s3://shelf/open/a"})
+    found = faults(jobs.api.post("/jobs", json=spec))
+    assert "(s3://shelf/open/)" in found["data.train"] and "data.eval" not in found
+
+
+def test_no_generated_request_gets_a_server_error_or_an_undocumented_answer(jobs, tmp_path):
+    fuzz(jobs, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "10")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 def test_nor_does_any_of_a_long_run_with_boundary_values_and_sequences(tmp_path, database_url):
-    fuzz(tmp_path, database_url, "--max-examples", "100", "--continue-on-failure")
+    with served(tmp_path, database_url) as jobs:
+        fuzz(jobs, tmp_path, "--max-examples", "100", "--continue-on-failure")

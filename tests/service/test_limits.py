@@ -1,33 +1,33 @@
-"""Low limits are kept, and the default ones hinder no real use."""
+"""Low limits are kept, and the default ones hinder no real use.
+
+test_fuzz.py, whose server takes options, checks that those of `skerry serve` set them.
+"""
 
 import hashlib
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
 
-from skerry import ApiError, Client, JobSpec, SpecError
+from skerry import ApiError, Client, SpecError
 from skerry_service.api.rates import Rates
 from skerry_service.server import StartError, _uri_prefix
-from skerry_service.store import Store, open_database
 from tests.service.jobs import Jobs, faults, problem
 from tests.service.process import ServerProcess
+from tests.web.stage import staged
 
 TOO_MANY = 64
 
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    limits = ("--max-upload", "10kB", "--max-rate", "3", "--max-queued", "2")
-    reach = ("--data-root", tmp_path_factory.getbasetemp(), "--allow-uri", "s3://shelf/open")
-    home, left = tmp_path_factory.mktemp("home"), Jobs(None, tmp_path_factory.mktemp("left"))
-    with open_database(f"sqlite:///{home}/skerry.db") as database:  # a submit would wait for torch
+    limits = {"upload_bytes": 10_000, "requests_per_s": 3, "queued_jobs": 2}
+    with staged(tmp_path_factory.mktemp("home"), **limits) as stage:
         for _ in range(2):
-            spec = JobSpec.parse(left.spec(workers=TOO_MANY))
-            Store(database.engine).create(spec, "Waiting.", owner="full")
-    with ServerProcess(home, *limits, *reach) as server:
-        yield server
+            stage.queue(owner="full")
+        yield stage
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_an_upload_may_reach_its_limit_and_not_pass_it(jobs):
     file = f"/files/{hashlib.sha256(content := b'a' * 10_001).hexdigest()}"
     for body in (content, iter([content])):
         assert "--max-upload" in problem(jobs.api.put(file, content=body), 413)["detail"]
-    assert not list((jobs.server.storage / "incoming").iterdir())
+    assert not list(Path(jobs.server.storage.uri, "incoming").iterdir())
 
 
 def test_the_sdk_refuses_a_file_that_is_too_large_before_it_reads_it(strict, jobs):
@@ -53,12 +53,6 @@ def test_the_sdk_refuses_a_file_that_is_too_large_before_it_reads_it(strict, job
         client.submit(jobs.spec())
     assert f"{jobs.corpus} has {2**40:,} bytes, and the service takes 10,000" in str(refusal.value)
     jobs.corpus.unlink()
-
-
-def test_a_uri_beside_the_allowed_one_is_refused(jobs):
-    spec = jobs.spec(steps=0, data={"train": "s3://shelf/open-2/a", "eval": "s3://shelf/open/a"})
-    found = faults(jobs.api.post("/jobs", json=spec))
-    assert "(s3://shelf/open/)" in found["data.train"] and "data.eval" not in found
 
 
 def test_only_schemes_that_workers_read_can_be_allowed():
@@ -98,9 +92,11 @@ def test_a_full_queue_is_told_before_the_spec_is_looked_into(strict, jobs):
 
 
 @pytest.mark.exhaustive
-def test_a_full_queue_refuses_its_owners_submits_and_resumes_and_no_others(strict, jobs):
+def test_a_full_queue_refuses_its_owners_submits_and_resumes_and_no_others(tmp_path):
+    server = ServerProcess(tmp_path / "home", "--max-queued", 2, "--data-root", tmp_path)
+    jobs = Jobs(server, tmp_path)
     spec = jobs.spec(workers=TOO_MANY)
-    with Client(strict.url, new_token(strict, "busy")) as client:
+    with server, Client(server.url, new_token(server, "busy")) as client:
         first = client.submit(spec, upload=False).cancel()
         second = client.submit(spec, upload=False, idempotency_key="key")
         client.submit(spec, upload=False)

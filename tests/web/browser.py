@@ -19,14 +19,16 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+"""The first draws no window around a page, which in the others costs more than the page."""
 PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @contextmanager
 def chromium():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        missing("Chromium is not installed: apt-get install chromium")
+    if not (path := next(filter(None, map(shutil.which, PROGRAMS)), None)):
+        missing("Chromium is not installed: apt-get install chromium-headless-shell")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
         try:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -19,6 +20,7 @@ from skerry.job import JobState
 from skerry.messages.child import Line
 from skerry.rules.checkpoints import COMMITTED
 from skerry.spec import JobSpec
+from skerry_service.admission import Admission
 from skerry_service.api import create_app
 from skerry_service.cluster import ClusterError
 from skerry_service.cluster.links import Links
@@ -28,6 +30,7 @@ from skerry_service.models.copies import Copies
 from skerry_service.planning import plan
 from skerry_service.scheduling.roster import Roster
 from skerry_service.service import Service
+from skerry_service.sources import Sources
 from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.store.tokens import new_secret
@@ -106,8 +109,8 @@ class Script:
 
 
 class Stage(Script):
-    def __init__(self, folder, engine):
-        self.feed = Feed()
+    def __init__(self, folder, engine, limits):
+        self.feed, self._limits = Feed(), limits
         super().__init__(Store(engine, self.feed.publish))
         self.storage, self.token, self.port = Storage(str(folder / "storage")), new_secret(), 0
         self.store.tokens.set_home_token(self.token)
@@ -152,8 +155,9 @@ class Stage(Script):
         self.roster = Roster(self.store, nodes, time.time, lambda: None)
         scheduler = SimpleNamespace(roster=self.roster)
         copies = Copies(self.store, self.storage.uri, nodes)
+        admission = Admission(nodes, Sources(self.storage, [Path("/")]))
         service = Service(
-            self.store, self.feed, self.storage, nodes, None, scheduler, Limits(), copies
+            self.store, self.feed, self.storage, nodes, admission, scheduler, self._limits, copies
         )
         app = Starlette(routes=[Mount(PREFIX, create_app(service))])
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -173,11 +177,17 @@ class Stage(Script):
 
 
 @contextmanager
-def staged(folder):
+def staged(folder, **limits):
+    """Its `api` is a client of /v1 with the admin's token, like that of a `ServerProcess`."""
     with open_database(f"sqlite:///{folder}/skerry.db") as database:
-        stage = Stage(folder, database.engine)
+        stage = Stage(folder, database.engine, Limits(**limits))
         stage.listen()
+        headers = {"Authorization": f"Bearer {stage.token}"}
+        stage.api = httpx.Client(
+            base_url=f"{stage.url}/v1", headers=headers, timeout=60, trust_env=False
+        )
         try:
             yield stage
         finally:
+            stage.api.close()
             stage.hang_up()
