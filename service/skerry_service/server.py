@@ -20,7 +20,7 @@ from sqlalchemy import URL
 from skerry import caches
 from skerry.access import Limits
 from skerry.messages.tasks import Bounds
-from skerry.sdk.settings import DEFAULT_HOST, DEFAULT_PORT
+from skerry.sdk.settings import DEFAULT_HOST
 from skerry.storage import node_cache
 from skerry_service.admission import Admission
 from skerry_service.api import create_app
@@ -41,7 +41,7 @@ from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_service.trackers import Couriers, offer
 
-__all__ = ["Server", "StartError", "embedded", "serve"]
+__all__ = ["Options", "Server", "StartError", "embedded", "serve"]
 
 _HTTP_START_S = 30
 _HTTP_DRAIN_S = 5
@@ -58,13 +58,15 @@ class Server:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options:
+class Options:
+    """Those of `skerry serve`."""
+
     home: Path
     host: str = DEFAULT_HOST
     port: int = 0
-    slots: int | None
-    data_roots: Iterable[Path]
-    uris: Sequence[str]
+    slots: int | None = None
+    data_roots: Iterable[Path] = ()
+    uris: Sequence[str] = ()
     limits: Limits = field(default_factory=Limits)
     ray_address: str | None = None
     node_groups: Sequence[str] = ()
@@ -78,28 +80,11 @@ class _Options:
     """Whether Skerry's own Ray dies with this process, rather than wait for the next server."""
 
 
-def serve(
-    *,
-    home: Path,
-    host: str = DEFAULT_HOST,
-    port: int = DEFAULT_PORT,
-    ray_address: str | None = None,
-    node_groups: Sequence[str] = (),
-    slots: int | None = None,
-    database: str | None = None,
-    database_password_file: Path | None = None,
-    token_file: Path | None = None,
-    storage: str | None = None,
-    data_roots: Iterable[Path] = (),
-    uris: Sequence[str] = (),
-    limits: Limits | None = None,
-    webhook: str | None = None,
-    webhook_secret_file: Path | None = None,
-) -> None:
+def serve(options: Options) -> None:
     """Run until SIGINT, SIGTERM or SIGHUP."""
-    if ray_address and slots is not None:
+    if options.ray_address and options.slots is not None:
         raise StartError("--slots sizes Skerry's own Ray. With --ray-address, leave it out.")
-    if node_groups and not ray_address:
+    if options.node_groups and not options.ray_address:
         raise StartError("--node-group describes an autoscaler's nodes, so it needs --ray-address.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # Signals are noted rather than raised, so that none interrupts a start or a clean-up.
@@ -107,28 +92,11 @@ def serve(
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
         signal.signal(number, lambda *_: signalled.set())
-    options = _Options(
-        home=home,
-        host=host,
-        port=port,
-        slots=slots,
-        data_roots=data_roots,
-        uris=uris,
-        limits=limits or Limits(),
-        ray_address=ray_address,
-        node_groups=node_groups,
-        database=database,
-        database_password_file=database_password_file,
-        token_file=token_file,
-        storage=storage,
-        webhook=webhook,
-        webhook_secret_file=webhook_secret_file,
-    )
     with _running(options) as server:
         print(f"Skerry is serving at {server.url}", flush=True)
-        print(f"Its token is in {token_file or home / 'token'}", flush=True)
-        if webhook:
-            secret = webhook_secret_file or home / "webhook-secret"
+        print(f"Its token is in {options.token_file or options.home / 'token'}", flush=True)
+        if options.webhook:
+            secret = options.webhook_secret_file or options.home / "webhook-secret"
             print(f"Its webhook's secret is in {secret}", flush=True)
         with suppress(ClusterError):
             if dashboard := server.service.cluster.info().dashboard_url:
@@ -136,7 +104,7 @@ def serve(
         while not signalled.wait(_LEASE_CHECK_S):
             if not server.renew_lease():
                 raise StartError("Another server has taken the database's lease. This one stops.")
-        jobs = "go on" if ray_address else "save and pause first"
+        jobs = "go on" if options.ray_address else "save and pause first"
         with suppress(OSError):  # its terminal may be gone
             print(f"Stopping. Running jobs {jobs}.", flush=True)
 
@@ -148,12 +116,12 @@ def embedded(
     """A server in this process, on a free port, with its own Ray. By default it leaves no file."""
     with ExitStack() as stack:
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skerry-")))
-        options = _Options(home=home, slots=slots, data_roots=data_roots, uris=SCHEMES, tied=True)
+        options = Options(home=home, slots=slots, data_roots=data_roots, uris=SCHEMES, tied=True)
         yield stack.enter_context(_running(options))
 
 
 @contextmanager
-def _running(options: _Options) -> Iterator[Server]:
+def _running(options: Options) -> Iterator[Server]:
     home, roots = make_home(options.home), [_data_root(root) for root in options.data_roots]
     uris = [_uri_prefix(uri) for uri in options.uris]
     groups = scaling.node_groups(options.node_groups)
@@ -202,12 +170,12 @@ def _running(options: _Options) -> Iterator[Server]:
         yield Server(f"http://{host}:{port}", token, service, database.renew_lease)
 
 
-def _wandb_folder(options: _Options, home: Path) -> Path:
+def _wandb_folder(options: Options, home: Path) -> Path:
     """An embedded server's home may go with it, and an offline run must stay."""
     return Path(os.getenv("WANDB_DIR") or (Path.cwd() if options.tied else home))
 
 
-def _private_paths(options: _Options, home: Path, storage: Storage, database: URL) -> list[Path]:
+def _private_paths(options: Options, home: Path, storage: Storage, database: URL) -> list[Path]:
     """What no spec may read, even under a data root."""
     ray_token = os.getenv("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
     secrets = options.token_file, options.database_password_file, options.webhook_secret_file
@@ -251,7 +219,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _cluster(options: _Options, home: Path, storage: Storage, identity: str) -> Cluster:
+def _cluster(options: Options, home: Path, storage: Storage, identity: str) -> Cluster:
     try:
         if options.ray_address:
             return Cluster.join(options.ray_address, storage.uri, home, identity=identity)
