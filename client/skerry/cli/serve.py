@@ -92,7 +92,7 @@ def serve(
     require("serve", *(["service"] if ray_address else ["service", "worker"]))
     from skerry_service import server
 
-    server.serve(
+    options = server.Options(
         home=home(),
         host=host,
         port=port,
@@ -114,3 +114,4 @@ def serve(
         webhook=webhook,
         webhook_secret_file=webhook_secret_file,
     )
+    server.serve(options)
