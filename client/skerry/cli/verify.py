@@ -112,6 +112,7 @@ def _shortened(spec: JobSpec, steps: int, dropout: list[str], exchange: Changes)
     data = spec.model_dump(mode="json", exclude_unset=True)
     data["train"] |= {"steps": steps, "epochs": None, "eval_every": None, "sample_prompts": []}
     data["data"]["eval"], data["report_to"] = None, []
+    data["checkpoint"] = data.get("checkpoint", {}) | {"keep_best": False}
     data["distopt"] = data.get("distopt", {}) | exchange
     if spec.lora:
         data["lora"] |= {"dropout": 0.0, "merge": True}
