@@ -175,6 +175,13 @@ def test_run_checks_its_paths_before_it_starts_anything(skerry, corpus):
     assert result.err.startswith("--output: ")
 
 
+def test_a_run_does_not_write_over_the_model_that_it_reads(skerry, corpus):
+    Path("model").mkdir()
+    options = "--set", "model.name=./model", "--output", "model/"
+    result = skerry("run", saved(tiny(corpus)), *options, status=2)
+    assert "--output: the job reads its model from" in result.err
+
+
 def test_no_service_and_a_bad_address_exit_2(skerry, monkeypatch, dead_url):
     monkeypatch.setenv("SKERRY_URL", dead_url)
     assert "skerry serve" in skerry("ls", status=2).err

@@ -89,9 +89,3 @@ def test_a_run_that_fails_before_its_first_step_leaves_nothing(start, tmp_path):
     run = start("run", "specs/job.json", "--set", "data.train=rows.jsonl")
     assert "rows.jsonl, line 1" in run.communicate(timeout=240)[0] and run.returncode == 1
     assert survivors(tmp_path) == [] and not any((tmp_path / "home").iterdir())
-
-
-def test_a_run_does_not_write_over_the_model_that_it_reads(start, tmp_path):
-    (tmp_path / "model").mkdir()
-    run = start("run", "specs/job.json", "--set", "model.name=./model", "--output", "model/")
-    assert "--output: the job reads its model from" in run.communicate(timeout=60)[1]

@@ -125,7 +125,11 @@ def test_a_spec_with_its_defaults_filled_in_passes_and_may_name_its_schema(tmp_p
     assert JobSpec.from_file(tmp_path / "job.json") == spec
 
 
-NUMBERS = st.from_regex(r"[-+]?[0-9]{0,2}(_[0-9])?(\.[0-9]{0,2})?([eE][-+]?[0-9])?", fullmatch=True)
+NUMBERS = st.from_regex(
+    r"[-+]?[0-9]{0,2}(_[0-9])?(\.[0-9]{0,2})?([eE][-+]?[0-9])?",
+    fullmatch=True,
+    alphabet="0123456789-+_.eE",  # or hypothesis spends seconds on listing Unicode
+)
 ANY_WORD = st.sampled_from(WORDS) | NUMBERS | NUMBERS.map(repr)
 
 

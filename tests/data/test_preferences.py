@@ -243,10 +243,12 @@ def test_plain_text_is_refused_and_one_file_serves_both_objectives(load, write, 
 
 
 @pytest.mark.parametrize("kind", ["texts", "messages", "whole chats", "whole texts", "hh-rlhf"])
-def test_clean_rows_have_the_tokens_that_trl_gives_them(load, write, kind):
+def test_clean_rows_have_the_tokens_that_trl_gives_them(load, write, monkeypatch, kind):
     from datasets import Dataset
     from trl import DPOTrainer
 
+    # The name for its cache would be a hash of the whole tokenizer, which is slow.
+    monkeypatch.setattr("datasets.arrow_dataset.update_fingerprint", lambda *_: "unused")
     asked = [SYSTEM, *chat("Hi there.", "Hello!", "What's 2 + 2, 日本?")]
     good, bad = "Four, of course.\n\nAnything else?", "I'd say 5."
     row = {

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from skerry.faults import Fault, SpecError
-from skerry.spec.merging import nested
+from skerry.spec.merging import nested, spelt_out
 from skerry.spec.paths import anchor
-from skerry.spec.rules import ALL_AUTO
 from skerry.spec.syntax import bare_value, parse
 from skerry.spec.values import MAX_BYTES, MAX_DEPTH
 
@@ -95,14 +94,10 @@ def _apply(override: str, spec: dict[str, Any]) -> None:
         value = bare_value(text, path)
 
     # Anchored apart from the file's fields, since its paths start from the working folder.
-    for key in reversed(path):
-        value = {key: value}
+    value = nested({field: value})
     anchor(value, Path.cwd())
 
-    if path[0] == "parallel" and spec.get("parallel") == "auto":
-        spec["parallel"] = dict(ALL_AUTO)
-    if path[0] == "objective" and isinstance(spec.get("objective"), str):
-        spec["objective"] = {"name": spec["objective"]}
+    spec.update(spelt_out(spec, value))
     for depth, key in enumerate(path[:-1], 1):
         if spec.get(key) is None:
             spec[key] = {}

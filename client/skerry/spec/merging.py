@@ -30,13 +30,18 @@ def _joined(one: Any, other: Any, path: tuple[str, ...] = ()) -> Any:
     return {**one, **other, **both}
 
 
+def spelt_out(spec: Any, changes: Any) -> Any:
+    """With a map for `parallel: auto` and for an objective's name, if the changes go there."""
+    if value_at(spec, "parallel") == "auto" and gives(changes, "parallel"):
+        spec = {**spec, "parallel": dict(ALL_AUTO)}
+    if isinstance(name := value_at(spec, "objective"), str) and gives(changes, "objective"):
+        spec = {**spec, "objective": {"name": name}}
+    return spec
+
+
 def merge(spec: Any, changes: Any) -> Any:
     """Maps are merged key by key. A length in steps replaces one in epochs, and the reverse."""
-    if value_at(spec, "parallel") == "auto" and gives(changes, "parallel"):
-        spec = {**spec, "parallel": ALL_AUTO}
-    if isinstance(name := value_at(spec, "objective"), str):
-        spec = {**spec, "objective": {"name": name}} if gives(changes, "objective") else spec
-    result = _overlaid(spec, changes)
+    result = _overlaid(spelt_out(spec, changes), changes)
     for given, other in ("steps", "epochs"), ("epochs", "steps"):
         if value_at(changes, f"train.{given}") and not gives(changes, f"train.{other}"):
             result = _overlaid(result, {"train": {other: None}})
