@@ -156,5 +156,6 @@ def test_parameters_are_sharded_sooner_than_a_group_is_split_across_blocks():
         spec = job(degrees, workers=8, distopt={"shard_params": shard_params})
         return plan(spec, LLAMA_8B, cluster([4], [4], gpu_gib=37))
 
-    assert "tensor" in crossing(planned(False))
+    assert "tensor" in crossing(spanning := planned(False))
+    assert "auto found none that fill the workers and fit" in spanning.warnings[0]
     assert planned("auto").shard_params and crossing(planned("auto")) == {"twin"}

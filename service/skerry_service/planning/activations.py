@@ -8,7 +8,7 @@ from skerry_service.planning.pieces import Pieces, Slice
 
 def kept_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     """Of one layer on one microbatch, from its forward pass until its backward pass."""
-    work = pieces.workload
+    work = pieces.work
     if not part.layer.has_backward:
         return 0
     # Where each token went stays known, even to a layer that is computed again.
@@ -21,7 +21,7 @@ def kept_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
 
 def scratch_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     """In a layer's backward pass: gradients through its MLP, its experts or its attention."""
-    work, layer = pieces.workload, part.layer
+    work, layer = pieces.work, part.layer
     row = batches.tokens * work.value_bytes
     redone = batches.tokens * part.heads * layer.head_dim * layer.kept_in_recomputing
     redone -= _mlp_values(pieces, part) * row  # which is freed by then
@@ -41,7 +41,7 @@ def scratch_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
 
 def loss_bytes(pieces: Pieces, batches: Microbatches) -> float:
     """A chunk of logits in fp32, a copy where they are capped, and their gradient in bf16."""
-    work, shape = pieces.workload, pieces.workload.shape
+    work, shape = pieces.work, pieces.work.shape
     logits = batches.tokens * ceil_div(shape.vocab, pieces.tensor)
     each = 4 + 4 * shape.caps_logits + 2 * (work.precision == "bf16")
     on_gpu, frozen = work.device == "cuda", shape.head.trained < shape.head.held
@@ -52,7 +52,7 @@ def loss_bytes(pieces: Pieces, batches: Microbatches) -> float:
 
 def _saved_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
     """What autograd keeps of one layer on one microbatch."""
-    work, shape, layer = pieces.workload, pieces.workload.shape, part.layer
+    work, shape, layer = pieces.work, pieces.work.shape, part.layer
     # The output, before it is traded back or a shared prompt's second copy is left out.
     queries = layer.kept_query + (batches.splits_samples or shape.pairs)
     heads = queries * part.heads + layer.kept_kv * part.kv_heads
@@ -65,13 +65,13 @@ def _saved_bytes(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
 
 def _mlp_values(pieces: Pieces, part: Slice) -> float:
     """Those that a layer's MLP and its experts keep for a token."""
-    layer, hidden = part.layer, pieces.workload.shape.hidden
+    layer, hidden = part.layer, pieces.work.shape.hidden
     arrived = pieces.arrivals * hidden * bool(layer.expert_weights.trained)
     return layer.kept_mlp * part.mlp + 2 * pieces.slots * layer.expert_width + arrived
 
 
 def _through_experts(pieces: Pieces, batches: Microbatches, part: Slice) -> float:
-    work, layer = pieces.workload, part.layer
+    work, layer = pieces.work, part.layer
     hidden, inner = work.shape.hidden, layer.expert_width
     if not inner:
         return 0
@@ -87,7 +87,7 @@ def _through_experts(pieces: Pieces, batches: Microbatches, part: Slice) -> floa
 
 def _scores(pieces: Pieces, batches: Microbatches, part: Slice) -> int:
     """Those that a layer keeps, because no fused kernel of the device computes its attention."""
-    work, shape = pieces.workload, pieces.workload.shape
+    work, shape = pieces.work, pieces.work.shape
     needs = shape.caps_scores, shape.attention_dropout
     is_unfused = shape.eager_attention or (all(needs) if work.device == "cuda" else any(needs))
     has_scores = is_unfused and not part.layer.is_recurrent

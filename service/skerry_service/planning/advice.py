@@ -33,7 +33,7 @@ def advice(work: Workload, blocks: Blocks, workers: int) -> str:
     return "Use a smaller model, or a shorter data.seq_len."
 
 
-def devices(count: int, device: Device) -> str:
+def counted(count: int, device: Device) -> str:
     return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'' if count == 1 else 's'}"
 
 
@@ -65,7 +65,7 @@ def _on_more_devices(work: Workload, blocks: Blocks) -> Iterator[str]:
             workers, nodes = best.layout.degrees.workers, len(best.layout.seating.runs)
             where = f" {nodes} nodes like these and" * (cluster is not blocks)
             for change in _changes(work, cluster, workers):
-                yield f"on {devices(workers, work.device)}, with{where} {change}"
+                yield f"on {counted(workers, work.device)}, with{where} {change}"
 
 
 def _savings(work: Workload) -> list[tuple[str, str | bool]]:
@@ -99,8 +99,8 @@ def _open(work: Workload) -> dict[str, int]:
     """The degrees that stay fixed when all that can are left to the planner."""
     if not work.shape.splittable:
         return dict.fromkeys(SPLITS, 1)
-    share = work.spec.train.device_microbatch_size
-    return {"sequence": round(1 / share)} if isinstance(share, float) else {}
+    is_fraction = isinstance(work.spec.train.device_microbatch_size, float)
+    return {"sequence": work.spec.given_degrees()["sequence"]} if is_fraction else {}
 
 
 def _listed(*settings: str) -> str:

@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from skerry.cluster import DEFAULT_BLOCK, Node
 from skerry_service.planning.gpus import peak_flops
@@ -29,9 +30,18 @@ def idle(nodes: Iterable[Node]) -> list[Node]:
     return [n.model_copy(update={"free_gpus": n.gpus, "free_cpus": n.cpus}) for n in nodes]
 
 
-def devices(node: Node, device: Device) -> tuple[int, int]:
-    """How many the node has, and how many of them are free."""
-    return (node.gpus, node.free_gpus) if device == "cuda" else (node.cpus, node.free_cpus)
+def device_on(nodes: Iterable[Node], wanted: Device | Literal["auto"]) -> Device:
+    if wanted != "auto":
+        return wanted
+    return "cuda" if any(node.gpus for node in nodes) else "cpu"
+
+
+def all_of(node: Node, device: str) -> int:
+    return node.gpus if device == "cuda" else node.cpus
+
+
+def free_of(node: Node, device: str) -> int:
+    return node.free_gpus if device == "cuda" else node.free_cpus
 
 
 def device_speeds(nodes: list[Node], device: Device) -> dict[str, float]:
@@ -50,7 +60,7 @@ def find_blocks(nodes: list[Node], device: Device, per_block: int | None) -> Blo
     blocks: Blocks = {}
     counted, speeds = 0, device_speeds(nodes, device)
     for node in sorted(nodes, key=by_address):
-        total, free = devices(node, device)
+        total, free = all_of(node, device), free_of(node, device)
         if node.block or not per_block:
             parts = {node.block or DEFAULT_BLOCK: total}
         else:

@@ -8,7 +8,7 @@ from skerry.plan import Group
 from skerry.rules.merges import Merging
 from skerry.rules.ranges import ceil_div
 from skerry.spec.sections import MpSpec
-from skerry_service.planning.blocks import devices
+from skerry_service.planning.blocks import all_of
 from skerry_service.planning.exact import overlapped
 from skerry_service.planning.search import Candidate
 
@@ -22,7 +22,7 @@ def cautions(
     chosen: Candidate, plain: Candidate, groups: list[Group], nodes: list[Node]
 ) -> list[str]:
     """`plain` is `chosen` before its `shard` and `overlap_param_sync` were."""
-    spec = plain.pieces.workload.spec
+    spec = plain.work.spec
     unused: dict[str, str] = {}
     for paths, why in _without_effect(chosen, groups, nodes):
         for path in paths:
@@ -36,7 +36,7 @@ def cautions(
 
 
 def _recovery(chosen: Candidate, plain: Candidate) -> Iterator[str]:
-    if chosen.pieces.workload.shard != plain.pieces.workload.shard:
+    if chosen.work.shard != plain.work.shard:
         yield (
             f"distopt.shard auto chose all, which is about "
             f"{overlapped(plain).step_s / chosen.step_s:.2f}x as fast on this link. A lost node "
@@ -46,7 +46,7 @@ def _recovery(chosen: Candidate, plain: Candidate) -> Iterator[str]:
 
 
 def _merges(chosen: Candidate) -> Iterator[str]:
-    merging, steps = chosen.timing.merging, chosen.pieces.workload.spec.train.steps
+    merging, steps = chosen.timing.merging, chosen.work.spec.train.steps
     if merging and steps and steps - merging.warmup - merging.delay < merging.every:
         yield (
             f"distopt.cross_block_every {merging.every} leaves no time for a whole merge in "
@@ -75,14 +75,17 @@ def _unequal(chosen: Candidate) -> Iterator[str]:
 
 
 def _waste(chosen: Candidate, groups: list[Group]) -> Iterator[str]:
-    degrees, work = chosen.layout.degrees, chosen.pieces.workload
+    degrees, work = chosen.layout.degrees, chosen.work
     for kind in ("tensor", "sequence"):
         if any(group.kind == kind and group.crosses_blocks for group in groups):
-            yield (
+            warning = (
                 f"A {kind} group spans blocks, so every layer waits for the slow link. Choose "
                 "degrees whose parallel.tensor x parallel.sequence (now "
                 f"{degrees.tensor} x {degrees.sequence}) divides the devices of a block."
             )
+            if getattr(work.spec.parallel, kind) == "auto":
+                warning += " But auto found none that fill the workers and fit in memory."
+            yield warning
     batch = work.spec.train.global_batch_size
     if degrees.data > batch:
         yield (
@@ -106,7 +109,7 @@ def _waste(chosen: Candidate, groups: list[Group]) -> Iterator[str]:
 def _without_effect(
     chosen: Candidate, groups: list[Group], nodes: list[Node]
 ) -> Iterator[tuple[list[str], str]]:
-    degrees, work = chosen.layout.degrees, chosen.pieces.workload
+    degrees, work = chosen.layout.degrees, chosen.work
     mp, distopt, kinds = work.spec.mp, work.spec.distopt, {group.kind for group in groups}
     if degrees.tensor == 1:
         yield [f"mp.{key}" for key in MpSpec.model_fields], "parallel.tensor is 1"
@@ -149,5 +152,5 @@ def _without_effect(
     links += [list(pair) for g in groups if g.kind == "pipeline" for pair in pairwise(g.ranks)]
     if all(len({chosen.layout.seating.blocks[rank] for rank in link}) > 1 for link in links):
         yield ["network.in_block"], "no group lies inside a block"
-    if all(node.block for node in nodes if devices(node, work.device)[0]):
+    if all(node.block for node in nodes if all_of(node, work.device)):
         yield ["network.gpus_per_block"], "every node has a skerry/block label, which decides"

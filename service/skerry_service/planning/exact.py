@@ -25,7 +25,7 @@ def may_shard_all(spec: JobSpec, shape: ModelShape) -> bool:
 
 def overlapped(plain: Candidate) -> Candidate:
     """Only a listed family is known to use no weight before its layer has waited for it."""
-    work = plain.pieces.workload
+    work = plain.work
     if work.spec.distopt.overlap_param_sync != "auto" or not work.shape.splittable:
         return plain
     other = plain.retimed(work.changed({"distopt.overlap_param_sync": True})[0])
@@ -34,7 +34,7 @@ def overlapped(plain: Candidate) -> Candidate:
 
 def tuned(plain: Candidate, link_is_known: bool) -> Candidate:
     """With the fastest of the settings that the spec leaves open."""
-    work, safe = plain.pieces.workload, overlapped(plain)
+    work, safe = plain.work, overlapped(plain)
     if (
         link_is_known
         and "twin" in plain.timing.traffic.kinds

@@ -1,10 +1,8 @@
 """Every constant of the cost model. Measured speeds replace the defaults."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Literal
-
-from skerry_service.planning.facts import Speeds
 
 Device = Literal["cuda", "cpu"]
 
@@ -29,6 +27,21 @@ PACKING, MERGING = 2, 2
 """To send an element in int8 or int4, and to merge one, takes as long as so many AdamW updates."""
 UNEVEN_MICROBATCHES = 1.03
 """How much faster a size must be to win over one that divides a replica's samples."""
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Measured on the cluster. Links are in bytes a second, each way; null is not measured."""
+
+    flops: float | None = None
+    """Of a rank's matrix products at speed 1, in its usual precision. On CPUs, with a core."""
+    in_node: float | None = None
+    in_block: float | None = None
+    cross_block: float | None = None
+    """Shared by all ranks of a block."""
+    cross_block_latency_s: float | None = None
+    cores: float | None = None
+    """What all CPU slots get together, which is less than one each where they share cores."""
 
 
 @dataclass(frozen=True)
@@ -95,5 +108,5 @@ DEFAULTS: dict[Device, Hardware] = {
 
 
 def hardware(device: Device, speeds: Speeds) -> Hardware:
-    measured = {name: value for name, value in asdict(speeds).items() if value}
+    measured = {name: value for name, value in vars(speeds).items() if value}
     return replace(DEFAULTS[device], **measured)

@@ -8,9 +8,8 @@ from skerry.faults import SpecError
 from skerry.messages.shape import ModelShape
 from skerry.plan import Plan
 from skerry.spec import JobSpec
-from skerry_service.planning.facts import Speeds
 from skerry_service.planning.gpus import MACHINES
-from skerry_service.planning.hardware import MIB
+from skerry_service.planning.hardware import MIB, Speeds
 from skerry_service.planning.planner import plan
 
 GPUS_PER_NODE = 8

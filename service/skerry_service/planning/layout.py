@@ -1,10 +1,11 @@
 """Degrees laid over devices: which rank has which indices, and where it runs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import groupby, product
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -40,16 +41,17 @@ class Seating:
         return len({host.speed for host, _ in self.runs}) == 1
 
     @cached_property
-    def block_ends(self) -> list[int]:
-        return list(accumulate(Counter(self.blocks).values()))
+    def block_sizes(self) -> list[int]:
+        in_blocks = groupby(self.runs, key=lambda run: run[0].block)
+        return [sum(count for _, count in runs) for _, runs in in_blocks]
 
     @cached_property
-    def run_ends(self) -> list[int]:
-        return list(accumulate(count for _, count in self.runs))
+    def _runs_divisor(self) -> int:
+        return math.gcd(*(count for _, count in self.runs))
 
     @cached_property
     def one_node_per_block(self) -> bool:
-        return len({(host.block, host.node.id) for host, _ in self.runs}) == len(self.block_ends)
+        return len({(host.block, host.node.id) for host, _ in self.runs}) == len(self.block_sizes)
 
     @cached_property
     def most_on_a_node(self) -> int:
@@ -61,10 +63,10 @@ class Seating:
 
     def in_blocks(self, size: int) -> bool:
         """Whether each aligned run of `size` ranks is inside a block."""
-        return all(end % size == 0 for end in self.block_ends)
+        return math.gcd(*self.block_sizes) % size == 0
 
     def in_nodes(self, size: int) -> bool:
-        return all(end % size == 0 for end in self.run_ends)
+        return self._runs_divisor % size == 0
 
 
 def expert_span(degrees: Degrees, outer: Outer) -> int:

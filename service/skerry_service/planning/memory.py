@@ -1,6 +1,7 @@
 """The most memory that each rank takes."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import product
 
 from skerry.rules.experts import held_experts
@@ -16,44 +17,47 @@ MESSAGES = 5
 """Hidden states that a stage holds on their way in or out, beside those that it works on."""
 
 
-def working_bytes(pieces: Pieces, batches: Microbatches, slow_edges: frozenset[int]) -> list[int]:
-    """Activations, scratch, gathered weights and the runtime itself, by pipeline index."""
-    work, shape = pieces.workload, pieces.workload.shape
+def working_bytes(
+    pieces: Pieces, batches: Microbatches, slow_edges: frozenset[int], stages: Iterable[int]
+) -> dict[int, int]:
+    """Activations, scratch, gathered weights and the runtime itself, at these pipeline indices."""
+    work, shape = pieces.work, pieces.work.shape
     hidden = (shape.hidden + shape.side_width) * batches.tokens * work.value_bytes
     kept = [kept_bytes(pieces, batches, part) for part in pieces.widest]
     scratch = max(scratch_bytes(pieces, batches, part) for part in pieces.widest)
     messages = hidden * min(batches.number - 1, MESSAGES) * (pieces.pipeline > 1)
-    working, schedule = [], PipelineShape(pieces.pipeline, len(pieces.stages), slow_edges)
-    for index, ahead in enumerate(schedule.leads(batches.number)):
-        in_flight = min(batches.number * pieces.turns, 1 + ahead)
+    leads = PipelineShape(pieces.pipeline, len(pieces.stages), slow_edges).leads(batches.number)
+    working = {}
+    for index in stages:
+        in_flight = min(batches.number * pieces.turns, 1 + leads[index])
         layers = sum(count * kept[kind] for kind, count in pieces.layers[index]) / pieces.turns
         in_layers, at_loss, at_embedding = gathered_bytes(pieces, index)
         peak = max(scratch + in_layers, at_embedding - layers)
         if index == pieces.pipeline - 1:
             peak = max(peak, loss_bytes(pieces, batches) + at_loss)
         activations = in_flight * (layers + hidden)
-        working.append(round(work.hardware.runtime_bytes + activations + messages + peak))
+        working[index] = round(work.hardware.runtime_bytes + activations + messages + peak)
     return working
 
 
 def peak_bytes(
     pieces: Pieces, batches: Microbatches, replicas: Replicas, slow_edges: frozenset[int]
 ) -> int:
-    """On the fullest rank."""
+    """On the fullest rank. Of stages that are alike, the first runs furthest ahead."""
+    working = working_bytes(pieces, batches, slow_edges, set(pieces.first_alike))
     return max(
-        state_bytes(pieces, stage, *pieces.fullest[stage], replicas) + working
-        for stage, working in enumerate(working_bytes(pieces, batches, slow_edges))
+        state_bytes(pieces, at, *pieces.fullest[at], replicas) + working[at] for at in working
     )
 
 
 def rank_bytes(pieces: Pieces, layout: Layout, batches: Microbatches) -> dict[int, tuple[int, int]]:
     """State and peak, by rank."""
-    working, degrees = working_bytes(pieces, batches, layout.slow_edges), layout.degrees
-    held = {}
+    working = working_bytes(pieces, batches, layout.slow_edges, range(pieces.pipeline))
+    degrees, held = layout.degrees, {}
     for stage, index in product(range(pieces.pipeline), range(pieces.tensor)):
         dense = pieces.dense(stage, index)
         runs = (
-            held_experts(pieces.workload.shape.experts, degrees, index, member)
+            held_experts(pieces.work.shape.experts, degrees, index, member)
             for member in range(pieces.expert)
         )
         experts = [pieces.one_expert[stage].times(width(run)) for run in runs]
@@ -70,7 +74,7 @@ def fits(pieces: Pieces, layout: Layout, batches: Microbatches, peak: int) -> bo
     seating = layout.seating
     if seating.least_memory is None:
         return True
-    if pieces.workload.device == "cuda":
+    if pieces.work.device == "cuda":
         return peak <= seating.least_memory
     if peak * seating.most_on_a_node <= seating.least_memory:
         return True

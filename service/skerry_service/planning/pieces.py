@@ -3,15 +3,19 @@
 import heapq
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from statistics import fmean
+from typing import TypeVar
 
 from skerry.messages.shape import NONE, LayerShape, Weights
 from skerry.rules import heads
 from skerry.rules.ranges import ceil_div, share, width
 from skerry_service.planning.workload import Workload
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Pieces:
-    workload: Workload
+    work: Workload
     tensor: int
     pipeline: int
     expert: int
@@ -39,7 +43,7 @@ class Pieces:
     @cached_property
     def slices(self) -> list[list[Slice]]:
         """By kind, then by tensor index. The last is the widest."""
-        return [_slices(kind, self.tensor) for kind in self.workload.shape.kinds]
+        return [_slices(kind, self.tensor) for kind in self.work.shape.kinds]
 
     @cached_property
     def widest(self) -> list[Slice]:
@@ -49,12 +53,12 @@ class Pieces:
     @cached_property
     def most_experts(self) -> int:
         """That a rank holds of one layer."""
-        return ceil_div(self.workload.shape.experts, self.tensor * self.expert)
+        return ceil_div(self.work.shape.experts, self.tensor * self.expert)
 
     @cached_property
     def slots(self) -> float:
         """Experts' inputs on that rank for each of its own tokens, if routers choose evenly."""
-        shape = self.workload.shape
+        shape = self.work.shape
         return shape.top_k * self.expert * self.most_experts / max(1, shape.experts)
 
     @cached_property
@@ -65,13 +69,13 @@ class Pieces:
     @cached_property
     def turns(self) -> int:
         """Stages on each rank."""
-        interleaved = self.workload.spec.train.pipeline_schedule == "interleaved"
+        interleaved = self.work.spec.train.pipeline_schedule == "interleaved"
         return 2 if interleaved and self.pipeline > 1 else 1
 
     @cached_property
     def stages(self) -> list[int]:
         """Layers in each stage, so that the slowest rank has as little to do as it can."""
-        shape = self.workload.shape
+        shape = self.work.shape
         by_kind = [self._layer_flops(_slices(kind, 1)[0], shape.top_k) for kind in shape.kinds]
         flops, head = [by_kind[kind] for kind in shape.order], self._head_flops(1)
         if self.stage_speeds or max(by_kind) > 1.5 * min(by_kind):  # as where some are frozen
@@ -86,16 +90,25 @@ class Pieces:
     @cached_property
     def layers(self) -> list[list[tuple[int, int]]]:
         """By pipeline index: each kind of layer there, and how many."""
-        order = self.workload.shape.order
+        order = self.work.shape.order
         kinds: list[list[int]] = [[] for _ in range(self.pipeline)]
         for stage, (start, stop) in enumerate(pairwise(accumulate(self.stages, initial=0))):
             kinds[stage % self.pipeline] += order[start:stop]
         return [list(Counter(own).items()) for own in kinds]
 
     @cached_property
+    def first_alike(self) -> list[int]:
+        """By pipeline index: the first that holds weights of the same sizes. Few differ."""
+        firsts: dict[Hashable, int] = {}
+        return [
+            firsts.setdefault((stage == 0, stage == self.pipeline - 1, *own), stage)
+            for stage, own in enumerate(self.layers)
+        ]
+
+    @cached_property
     def first_with_backward(self) -> int:
         """The first stage on which something trains."""
-        shape = self.workload.shape
+        shape = self.work.shape
         if (shape.embedding + shape.side_table + shape.first_weights).trained:
             return 0
         without = sum(count for kind, count in shape.counted_kinds if not kind.has_backward)
@@ -103,12 +116,12 @@ class Pieces:
 
     def rows(self, table: Weights, index: int = -1) -> Weights:
         """A tensor index's share of what is split by the vocabulary."""
-        vocab = self.workload.shape.vocab
+        vocab = self.work.shape.vocab
         return table.times(width(share(vocab, index % self.tensor, self.tensor)), vocab)
 
     def dense(self, stage: int, index: int) -> Weights:
         """All but the experts, at a pipeline index and a tensor index."""
-        shape, total = self.workload.shape, NONE
+        shape, total = self.work.shape, NONE
         for kind, count in self.layers[stage]:
             total += self.slices[kind][index].weights.times(count)
         if stage == 0:
@@ -122,7 +135,7 @@ class Pieces:
     @cached_property
     def one_expert(self) -> list[Weights]:
         """By pipeline index: one expert of each layer there."""
-        kinds = self.workload.shape.kinds
+        kinds = self.work.shape.kinds
         return [
             sum((kinds[kind].expert_weights.times(count) for kind, count in own), NONE)
             for own in self.layers
@@ -131,10 +144,9 @@ class Pieces:
     @cached_property
     def fullest(self) -> list[tuple[Weights, Weights]]:
         """By pipeline index: the dense weights and the experts of the rank with the most."""
-        return [
-            (self.dense(stage, -1), expert.times(self.most_experts))
-            for stage, expert in enumerate(self.one_expert)
-        ]
+        return self._by_stage(
+            lambda stage: (self.dense(stage, -1), self.one_expert[stage].times(self.most_experts))
+        )
 
     @cached_property
     def largest(self) -> tuple[Weights, Weights]:
@@ -144,12 +156,14 @@ class Pieces:
     @cached_property
     def trained(self) -> list[list[int]]:
         """By pipeline index, then by tensor index, with the experts of a whole expert group."""
-        experts = self.workload.shape.experts
+        experts = self.work.shape.experts
         held = [width(share(experts, index, self.tensor)) for index in range(self.tensor)]
-        return [
-            [self.dense(stage, index).trained + n * expert.trained for index, n in enumerate(held)]
-            for stage, expert in enumerate(self.one_expert)
-        ]
+
+        def at(stage: int) -> list[int]:
+            each = self.one_expert[stage].trained
+            return [self.dense(stage, index).trained + n * each for index, n in enumerate(held)]
+
+        return self._by_stage(at)
 
     @cached_property
     def flops(self) -> list[float]:
@@ -165,8 +179,12 @@ class Pieces:
         speeds = self.stage_speeds or (1,) * self.pipeline
         return [flops / speed for flops, speed in zip(self.flops, speeds, strict=True)]
 
+    def _by_stage(self, weigh: Callable[[int], T]) -> list[T]:
+        weighed = {stage: weigh(stage) for stage in set(self.first_alike)}
+        return [weighed[stage] for stage in self.first_alike]
+
     def _layer_flops(self, part: Slice, slots: float) -> float:
-        layer, work = part.layer, self.workload
+        layer, work = part.layer, self.work
         backward, experts = layer.has_backward, layer.expert_weights
         attention = layer.attention_flops(part.heads, work.spec.data.seq_len)
         forward = 2 * (part.weights.held + slots * experts.held) + attention
@@ -174,7 +192,7 @@ class Pieces:
         return once + backward * (2 * attention + (work.forward_passes - 1) * forward)
 
     def _head_flops(self, tensor: int) -> float:
-        shape = self.workload.shape
+        shape = self.work.shape
         rows = shape.head.times(ceil_div(shape.vocab, tensor), shape.vocab)
         again = 2 * rows.held * bool(shape.pairs and rows.trained)  # once the pair's loss is known
         return (rows + shape.last_weights).flops() + again

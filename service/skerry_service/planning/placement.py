@@ -8,11 +8,11 @@ from skerry.plan import Degrees
 from skerry_service.planning.blocks import Blocks, Host, free_devices
 from skerry_service.planning.layout import Layout, Outer, Seating, expert_span
 
-Shares = tuple[tuple[int, int], ...]
+Allotment = tuple[tuple[int, int], ...]
 """Pairs of a bin's index and how much goes into it."""
 
 
-def fewest(room: Sequence[int], wanted: int) -> Shares:
+def fewest(room: Sequence[int], wanted: int) -> Allotment:
     """Fill the largest bins until one holds the rest, then the tightest such. Empty if none do."""
     shares: list[tuple[int, int]] = []
     bins = sorted(range(len(room)), key=lambda index: -room[index])
@@ -25,7 +25,7 @@ def fewest(room: Sequence[int], wanted: int) -> Shares:
     return ()
 
 
-def most(room: Sequence[int], wanted: int) -> Shares:
+def most(room: Sequence[int], wanted: int) -> Allotment:
     """Share evenly among as many bins as possible. Empty if they hold too little."""
     bins = sorted((i for i in range(len(room)) if room[i]), key=lambda i: -room[i])[:wanted]
     shares = {}
@@ -78,7 +78,7 @@ class Placer:
             return free_devices(self.blocks)
         return [sum(host.free // in_node * in_node for host in hosts) for hosts in self._hosts]
 
-    def _share_blocks(self, in_block: int, in_node: int, spread: bool) -> Shares:
+    def _share_blocks(self, in_block: int, in_node: int, spread: bool) -> Allotment:
         """Ranks for each block, such that runs of these two sizes stay in a block and a node."""
         room = [free // in_block for free in self._room(in_node)]
         shares = (most if spread else fewest)(room, self.workers // in_block)
@@ -89,7 +89,7 @@ class Placer:
             return ((min(fits, key=self._room(1).__getitem__), self.workers),)
         return tuple((index, runs * in_block) for index, runs in shares)
 
-    def _seat(self, shares: Shares, cell: int, tensor: int) -> Seating:
+    def _seat(self, shares: Allotment, cell: int, tensor: int) -> Seating:
         runs: list[tuple[Host, int]] = []
         for index, count in shares:
             runs += _seat_in_block(self._hosts[index], count, (cell, tensor, 1))

@@ -1,7 +1,5 @@
 """Choose a layout, and write it out as a plan."""
 
-import math
-
 from skerry.cluster import Node
 from skerry.faults import SpecError
 from skerry.messages.shape import ModelShape
@@ -12,10 +10,9 @@ from skerry_service.planning.blocks import find_blocks, free_devices, idle
 from skerry_service.planning.cautions import cautions
 from skerry_service.planning.degrees import fixed_degrees
 from skerry_service.planning.exact import overlapped, tuned
-from skerry_service.planning.facts import Speeds
 from skerry_service.planning.gpus import peak_flops
 from skerry_service.planning.groups import groups
-from skerry_service.planning.hardware import DEFAULTS
+from skerry_service.planning.hardware import DEFAULTS, Speeds
 from skerry_service.planning.memory import rank_bytes
 from skerry_service.planning.refusals import nothing_fits, too_busy, too_large
 from skerry_service.planning.search import Candidate, Search, capacity, fitting
@@ -44,7 +41,7 @@ def plan(
         guessed = _ranked(Workload.on(nodes, spec, shape, UNMEASURED), nodes)
         settled: Change = {
             "distopt.bucket_cap_mb": guessed[0].timing.bucket_cap_mb,
-            "distopt.shard_params": guessed[0].pieces.workload.shards_params,
+            "distopt.shard_params": guessed[0].work.shards_params,
         }
         plain = guessed[0].retimed(work.changed(settled)[0])
         chosen = tuned(plain, link_is_known)
@@ -59,36 +56,7 @@ def plan(
     if link_is_known:  # from a guess, the warning would be one too
         whole = find_blocks(idle(nodes), work.device, spec.network.gpus_per_block)
         warnings += link_warnings(chosen, plain, whole)
-    timing, batches = chosen.timing, chosen.batches
-    sizes = (host.node.gpu_memory_bytes for host, _ in chosen.layout.seating.runs)
-    return Plan(
-        parallel=chosen.layout.degrees,
-        device=work.device,
-        precision=work.precision,
-        device_microbatch_size=chosen.batches.size,
-        bucket_cap_mb=chosen.timing.bucket_cap_mb,
-        shard=chosen.pieces.workload.shard,
-        overlap_param_sync=chosen.pieces.workload.overlaps_params,
-        shard_params=chosen.pieces.workload.shards_params,
-        rescues=_rescues(chosen),
-        parameters=shape.parameters,
-        trained_parameters=shape.weights.trained,
-        experts=shape.experts,
-        pairs=shape.pairs,
-        stages=chosen.pieces.stages,
-        ranks=_ranks(chosen),
-        groups=listed,
-        memory_per_rank_bytes=chosen.peak_bytes,
-        gpu_memory_bytes=min(filter(None, sizes), default=None) if work.device == "cuda" else None,
-        cross_block_bytes=chosen.timing.traffic.total,
-        step_s=timing.step_s(batches),
-        warmup_step_s=timing.together_s(batches)
-        if timing.merging and timing.merging.warmup
-        else None,
-        ideal_step_s=_ideal_step_s(chosen),
-        alternatives=[_alternative(other) for other in others],
-        warnings=warnings,
-    )
+    return _written_out(chosen, others, listed, warnings)
 
 
 def rehearsed(chosen: Plan, tensor_bytes: int) -> Plan:
@@ -107,13 +75,12 @@ def _ranked(work: Workload, nodes: list[Node]) -> list[Candidate]:
     """The idle cluster settles the job's size and whether groups may straddle, not today's load."""
     fixed, per_block = fixed_degrees(work), work.spec.network.gpus_per_block
     whole = find_blocks(idle(nodes), work.device, per_block)
-    workers = work.spec.resources.workers or math.prod(fixed.values())
-    if workers > capacity(work, whole):
+    if (workers := work.spec.workers()) > capacity(work, whole):
         raise too_large(work, workers, whole)
 
     if not (ranked := fitting(work, fixed, whole)):
         raise nothing_fits(work, fixed, whole, workers)
-    work = ranked[0].pieces.workload
+    work = ranked[0].work
 
     free = find_blocks(nodes, work.device, per_block)
     if sum(free_devices(free)) == sum(free_devices(whole)):
@@ -127,7 +94,7 @@ def _ranked(work: Workload, nodes: list[Node]) -> list[Candidate]:
 
 
 def _refuse_parting_a_sequence(chosen: Candidate, listed: list[Group]) -> None:
-    degrees, every = chosen.layout.degrees, chosen.pieces.workload.spec.distopt.cross_block_every
+    degrees, every = chosen.layout.degrees, chosen.work.spec.distopt.cross_block_every
     if every > 1 and any(g.kind == "sequence" and g.crosses_blocks for g in listed):
         raise SpecError.at(
             "distopt.cross_block_every",
@@ -137,15 +104,50 @@ def _refuse_parting_a_sequence(chosen: Candidate, listed: list[Group]) -> None:
         )
 
 
+def _written_out(
+    chosen: Candidate, others: list[Candidate], listed: list[Group], warnings: list[str]
+) -> Plan:
+    work, shape, timing, batches = chosen.work, chosen.work.shape, chosen.timing, chosen.batches
+    sizes = (host.node.gpu_memory_bytes for host, _ in chosen.layout.seating.runs)
+    return Plan(
+        parallel=chosen.layout.degrees,
+        device=work.device,
+        precision=work.precision,
+        device_microbatch_size=batches.size,
+        bucket_cap_mb=timing.bucket_cap_mb,
+        shard=work.shard,
+        overlap_param_sync=work.overlaps_params,
+        shard_params=work.shards_params,
+        rescues=_rescues(chosen),
+        parameters=shape.parameters,
+        trained_parameters=shape.weights.trained,
+        experts=shape.experts,
+        pairs=shape.pairs,
+        stages=chosen.pieces.stages,
+        ranks=_ranks(chosen),
+        groups=listed,
+        memory_per_rank_bytes=chosen.peak_bytes,
+        gpu_memory_bytes=min(filter(None, sizes), default=None) if work.device == "cuda" else None,
+        cross_block_bytes=timing.traffic.total,
+        step_s=timing.step_s(batches),
+        warmup_step_s=timing.together_s(batches)
+        if timing.merging and timing.merging.warmup
+        else None,
+        ideal_step_s=_ideal_step_s(chosen),
+        alternatives=[_alternative(other) for other in others],
+        warnings=warnings,
+    )
+
+
 def _rescues(chosen: Candidate) -> bool:
-    work, degrees, timing = chosen.pieces.workload, chosen.layout.degrees, chosen.timing
+    work, degrees, timing = chosen.work, chosen.layout.degrees, chosen.timing
     if "twin" not in timing.traffic.kinds:
         return work.shard == "none" and degrees.data * degrees.sequence > degrees.expert
     return work.shard != "all" and not timing.merging and not is_narrow(work.dtypes.cross_block)
 
 
 def _ranks(chosen: Candidate) -> list[Rank]:
-    layout, network = chosen.layout, chosen.pieces.workload.spec.network
+    layout, network = chosen.layout, chosen.work.spec.network
     held = rank_bytes(chosen.pieces, layout, chosen.batches)
     ranks, samples = [], chosen.timing.shares.samples
     for data, pipeline, sequence, tensor in layout.indices():
@@ -174,7 +176,7 @@ def _ranks(chosen: Candidate) -> list[Rank]:
 
 
 def _ideal_step_s(chosen: Candidate) -> float | None:
-    work = chosen.pieces.workload
+    work = chosen.work
     peaks = [peak_flops(host.node.gpu_name) for host in chosen.layout.seating.hosts]
     if work.device != "cuda" or None in peaks or work.shape.pairs:  # whose lengths vary
         return None

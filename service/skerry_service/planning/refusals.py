@@ -1,7 +1,7 @@
 """Why a job cannot start, and what would let it."""
 
 from skerry.faults import SkerryError, SpecError
-from skerry_service.planning.advice import advice, devices
+from skerry_service.planning.advice import advice, counted
 from skerry_service.planning.blocks import Blocks, free_devices
 from skerry_service.planning.hardware import Device
 from skerry_service.planning.search import Search, capacity
@@ -20,7 +20,7 @@ class Shortage(SkerryError):
 
 
 def too_large(work: Workload, workers: int, whole: Blocks) -> Shortage:
-    needs, total = devices(workers, work.device), sum(free_devices(whole))
+    needs, total = counted(workers, work.device), sum(free_devices(whole))
     message = f"The job needs {needs}, and the cluster has {total}."
     if workers <= total:
         message = (
@@ -32,7 +32,7 @@ def too_large(work: Workload, workers: int, whole: Blocks) -> Shortage:
 
 def too_busy(work: Workload, workers: int, free: Blocks, whole: Blocks) -> Shortage:
     count = sum(free_devices(free))
-    needs = devices(workers, work.device)
+    needs = counted(workers, work.device)
     has = f"the cluster has {count} of {sum(free_devices(whole))} free"
     if work.spec.network.placement == "require_one_block" and workers > capacity(work, free):
         needs += " in one block"
@@ -51,7 +51,7 @@ def nothing_fits(work: Workload, fixed: dict[str, int], whole: Blocks, workers: 
         expert = work.spec.parallel.expert
         together = fixed.get("tensor", 1) * fixed.get("sequence", 1) * int(expert)
         message = (
-            f"The job needs {devices(workers, work.device)}, of which parallel.expert {expert} "
+            f"The job needs {counted(workers, work.device)}, of which parallel.expert {expert} "
             f"keeps each {together} in one block, and the cluster's blocks have "
             f"{', '.join(map(str, free_devices(whole)[:8]))}."
         )
@@ -64,7 +64,7 @@ def nothing_fits(work: Workload, fixed: dict[str, int], whole: Blocks, workers: 
     )
     return SpecError.at(
         "parallel",
-        f"the job does not fit in memory: on {devices(workers, work.device)} a rank needs "
+        f"the job does not fit in memory: on {counted(workers, work.device)} a rank needs "
         f"about {_gib(min(filter(None, peaks)))}, and {room}. {advice(work, whole, workers)}",
     )
 

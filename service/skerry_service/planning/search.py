@@ -24,8 +24,6 @@ from skerry_service.planning.workload import Workload
 
 @dataclass(frozen=True)
 class Candidate:
-    pieces: Pieces
-    layout: Layout
     timing: Timing
     batches: Microbatches
     peak_bytes: int
@@ -33,12 +31,24 @@ class Candidate:
     step_s: float
     """The mean over the job."""
 
+    @property
+    def work(self) -> Workload:
+        return self.timing.work
+
+    @property
+    def pieces(self) -> Pieces:
+        return self.timing.pieces
+
+    @property
+    def layout(self) -> Layout:
+        return self.timing.layout
+
     @classmethod
     def of(cls, timing: Timing, batches: Microbatches) -> "Candidate":
         pieces, layout = timing.pieces, timing.layout
         peak = peak_bytes(pieces, batches, timing.replicas, layout.slow_edges)
         has_room = fits(pieces, layout, batches, peak)
-        return cls(pieces, layout, timing, batches, peak, has_room, timing.mean_step_s(batches))
+        return cls(timing, batches, peak, has_room, timing.mean_step_s(batches))
 
     @classmethod
     def fastest(cls, timing: Timing) -> "Candidate":
@@ -57,7 +67,7 @@ class Candidate:
 
     def retimed(self, work: Workload) -> "Candidate":
         """The same layout, shares and microbatches, with other settings or speeds."""
-        pieces = replace(self.pieces, workload=work)
+        pieces = replace(self.pieces, work=work)
         return self.of(Timing(pieces, self.layout, self.timing.shares), self.batches)
 
 
@@ -146,7 +156,7 @@ class Search:
         return None
 
     def _may_fit(self, degrees: Degrees) -> bool:
-        return self._least_bytes(degrees) <= self._most_memory
+        return self._most_memory == math.inf or self._least_bytes(degrees) <= self._most_memory
 
     def _least_bytes(self, degrees: Degrees) -> int:
         """A bound that needs no placement: the smallest microbatch, and all replicas in a block."""
@@ -197,7 +207,7 @@ def _layouts(placer: Placer, degrees: Degrees) -> Iterator[Layout]:
     for outer in outers:
         if layout := placer.place(degrees, outer):
             yield layout
-        if len(layout.seating.block_ends) == 1 if layout else degrees.expert == 1:
+        if len(layout.seating.block_sizes) == 1 if layout else degrees.expert == 1:
             return
         if 1 in (degrees.data, degrees.pipeline):
             return

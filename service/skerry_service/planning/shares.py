@@ -48,7 +48,7 @@ class Shares:
 
 def share_options(pieces: Pieces, layout: Layout) -> Iterator[Shares]:
     """By speed. Replicas that meet in every pass may do better with equal shares."""
-    batch, degrees = pieces.workload.spec.train.global_batch_size, layout.degrees
+    batch, degrees = pieces.work.spec.train.global_batch_size, layout.degrees
     if layout.seating.has_one_speed:
         yield _even(batch, degrees.data, layout.seating.speeds[0])
         return
@@ -58,7 +58,7 @@ def share_options(pieces: Pieces, layout: Layout) -> Iterator[Shares]:
         for own in layout.cell_speeds
     ]
     in_step = []
-    if pieces.workload.shards_params or degrees.expert > 1:
+    if pieces.work.shards_params or degrees.expert > 1:
         sets = ([c // degrees.sequence for c in shard.copies] for shard in layout.shard_groups)
         in_step = [own for own in sets if len({speeds[data] for data in own}) > 1]
     yield Shares(samples_by_speed(batch, speeds), speeds, in_step)

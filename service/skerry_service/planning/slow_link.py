@@ -19,7 +19,7 @@ USUAL_EVERY = 16
 
 def link_warnings(chosen: Candidate, plain: Candidate, blocks: Blocks) -> Iterator[str]:
     """`plain` is `chosen` before its `shard` and `overlap_param_sync` were."""
-    work = chosen.pieces.workload
+    work = chosen.work
     free = replace(work.hardware, cross_block=math.inf)
     unbound_s = chosen.retimed(replace(work, hardware=free)).step_s
     if chosen.step_s > BOUND * unbound_s:
@@ -43,7 +43,7 @@ def _worth_saying(remedies: Iterator[tuple[float, str]]) -> list[str]:
 def _inexact_remedies(
     chosen: Candidate, plain: Candidate, blocks: Blocks
 ) -> Iterator[tuple[float, str]]:
-    work = plain.pieces.workload
+    work = plain.work
     yield _gain(chosen, plain, {"distopt.cross_block_dtype": "bf16"})
     yield _larger_batch(chosen, plain)
     changes: list[Change] = [{"distopt.cross_block_dtype": wire} for wire in ("int8", "int4")]
@@ -54,7 +54,7 @@ def _inexact_remedies(
         changes += [{"distopt.cross_block_every": 4 * every}, {"distopt.cross_block_warmup": 0}]
     for changed, words in map(work.changed, changes):
         if "twin" in plain.timing.traffic.kinds and not plain.layout.straddles:
-            pieces = replace(plain.pieces, workload=changed)
+            pieces = replace(plain.pieces, work=changed)
             best = Candidate.fastest(Timing(pieces, plain.layout, plain.timing.shares))
             more = ", with more memory" * (not best.fits)
             yield chosen.step_s / overlapped(best).step_s, words and words + more
@@ -66,7 +66,7 @@ def _inexact_remedies(
 
 
 def _gain(chosen: Candidate, before: Candidate, change: Change) -> tuple[float, str]:
-    changed, words = before.pieces.workload.changed(change)
+    changed, words = before.work.changed(change)
     return chosen.step_s / tuned(before.retimed(changed), link_is_known=True).step_s, words
 
 
@@ -83,7 +83,7 @@ def _larger_batch(chosen: Candidate, plain: Candidate) -> tuple[float, str]:
 
 def _remedies(chosen: Candidate, plain: Candidate, blocks: Blocks) -> Iterator[tuple[float, str]]:
     """Those that keep the result, each with the estimated gain in tokens a second."""
-    work, degrees = plain.pieces.workload, chosen.layout.degrees
+    work, degrees = plain.work, chosen.layout.degrees
     yield _gain(chosen, plain, {"train.pipeline_schedule": "1f1b"})
     if work.spec.distopt.cross_block_every == 1:
         both: Change = {"distopt.shard": "all", "distopt.overlap_param_sync": True}

@@ -27,7 +27,7 @@ def state_bytes(
     pieces: Pieces, stage: int, dense: Weights, experts: Weights, replicas: Replicas
 ) -> int:
     """Of a rank at this pipeline index, between steps."""
-    work, of_experts = pieces.workload, replicas.of_experts(pieces.expert)
+    work, of_experts = pieces.work, replicas.of_experts(pieces.expert)
     carried = _carried(work, dense, replicas) + _carried(work, experts, of_experts)
     if not work.shards_params:
         return _whole(work, dense, replicas) + _whole(work, experts, of_experts) + carried
@@ -45,7 +45,7 @@ def least_bytes(work: Workload) -> int:
 def gathered_bytes(pieces: Pieces, stage: int) -> tuple[int, int, int]:
     """Whole weights and gradients that exist only while they are used: in the layers' backward
     passes, at the loss, and at the embedding's backward pass."""
-    work, shape = pieces.workload, pieces.workload.shape
+    work, shape = pieces.work, pieces.work.shape
     if not work.shards_params:
         return 0, 0, 0
     parts = (pieces.widest[kind] for kind, _ in pieces.layers[stage])
@@ -64,7 +64,7 @@ def gathered_bytes(pieces: Pieces, stage: int) -> tuple[int, int, int]:
 
 def _undivided(pieces: Pieces) -> Weights:
     """What `distopt.shard_params` leaves whole, but for vectors, which are too small to count."""
-    shape = pieces.workload.shape
+    shape = pieces.work.shape
     if not shape.splittable:
         return shape.embedding + shape.first_weights + (NONE if shape.tied else shape.head)
     return pieces.rows(shape.embedding) if shape.tied and pieces.pipeline == 1 else NONE

@@ -27,7 +27,7 @@ class Timing:
 
     def __init__(self, pieces: Pieces, layout: Layout, shares: Shares) -> None:
         self.pieces, self.layout, self.shares = pieces, layout, shares
-        self.work, self.hardware = pieces.workload, pieces.workload.hardware
+        self.work, self.hardware = pieces.work, pieces.work.hardware
         self.traffic = Traffic(pieces, layout, shares.samples)
         self.replicas = Replicas(min(layout.shard_sizes), len(layout.shard_groups))
         """Of the ranks that have the fewest."""
@@ -93,9 +93,7 @@ class Timing:
         given, hardware = self.work.spec.distopt.bucket_cap_mb, self.hardware
         if given != "auto":
             return given
-        if not is_exact(
-            self.work.spec
-        ):  # What is carried lies in buckets, which a resume must find.
+        if not is_exact(self.work.spec):  # A resume must find the buckets of what is carried.
             hardware = constants.DEFAULTS[self.work.device]
         link = hardware.in_node if self.layout.seating.one_node_per_block else hardware.in_block
         in_transit = hardware.latency_s * link / max(self.layout.shard_sizes)

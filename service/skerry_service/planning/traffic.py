@@ -64,8 +64,8 @@ class Traffic:
         total = sum(sum(phase.sent.values()) for phase in phases)
         self.merged = 1.0
         """What a step sends while blocks are apart, as a share of `reduce`."""
-        if merging := pieces.workload.merging:
-            self.merged = wire_bytes(merging.wire) / pieces.workload.twin_sync_bytes / merging.every
+        if merging := pieces.work.merging:
+            self.merged = wire_bytes(merging.wire) / pieces.work.twin_sync_bytes / merging.every
             total -= sum(self.reduce.sent.values()) * (1 - self.merged)
         self.total = round(total)
         self.kinds = {kind for phase in phases for kind in phase.kinds}
@@ -74,7 +74,7 @@ class Traffic:
 
     def _twins(self, pieces: Pieces, layout: Layout) -> None:
         """However shards cut a piece, its twin groups' segments add up to the piece."""
-        work, lanes = pieces.workload, layout.lanes
+        work, lanes = pieces.work, layout.lanes
         collective = Uplinks.exchange if work.device == "cpu" else Uplinks.ring
         if len(layout.shard_groups) == 1:
             return
@@ -91,7 +91,7 @@ class Traffic:
 
     def _copied_parameters(self, pieces: Pieces, layout: Layout) -> None:
         """Each holder of a tied embedding, or of whole keys and values, sums what it owns."""
-        work, shape, lanes = pieces.workload, pieces.workload.shape, layout.lanes
+        work, shape, lanes = pieces.work, pieces.work.shape, layout.lanes
         for copies, blocks in layout.shard_groups:
             sharers = Replicas(len(copies), len(layout.shard_groups)).sharers(work)
             size = 2 * 4 * len(copies) / sharers
@@ -107,7 +107,7 @@ class Traffic:
                 self.reconcile.ring("tensor", group, size * whole)
 
     def _pipelines(self, pieces: Pieces, layout: Layout, samples: list[int]) -> None:
-        work, degrees, lanes = pieces.workload, layout.degrees, layout.lanes
+        work, degrees, lanes = pieces.work, layout.degrees, layout.lanes
         row = row_tokens(work, degrees) * message_bytes(work)
         for copies, blocks in layout.shard_groups:
             rows = sum(samples[copy // degrees.sequence] for copy in copies)
@@ -119,7 +119,7 @@ class Traffic:
                         self.between_stages.send("pipeline", there, here, size)
 
     def _cells(self, pieces: Pieces, layout: Layout, samples: list[int]) -> None:
-        work, degrees = pieces.workload, layout.degrees
+        work, degrees = pieces.work, layout.degrees
         for data, stage in product(range(degrees.data), range(degrees.pipeline)):
             tokens = samples[data] * row_tokens(work, degrees)
             first = layout.rank(data, stage, 0, 0)
@@ -146,7 +146,7 @@ def passes(work: Workload, layer: LayerShape) -> int:
 
 def tensor_reductions(pieces: Pieces, stage: int) -> int:
     """All-reduces of a microbatch's activations at one pipeline index."""
-    work, ends = pieces.workload, (stage == 0) + (stage == pieces.pipeline - 1)
+    work, ends = pieces.work, (stage == 0) + (stage == pieces.pipeline - 1)
     layers = pieces.layers[stage]
     return ends + 2 * sum(count * passes(work, work.shape.kinds[kind]) for kind, count in layers)
 
@@ -154,7 +154,7 @@ def tensor_reductions(pieces: Pieces, stage: int) -> int:
 def traded_bytes(pieces: Pieces, stage: int, index: int, ranks: int) -> int:
     """A token's queries, keys, values and outputs in a sequence group's all-to-alls, over all
     passes through the layers at a pipeline index and a tensor index."""
-    work, values = pieces.workload, 0
+    work, values = pieces.work, 0
     for kind, count in pieces.layers[stage]:
         part = pieces.slices[kind][index]
         repeats, blank = traded_heads(part.heads, part.kv_heads, ranks)
@@ -165,7 +165,7 @@ def traded_bytes(pieces: Pieces, stage: int, index: int, ranks: int) -> int:
 
 def expert_trades(pieces: Pieces, stage: int) -> int:
     """All-to-alls of a microbatch's tokens. A layer that is computed again sends none back."""
-    work, kinds = pieces.workload, pieces.workload.shape.kinds
+    work, kinds = pieces.work, pieces.work.shape.kinds
     layers = ((kinds[kind], count) for kind, count in pieces.layers[stage])
     each = 1 + work.forward_passes
     return sum(n * (2 + each * kind.has_backward) for kind, n in layers if kind.expert_width)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal, Self
 
 from skerry.cluster import Node
@@ -10,9 +11,9 @@ from skerry.messages.shape import ModelShape
 from skerry.rules.merges import Merging
 from skerry.rules.replicas import Dtypes, Precision, is_narrow, wire_bytes
 from skerry.spec import JobSpec
-from skerry_service.planning.facts import Speeds
+from skerry_service.planning.blocks import device_on
 from skerry_service.planning.gpus import fastest_flops, has_bf16
-from skerry_service.planning.hardware import Device, Hardware, hardware
+from skerry_service.planning.hardware import Device, Hardware, Speeds, hardware
 
 BYTES = {"fp32": 4, "bf16": 2}
 USUAL_STEPS = 10_000
@@ -20,6 +21,14 @@ USUAL_STEPS = 10_000
 
 Change = Mapping[str, str | float | bool]
 """Settings of a spec, by their dotted paths."""
+
+
+def with_change(spec: JobSpec, change: Change) -> JobSpec:
+    """A copy, which is not validated again."""
+    for path, value in change.items():
+        name, key = path.split(".")
+        spec = spec.model_copy(update={name: getattr(spec, name).model_copy(update={key: value})})
+    return spec
 
 
 def is_exact(spec: JobSpec) -> bool:
@@ -38,9 +47,7 @@ class Workload:
 
     @classmethod
     def on(cls, nodes: list[Node], spec: JobSpec, shape: ModelShape, speeds: Speeds) -> Self:
-        usual: Device = "cuda" if any(node.gpus for node in nodes) else "cpu"
-        device = usual if spec.resources.device == "auto" else spec.resources.device
-        precision = spec.train.precision
+        device, precision = device_on(nodes, spec.resources.device), spec.train.precision
         names = {node.gpu_name for node in nodes if node.gpus} if device == "cuda" else set()
         if precision == "auto":
             is_fast = device == "cuda" and any(map(has_bf16, names or [None]))
@@ -50,13 +57,9 @@ class Workload:
 
     def changed(self, change: Change) -> tuple[Self, str]:
         """With these settings, and those of them that are news, in words."""
-        spec, news = self.spec.model_copy(deep=True), []
-        for path, value in change.items():
-            section, key = path.split(".")
-            if getattr(getattr(spec, section), key) != value:
-                setattr(getattr(spec, section), key, value)
-                news.append(f"{path}: {str(value).lower()}")
-        return replace(self, spec=spec), ", ".join(news)
+        news = {path: new for path, new in change.items() if attrgetter(path)(self.spec) != new}
+        words = ", ".join(f"{path}: {str(new).lower()}" for path, new in news.items())
+        return replace(self, spec=with_change(self.spec, news)), words
 
     def settled(self) -> list[Self]:
         """With each value that `distopt.shard_params` may take, in the order to try them."""
