@@ -70,17 +70,12 @@ class Storage:
 
     def artifacts(self, job_id: str, model: str) -> list[Artifact]:
         """The export's plain files, by path."""
-        found = storage.sizes(f"{job_folder(self.uri, job_id)}/{model}")
-        return [Artifact(path=path, size=size) for path, size in found.items()]
+        return files_in(f"{job_folder(self.uri, job_id)}/{model}")
 
     def read_artifact(
         self, job_id: str, model: str, artifact: Artifact, part: range
     ) -> Iterator[bytes]:
-        folder = f"{job_folder(self.uri, job_id)}/{model}"
-        with storage.open_file(f"{folder}/{artifact.path}") as file:
-            file.seek(part.start)
-            while chunk := file.read(min(CHUNK_BYTES, part.stop - file.tell())):
-                yield chunk
+        return read_part(f"{job_folder(self.uri, job_id)}/{model}/{artifact.path}", part)
 
     def delete_job(self, job_id: str) -> None:
         storage.remove(job_folder(self.uri, job_id))
@@ -110,6 +105,17 @@ class Storage:
         if not storage.exists(marker):
             layout = json.dumps({"version": LAYOUT}).encode()
             patiently(lambda: filesystem.pipe_file(f"{root}/{LAYOUT_FILE}", layout))
+
+
+def files_in(folder: str) -> list[Artifact]:
+    return [Artifact(path=path, size=size) for path, size in storage.sizes(folder).items()]
+
+
+def read_part(uri: str, part: range) -> Iterator[bytes]:
+    with storage.open_file(uri) as file:
+        file.seek(part.start)
+        while chunk := file.read(min(CHUNK_BYTES, part.stop - file.tell())):
+            yield chunk
 
 
 class _Draft:

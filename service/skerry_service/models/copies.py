@@ -27,7 +27,7 @@ from skerry_service.cluster import Cluster
 from skerry_service.errors import Conflict, NotFound
 from skerry_service.job_folder import job_folder
 from skerry_service.models.choosing import CHECKPOINTS, CONFIG, KeptSteps, Origin
-from skerry_service.storage import CHUNK_BYTES
+from skerry_service.storage import files_in, read_part
 from skerry_service.store import Job, Store
 from skerry_service.store.tables import JobUpload
 
@@ -92,14 +92,12 @@ class Copies:
         if not self._has(copy, WHOLE):
             return []
         self._used[copy] = time.monotonic()
-        return _files_in(copy.uri(self._storage))
+        return files_in(copy.uri(self._storage))
 
     def read(self, copy: ModelCopy, artifact: Artifact, part: range) -> Iterator[bytes]:
-        with storage.open_file(copy.uri(self._storage, artifact.path)) as file:
-            file.seek(part.start)
-            while chunk := file.read(min(CHUNK_BYTES, part.stop - file.tell())):
-                self._used[copy] = time.monotonic()
-                yield chunk
+        for chunk in read_part(copy.uri(self._storage, artifact.path), part):
+            self._used[copy] = time.monotonic()
+            yield chunk
 
     def named(self, owner: str | None = None) -> set[ModelCopy]:
         """Those that jobs start from, or one owner's do. Any job may be resumed."""
@@ -278,16 +276,12 @@ class Copies:
 
 
 def _copy_export(origin: str, target: str, weights: bool) -> None:
-    names = [each.path for each in _files_in(origin) if not each.is_trace]
+    names = [each.path for each in files_in(origin) if not each.is_trace]
     if not names:
         raise SpecError.at("", "its final model is gone from the storage.")
     for name in sorted(names, key=lambda name: name == CONFIG):  # which says that the rest is there
         if weights or not name.endswith(".safetensors"):
             storage.copy_file(storage.join(origin, name), storage.join(target, name))
-
-
-def _files_in(folder: str) -> list[Artifact]:
-    return [Artifact(path=path, size=size) for path, size in storage.sizes(folder).items()]
 
 
 def _write(uri: str, text: str) -> None:
