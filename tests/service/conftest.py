@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from skerry_service.scheduling import scheduler
+from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from tests.service.jobs import Jobs
+from tests.service.pretend import PretendCluster
 from tests.service.process import missing
 
 
@@ -52,6 +55,18 @@ def database_url(request, tmp_path):
 def store(database_url):
     with open_database(database_url) as database:
         yield Store(database.engine)
+
+
+@pytest.fixture
+def pretend_storage(monkeypatch, tmp_path):
+    """For a pretend cluster. Its changes send no signal, so the scheduler looks often."""
+    monkeypatch.setattr(scheduler, "_TICK_S", 0.05)
+    return Storage(str(tmp_path / "storage"))
+
+
+@pytest.fixture
+def ray(pretend_storage):
+    return PretendCluster(pretend_storage)
 
 
 @pytest.fixture

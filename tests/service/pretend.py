@@ -5,6 +5,8 @@ import threading
 import time
 from contextlib import contextmanager
 
+import pytest
+
 from skerry.cluster import ClusterInfo
 from skerry.messages.child import Progress
 from skerry.messages.reports import Reports
@@ -16,6 +18,9 @@ from tests.planning.cases import SMALL, cluster, job
 from tests.service.jobs import states
 from tests.service.process import eventually
 from tests.service.records import RUNNING, reports
+
+PAUSED = {"type": "state", "state": "paused"}
+one_database = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 class PretendCluster:
@@ -55,19 +60,21 @@ class PretendCluster:
         self.launches.append({"attempt": attempt, "restarts": restarts.used, "cause": cause})
 
     def poll(self, job_id, after, timeout):
-        time.sleep(0.01)
-        self._maybe_fail("poll")
-        if job_id not in self.held:
-            raise SupervisorLost
-        return Reports(reports(enumerate(self.events.setdefault(job_id, [RUNNING]), 1))[after:], [])
+        """It waits for news as a supervisor does, since each answer costs a transaction."""
+        deadline = time.monotonic() + min(timeout, 0.2)
+        while True:
+            self._maybe_fail("poll")
+            if job_id not in self.held:
+                raise SupervisorLost
+            news = self.events.setdefault(job_id, [RUNNING])[after:]
+            if news or time.monotonic() >= deadline:
+                return Reports(reports(enumerate(news, after + 1)), [])
+            time.sleep(0.02)
 
     def pause(self, job_id):
-        events, paused = (
-            self.events.setdefault(job_id, [RUNNING]),
-            {"type": "state", "state": "paused"},
-        )
-        if self.saves and paused not in events:
-            events.append(paused)
+        events = self.events.setdefault(job_id, [RUNNING])
+        if self.saves and PAUSED not in events:
+            events.append(PAUSED)
 
     def lose_slots(self, job_id, count):
         self.slots -= count

@@ -8,14 +8,14 @@ import pytest
 from skerry.cluster import Check, ClusterInfo
 from skerry.job import JobState
 from skerry_service.errors import NotFound
-from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.roster import HOPE_S, RECHECK_S, REST_S, occupied
-from skerry_service.storage import Storage
 from tests.cluster.samples import step
 from tests.planning.cases import cluster
-from tests.service.pretend import PretendCluster, queue, reach, scheduling, story
+from tests.service.pretend import PretendCluster, one_database, queue, reach, scheduling, story
 from tests.service.process import eventually
 from tests.service.records import RUNNING
+
+pytestmark = one_database
 
 ONE, TWO, THREE = "10.0.0.1", "10.0.0.2", "10.0.0.3"
 NO_RESTART = {"max_restarts": 0}
@@ -78,14 +78,8 @@ class Nodes(PretendCluster):
 
 
 @pytest.fixture
-def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/skerry.db"
-
-
-@pytest.fixture
-def ray(monkeypatch, tmp_path, store):
-    monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.02)
-    return Nodes(Storage(str(tmp_path / "storage")), store)
+def ray(pretend_storage, store):
+    return Nodes(pretend_storage, store)
 
 
 @pytest.fixture

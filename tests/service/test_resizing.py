@@ -9,14 +9,14 @@ import pytest
 
 from skerry.cluster import Check, ClusterInfo
 from skerry.job import JobState
-from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.resizing import STEADY_S, VERDICT_S
-from skerry_service.storage import Storage
 from tests.cluster.samples import step
 from tests.planning.cases import cluster
-from tests.service.pretend import PretendCluster, queue, reach, scheduling
+from tests.service.pretend import PretendCluster, one_database, queue, reach, scheduling
 from tests.service.process import eventually
 from tests.service.records import RUNNING
+
+pytestmark = one_database
 
 FAR = {"n2", "n3"}
 
@@ -46,10 +46,6 @@ class Blocks(PretendCluster):
         recovery = {"type": "recovery", "cause": "Gone", "rank": 2, "from_step": attempt - 1}
         recoveries = [recovery] * bool((cause := more[-2]) and cause.is_fault)
         self.events[job_id] = [*recoveries, ready, step(attempt, attempt).model_dump()]
-
-    def poll(self, *arguments):
-        time.sleep(0.03)
-        return super().poll(*arguments)
 
     def examine(self, spec, plan):
         nodes = [rank.node for rank in plan.ranks if rank.node_id in self.unfit]
@@ -103,14 +99,8 @@ class Blocks(PretendCluster):
 
 
 @pytest.fixture
-def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/skerry.db"
-
-
-@pytest.fixture
-def idle(monkeypatch, tmp_path, store):
-    monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.05)
-    return Blocks(Storage(str(tmp_path / "storage")), store)
+def idle(pretend_storage, store):
+    return Blocks(pretend_storage, store)
 
 
 @pytest.fixture

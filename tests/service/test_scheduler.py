@@ -4,30 +4,21 @@ import threading
 
 import pytest
 
+from skerry.cluster import ClusterInfo
 from skerry.job import JobState
 from skerry_service.admission import Admission
 from skerry_service.cluster import ClusterError, DevicesTaken
+from skerry_service.planning import Speeds
 from skerry_service.scheduling import preparation
-from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.sources import Sources
-from skerry_service.storage import Storage
 from tests.cluster.samples import DATASET
-from tests.planning.cases import job
-from tests.service.pretend import PretendCluster, queue, reach, scheduling, story
+from tests.planning.cases import LLAMA_8B, cluster, job
+from tests.service.pretend import one_database, queue, reach, scheduling, story
 from tests.service.process import eventually
 from tests.service.records import PLAN, SUCCEEDED, started
 
-
-@pytest.fixture
-def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/skerry.db"
-
-
-@pytest.fixture
-def ray(monkeypatch, tmp_path):
-    monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.05)
-    return PretendCluster(Storage(str(tmp_path / "storage")))
+pytestmark = one_database
 
 
 def test_a_job_larger_than_an_autoscaling_cluster_raises_demand_until_it_starts(store, ray):
@@ -38,6 +29,18 @@ def test_a_job_larger_than_an_autoscaling_cluster_raises_demand_until_it_starts(
         scheduler.wake()
         reach(store, job_id, "running")
         eventually(lambda: ray.asked == 0)
+
+
+def test_the_autoscaler_is_asked_for_all_that_a_plan_with_auto_degrees_takes(store, ray):
+    nodes = cluster([(3, 8)], gpu_gib=40)
+    ray.info = lambda: ClusterInfo(blocks=[], nodes=nodes, gpus=8, autoscaling=True)
+    ray.probe = lambda *_: LLAMA_8B
+    ray.speeds = lambda device: Speeds()
+    ray.storage.try_writing = lambda: None  # as an object store, which has room for any model
+    job_id = queue(store, workers=None, parallel="auto")
+    with scheduling(store, ray):
+        assert eventually(lambda: ray.asked) == 4
+    assert "needs 4 GPUs" in store.get(job_id).reason
 
 
 def test_slow_data_holds_up_nobody_and_cancel_stops_its_preparation(store, ray):
@@ -62,8 +65,9 @@ def test_slow_data_holds_up_nobody_and_cancel_stops_its_preparation(store, ray):
     ],
 )
 def test_a_job_that_cannot_be_placed_just_now_says_why_and_starts_later(
-    store, ray, call, error, reason
+    store, ray, monkeypatch, call, error, reason
 ):
+    monkeypatch.setattr(preparation, "_RETRY_S", 0.1)
     job_id, ray.errors[call] = queue(store), error
     with scheduling(store, ray) as scheduler:
         eventually(lambda: reason in store.get(job_id).reason)
@@ -211,7 +215,7 @@ def test_a_link_that_is_turned_outwards_after_the_submit_fails_the_job(
     for folder in ("model", "data"):
         (root / folder).mkdir(parents=True)
     link = root / ("data/a.txt" if moment in ("queued", "tokenizing") else "model/config.json")
-    admission = Admission(ray, Sources(Storage(str(tmp_path / "storage")), [root]))
+    admission = Admission(ray, Sources(ray.storage, [root]))
     spec = job(workers=1)
     spec.model.name, spec.data.train = str(root / "model"), str(root / "data")
     job_id = store.create(spec, PREPARING).id

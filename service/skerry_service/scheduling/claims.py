@@ -8,6 +8,7 @@ from skerry.cluster import Node
 from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry_service.planning import Shortage
+from skerry_service.planning.blocks import all_of, free_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Running:
 
 
 def free_devices(nodes: Iterable[Node], device: str) -> int:
-    return sum(node.free_gpus if device == "cuda" else node.free_cpus for node in nodes)
+    return sum(free_of(node, device) for node in nodes)
 
 
 def freed(nodes: list[Node], runs: Iterable[Running]) -> list[Node]:
@@ -85,11 +86,11 @@ def free_in_both(nodes: list[Node], others: list[Node]) -> list[Node]:
 
 
 def adjusted(nodes: list[Node], plan: Plan, sign: int) -> list[Node]:
-    kind = "gpus" if plan.device == "cuda" else "cpus"
+    field = "free_gpus" if plan.device == "cuda" else "free_cpus"
     ranks = Counter(rank.node_id for rank in plan.ranks)
 
     def changed(node: Node) -> Node:
-        free = getattr(node, f"free_{kind}") + sign * ranks[node.id]
-        return node.model_copy(update={f"free_{kind}": max(0, min(free, getattr(node, kind)))})
+        free = free_of(node, plan.device) + sign * ranks[node.id]
+        return node.model_copy(update={field: max(0, min(free, all_of(node, plan.device)))})
 
     return [changed(node) if node.id in ranks else node for node in nodes]

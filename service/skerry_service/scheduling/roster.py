@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from skerry.cluster import DEFAULT_BLOCK, Check, ClusterInfo, Node, OutOfService
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.errors import Conflict, NotFound
+from skerry_service.planning.blocks import all_of
 from skerry_service.scheduling.queue import Wait
 from skerry_service.store import Job, Store
 
@@ -184,8 +185,7 @@ def every_node(info: ClusterInfo) -> list[Node]:
 
 def capacity(info: ClusterInfo, device: str, without: Collection[str] = ()) -> int:
     """The devices of all other nodes, in service or not."""
-    nodes = (node for node in every_node(info) if node.address not in without)
-    return sum(node.gpus if device == "cuda" else node.cpus for node in nodes)
+    return sum(all_of(node, device) for node in every_node(info) if node.address not in without)
 
 
 def missing(info: ClusterInfo) -> str:

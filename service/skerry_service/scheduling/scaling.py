@@ -13,10 +13,11 @@ from skerry_service.cluster.demand import Demand, Kind
 from skerry_service.cluster.machine.options import LABEL_VALUE
 from skerry_service.errors import StartError
 from skerry_service.planning import Shortage, idle
-from skerry_service.planning.blocks import devices
+from skerry_service.planning.blocks import device_on, free_of
 from skerry_service.planning.gpus import MACHINES
-from skerry_service.planning.hardware import MIB
+from skerry_service.planning.hardware import MIB, Device
 from skerry_service.planning.imagined import MOST_GPUS
+from skerry_service.planning.workload import with_change
 from skerry_service.scheduling.claims import Waiting, adjusted, free_devices, taken
 from skerry_service.scheduling.roster import every_node
 from skerry_service.scheduling.sizing import Planner
@@ -36,6 +37,8 @@ class Need:
     holds_last: bool
     for_devices: bool = True
     """False if it lacks something else than a number of devices, such as their memory."""
+    planned: int = 0
+    """Its plan's workers, if known, which `auto` degrees can make more than the spec's."""
 
 
 def node_groups(texts: Sequence[str]) -> list[NodeGroup]:
@@ -64,8 +67,7 @@ def with_device(spec: JobSpec, info: ClusterInfo) -> JobSpec:
     has_gpus = info.gpus_on_demand or any(node.gpus for node in every_node(info))
     if spec.resources.device != "auto" or info.gpus or not has_gpus:
         return spec
-    resources = spec.resources.model_copy(update={"device": "cuda"})
-    return spec.model_copy(update={"resources": resources})
+    return with_change(spec, {"resources.device": "cuda"})
 
 
 def scaled_up(info: ClusterInfo) -> list[Node]:
@@ -143,17 +145,15 @@ def _counted(needs: dict[str, Need], nodes: list[Node]) -> Iterator[tuple[str, C
         room: Counter[str | None] = Counter()
         if spec.network.placement == "require_one_block":
             for node in nodes:
-                room[node.block] += devices(node, "cuda" if device == "cuda" else "cpu")[1]
+                room[node.block] += free_of(node, device)
         block = max(+room, key=room.__getitem__, default=None)
         held = len(need.last.ranks) if need.last and need.holds_last else 0
         if need.for_devices:
-            yield job_id, Counter({Kind(device, block): spec.workers() - held})
+            yield job_id, Counter({Kind(device, block): max(spec.workers(), need.planned) - held})
 
 
-def _device(need: Need, nodes: list[Node]) -> str:
-    if (device := need.last.device if need.last else need.planner.spec.resources.device) != "auto":
-        return device
-    return "cuda" if any(node.gpus for node in nodes) else "cpu"
+def _device(need: Need, nodes: list[Node]) -> Device:
+    return need.last.device if need.last else device_on(nodes, need.planner.spec.resources.device)
 
 
 def _kind(node: Node, device: str, info: ClusterInfo) -> Kind:

@@ -15,7 +15,8 @@ from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.cluster.demand import Demand
-from skerry_service.scheduling import attempts, scaling
+from skerry_service.scheduling import scaling
+from skerry_service.scheduling.attempts import SILENT, Attempts
 from skerry_service.scheduling.claims import Running
 from skerry_service.scheduling.fair_use import take_turns, within_depth
 from skerry_service.scheduling.preparation import Confine, HasModels, Preparation
@@ -54,22 +55,23 @@ class Scheduler:
         clock: Callable[[], float] = time.time,
         has_models: HasModels = lambda spec: True,
     ) -> None:
-        self._store, self._cluster, self._confine = store, cluster, confine
+        self._store, self._cluster = store, cluster
         self._room = Room(storage)
-        self._awake, self._closing, self._stopping = (threading.Event() for _ in range(3))
+        self._awake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         self._tasks = Tasks(on_done=self.wake)
         self.token_cache = TokenCache(store, storage.uri)
         self._preparation = Preparation(
             store, cluster, self.token_cache, self._tasks, self._closing, confine, has_models
         )
-        self._demand = True  # so the first pass withdraws what a killed server asked for
+        self._has_asked = True  # so the first pass withdraws what a killed server asked for
         self._refused: set[str] = set()
         self._strays = True
         """Whether Ray may hold a supervisor of a job that is not placed."""
         self._resizing = Resizing(store, cluster, self._tasks, clock)
         self.roster = Roster(store, cluster, clock, self.wake)
         self._suspects = Suspects(cluster, self.roster, clock)
+        self._attempts = Attempts(store, cluster, confine, self._suspects)
 
     def start(self) -> None:
         self._thread.start()
@@ -84,7 +86,7 @@ class Scheduler:
         self._thread.join(_STOP_S)
         if pause_jobs:
             self._pause_all()
-        self._stopping.set()
+        self._attempts.leave()
         self._tasks.join("follow", _RELAY_S)
         self._tasks.join("end", _STOP_S)
 
@@ -125,11 +127,9 @@ class Scheduler:
         self._preparation.advance(waiting, placed)
         if self._strays:
             self._release_strays({job.id for job in jobs if job.supervisor or job.launching})
-        prepared = {job.id: job for job in waiting if job.dataset}
-        planners = {
-            id_: p for id_, job in prepared.items() if (p := self._preparation.planner(job))
-        }
-        unplanned = [prepared.pop(id_) for id_ in prepared.keys() - planners.keys()]
+        planners = {job.id: found for job in waiting if (found := self._preparation.planner(job))}
+        prepared = {job.id: job for job in waiting if job.id in planners}
+        unplanned = [job for job in waiting if job.dataset and job.id not in planners]
         # No job may lose its place, or its devices, while it is between two states.
         unsettled = (
             any(map(self._preparation.keeps_its_place, unplanned))
@@ -137,34 +137,22 @@ class Scheduler:
             or {id_ for id_, job in prepared.items() if job.waiting}
             & (self._tasks.jobs("follow") | self._tasks.jobs("end"))
         )
-        if (prepared or self._demand) and not unsettled:
+        if (prepared or self._has_asked) and not unsettled:
             self._schedule(prepared, planners, placed)
         settled = all(job.state == JobState.PAUSED or job.supervised for job in jobs)
-        return settled and not waiting and not self._strays and not self._demand
+        return settled and not waiting and not self._strays and not self._has_asked
 
     def _attend(self, job: Job) -> Job:
         """See that what the job's row calls for is under way."""
         if job.launching:
             with suppress(ClusterError):
-                job = attempts.adopt(self._store, self._cluster, job, job.launching)
+                job = self._attempts.adopt(job, job.launching)
         job = self.roster.evacuate(job)
         busy = job.supervisor or job.launching or job.id in self._tasks.jobs("prepare")
         if job.supervised:
-            follow = partial(
-                attempts.follow,
-                self._store,
-                self._cluster,
-                job.id,
-                self._stopping,
-                self._confine,
-                self._suspects.review,
-            )
-            self._tasks.ensure("follow", job.id, follow)
+            self._tasks.ensure("follow", job.id, partial(self._attempts.follow, job.id))
             if job.saving:
-                ask = partial(
-                    attempts.ask_to_save, self._store, self._cluster, job.id, self._stopping
-                )
-                self._tasks.ensure("save", job.id, ask)
+                self._tasks.ensure("save", job.id, partial(self._attempts.ask_to_save, job.id))
         elif job.ending and busy:
             self._tasks.ensure("end", job.id, partial(self._end, job.id))
         elif job.ending and job.id not in self._tasks.jobs("end"):
@@ -178,7 +166,7 @@ class Scheduler:
             info = self._cluster.info()
         except ClusterError:
             for job in jobs.values():
-                self._explain(job, attempts.SILENT)
+                self._explain(job, SILENT)
             raise
         self._resizing.see(info.nodes, jobs)
         planners = {
@@ -212,7 +200,7 @@ class Scheduler:
                 case Wait(id=id_, reason=why):
                     why += missing(info) + scaling.REFUSED * (id_ in self._refused)
                     self._explain(jobs[id_], why)
-                    needs[id_] = _need(jobs[id_], planners[id_], decision.workers > 0)
+                    needs[id_] = _need(jobs[id_], planners[id_], decision)
                 case Preempt():
                     self._store.preempt(decision.id, decision.reason)
                     self.wake()
@@ -220,8 +208,7 @@ class Scheduler:
 
     def _launch(self, job: Job, planner: Planner, start: Start) -> None:
         try:
-            self._confine(planner.spec, True)
-            attempts.launch(self._store, self._cluster, job, planner.spec, start.plan)
+            self._attempts.launch(job, planner.spec, start.plan)
         except SpecError as error:
             self._store.head_for(job.id, JobState.FAILED, str(error))
             self.wake()
@@ -240,12 +227,12 @@ class Scheduler:
 
     def _ask_for(self, demand: Demand) -> None:
         # Asked again on every pass, since the request to Ray counts the devices in use as well.
-        if demand.wishes or self._demand:
+        if demand.wishes or self._has_asked:
             self._refused = self._cluster.demand(demand)
-        self._demand = bool(demand.wishes)
+        self._has_asked = bool(demand.wishes)
 
     def _end(self, job_id: str) -> None:
-        if not attempts.end(self._store, self._cluster, job_id):
+        if not self._attempts.end(job_id):
             self._strays = True
 
     def _release_strays(self, placed: set[str]) -> None:
@@ -257,8 +244,9 @@ class Scheduler:
             self._strays = True
 
 
-def _need(job: Job, planner: Planner, for_devices: bool = True) -> scaling.Need:
-    return scaling.Need(planner, job.plan, job.supervisor is not None, for_devices)
+def _need(job: Job, planner: Planner, wait: Wait | None = None) -> scaling.Need:
+    need = scaling.Need(planner, job.plan, holds_last=job.supervisor is not None)
+    return replace(need, for_devices=wait.workers > 0, planned=wait.workers) if wait else need
 
 
 def _running(job: Job) -> Running:

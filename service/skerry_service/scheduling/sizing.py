@@ -10,6 +10,7 @@ from skerry.plan import Plan
 from skerry.rules.restarts import is_elastic
 from skerry.spec import JobSpec
 from skerry_service.planning import ModelShape, Shortage, Speeds, plan
+from skerry_service.planning.workload import Change, with_change
 from skerry_service.scheduling.claims import free_devices
 
 
@@ -42,7 +43,7 @@ class Planner:
         self, nodes: list[Node], last: Plan, shrink: Literal["now", "if_too_large", "never"]
     ) -> Plan:
         """On the same kind of device as before. `shrink` says when fewer of them will do."""
-        planner = self._with(device=last.device)
+        planner = self._with({"resources.device": last.device})
         try:
             return planner.place(nodes)
         except Shortage as error:
@@ -50,7 +51,7 @@ class Planner:
         if shrink == "now" or (shrink == "if_too_large" and not shortage.ever):
             for workers in planner._smaller_sizes(nodes):
                 try:
-                    smaller = planner._with(workers=workers).place(nodes)
+                    smaller = planner._with({"resources.workers": workers}).place(nodes)
                 except Shortage:
                     continue
                 except SpecError:  # out of memory, and fewer workers have less
@@ -69,6 +70,5 @@ class Planner:
             free, copy = free_devices(nodes, spec.resources.device), spec.least_workers()
             yield from range(min(free, spec.resources.workers - 1) // copy * copy, 0, -copy)
 
-    def _with(self, **resources: object) -> Self:
-        changed = self.spec.resources.model_copy(update=resources)
-        return replace(self, spec=self.spec.model_copy(update={"resources": changed}))
+    def _with(self, change: Change) -> Self:
+        return replace(self, spec=with_change(self.spec, change))

@@ -131,7 +131,7 @@ class Suspects:
             strikes = [each for each in self._strikes if each.address == address]
             for job_id, shunned in list(self._shunned.items()):
                 if now - shunned.time > MEMORY_S or (job_id == job.id and shunned.proof_step):
-                    del self._shunned[job_id]
+                    self._shunned.pop(job_id, None)  # `_note_step` takes no lock
         steps = [each.step for each in strikes if each.job_id == job.id]
         is_stuck = len(steps) > 1 and steps[-2] >= strike.step
         ended = sum(each.is_fatal for each in strikes if each.job_id != job.id)
