@@ -22,7 +22,8 @@ seeded = settings(
     suppress_health_check=list(HealthCheck),
 )
 
-node = st.integers(1, 8).flatmap(lambda n: st.tuples(st.just(n) | st.integers(0, n), st.just(n)))
+idle_node = st.sampled_from([(size, size) for size in range(1, 9)])
+node = idle_node | st.sampled_from([(n, size) for size in range(1, 9) for n in range(size + 1)])
 blocks = st.lists(st.lists(node, min_size=1, max_size=3), min_size=2, max_size=5)
 clusters = st.builds(lambda sizes, gpus: cluster(*sizes, gpus=gpus), blocks, st.booleans())
 dense = st.builds(
@@ -41,23 +42,33 @@ shapes = dense | mixtures
 any_shapes = shapes | shapes.map(adapted)
 
 
-@st.composite
-def specs(draw, auto=True, experts=False):
-    degrees = {name: draw(st.sampled_from([1, 1, 2, 2, 3])) for name in DEGREES}
-    automatic = draw(st.sets(st.sampled_from(DEGREES))) if auto else ()
-    placements = ["prefer_one_block"] * 3 + ["spread", "require_one_block"]
-    shard = draw(st.sampled_from(["block", "all", "none"]))
-    sharded = draw(st.sampled_from(["auto", False, shard != "none"]))
-    expert = draw(st.sampled_from([2, 3, "auto"] if auto else [2, 3])) if experts else 1
+def specs(auto=True, experts=False):
+    """Not a composite, which would make its strategies again for each example."""
+    return st.builds(
+        spec_of,
+        sizes=st.tuples(*[st.sampled_from([1, 1, 2, 2, 3])] * len(DEGREES)),
+        automatic=st.sets(st.sampled_from(DEGREES)) if auto else st.just(()),
+        expert=st.sampled_from(([2, 3, "auto"] if auto else [2, 3]) if experts else [1]),
+        shard=st.sampled_from(["block", "all", "none"]),
+        sharded=st.sampled_from(["auto", False, True]),
+        batch=st.integers(1, 20),
+        seq_len=st.sampled_from([17, 64, 4096]),
+        schedule=st.sampled_from(["1f1b", "interleaved"]),
+        placement=st.sampled_from(["prefer_one_block"] * 3 + ["spread", "require_one_block"]),
+    )
+
+
+def spec_of(sizes, automatic, expert, shard, sharded, batch, seq_len, schedule, placement):
+    degrees = dict(zip(DEGREES, sizes, strict=True))
     degrees["data"] *= 2 if expert == "auto" else expert
     return job(
         degrees | dict.fromkeys(automatic, "auto") | {"expert": expert},
         workers=math.prod(degrees.values()),
-        batch=draw(st.integers(1, 20)),
-        seq_len=draw(st.sampled_from([17, 64, 4096])),
-        train={"pipeline_schedule": draw(st.sampled_from(["1f1b", "interleaved"]))},
-        distopt={"shard": shard, "shard_params": sharded},
-        network={"placement": draw(st.sampled_from(placements))},
+        batch=batch,
+        seq_len=seq_len,
+        train={"pipeline_schedule": schedule},
+        distopt={"shard": shard, "shard_params": shard != "none" if sharded is True else sharded},
+        network={"placement": placement},
     )
 
 

@@ -1,6 +1,6 @@
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from hypothesis import given, settings
@@ -15,13 +15,18 @@ SLOTS = 4
 LONG = 10**6
 
 
+@cache
+def sized(workers, device="auto"):
+    return job(workers=workers, resources={"device": device})
+
+
 def waiting(number, workers, steps=10, priority=0, overtaken=0, shape=SMALL, device="auto"):
-    place = partial(plan, job(workers=workers, resources={"device": device}), shape)
+    place = partial(plan, sized(workers, device), shape)
     return Waiting(f"j{number}", priority, number, steps, overtaken, place)
 
 
 def running(workers, steps=LONG, priority=0, number=0, nodes=None, leaving=False):
-    placed = plan(job(workers=workers), SMALL, nodes or cluster([8]))
+    placed = plan(sized(workers), SMALL, nodes or cluster([8]))
     return Running(f"r{number}", priority, number, steps, placed, leaving)
 
 
