@@ -86,6 +86,7 @@ def test_two_jobs_run_at_once_with_their_own_settings_and_a_huge_one_blocks_neit
     assert len(set(ranks)) == 4 and jobs.free_slots() == 4
     assert [jobs.api.get(f"/jobs/{id}/metrics").json()["items"][0]["lr"] for id in ids] == rates
 
+    os.kill(ranks[-1].pid, signal.SIGSTOP)  # a cancel ends a job whose rank is stuck, too
     assert [jobs.cancel(job_id)["state"] for job_id in ids] == ["cancelled"] * 2
     assert jobs.free_slots() == 8 and not any(map(alive, ranks))
     assert jobs.get(huge)["state"] == "queued"
@@ -107,14 +108,6 @@ def test_waiting_jobs_know_their_place_and_can_be_cancelled_queued_or_starting(j
     jobs.api.post(f"/jobs/{holder}/cancel")
     next(event for event in jobs.events(high) if event.get("state") == "starting")
     assert jobs.cancel(high)["state"] == "cancelled" and jobs.free_slots() == 8
-
-
-def test_cancel_ends_a_job_whose_rank_is_stuck(jobs):
-    job_id = jobs.submit(ENDLESS, 2)
-    ranks = processes(jobs.training(job_id))
-    os.kill(ranks[1].pid, signal.SIGSTOP)
-    assert jobs.cancel(job_id)["state"] == "cancelled"
-    assert jobs.free_slots() == 8 and not any(map(alive, ranks))
 
 
 def test_a_workers_exception_is_the_reason_and_its_log_outlives_it(jobs, service):

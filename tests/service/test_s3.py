@@ -1,9 +1,11 @@
-"""A job's whole life with its storage on a real S3 server, and data read from there."""
+"""Jobs on a server that keeps nothing itself, and storage and data on a real S3 server."""
 
 import gzip
 import hashlib
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
@@ -16,6 +18,7 @@ from skerry import Client, JobSpec, storage
 from skerry.faults import SpecError
 from skerry.job import JobState
 from skerry_service import garbage
+from skerry_service.cluster.head import Head, credentials
 from skerry_service.errors import StartError
 from skerry_service.inventory import BLIND, Inventory
 from skerry_service.s3 import Bucket
@@ -25,8 +28,8 @@ from skerry_worker import tasks
 from skerry_worker.errors import InputError
 from tests.client.specs import TEXT, tiny
 from tests.data.test_formats import jsonl, parquet
-from tests.service.jobs import ENDLESS
-from tests.service.process import ServerProcess, eventually, missing
+from tests.service.jobs import ENDLESS, Jobs
+from tests.service.process import PACED, ROOT, ServerProcess, eventually, missing
 from tests.service.test_garbage import FIRST, job_in, stand_in
 from tests.service.test_sources import put
 
@@ -104,11 +107,42 @@ def s3(tmp_path_factory, environment):
             weed.kill()
 
 
-def test_a_job_is_uploaded_paused_resumed_downloaded_and_deleted_on_s3(s3, tmp_path):
+@pytest.fixture(scope="module")
+def server(s3, postgres, tmp_path_factory):
+    """As it is deployed: on a Ray that no server owns, and with credentials for one folder."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", ROOT, prepend=os.pathsep)
+            patch.setenv("AWS_ACCESS_KEY_ID", NARROW_KEY)
+            head = Head.start(tmp_path_factory.mktemp("ray"), 4, tied=True, tasks=PACED)
+            stack.callback(head.stop)
+            for name, value in credentials(head.token).items():
+                patch.setenv(name, value)
+            server = ServerProcess(
+                tmp_path_factory.mktemp("home"),
+                *("--ray-address", head.address, "--database", postgres()),
+                *("--storage", "s3://bucket/skerry", "--data-root", tmp_path_factory.getbasetemp()),
+                tasks=PACED,
+            )
+        server.command[:0] = ["env", "--default-signal=HUP"]  # the tests may run under nohup
+        yield stack.enter_context(server)
+
+
+def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(server, tmp_path):
+    with Jobs(server, tmp_path) as jobs:
+        job_id = jobs.submit(ENDLESS)
+        before = jobs.training(job_id)
+        assert server.stop(signal.SIGHUP) == 0
+        shutil.rmtree(server.home / "ray")  # as on another machine: only the database knows the job
+        server.start()
+        after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
+        assert (after["state"], after["workers"]) == ("running", before["workers"])
+        assert jobs.cancel(job_id)["state"] == "cancelled" and jobs.free_slots() == 4
+
+
+def test_a_job_is_uploaded_paused_resumed_downloaded_and_deleted_on_s3(s3, server, tmp_path):
     (tmp_path / "corpus.txt").write_text(TEXT)
-    server = ServerProcess(tmp_path / "home", "--storage", "s3://bucket/skerry")
-    server.environment["AWS_ACCESS_KEY_ID"] = NARROW_KEY
-    with server, Client(server.url, server.token) as client:
+    with Client(server.url, server.token) as client:
         spec = tiny(str(tmp_path / "corpus.txt"), ENDLESS, checkpoint={"every": 5, "keep": 1})
         job = client.submit(spec)
         assert any(event.type == "checkpoint" for event in job.events()), job.reason

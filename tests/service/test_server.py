@@ -1,6 +1,5 @@
 """Starting, killing and stopping the server."""
 
-import shutil
 import signal
 import socket
 import subprocess
@@ -11,10 +10,9 @@ import httpx
 import psutil
 import pytest
 
-from skerry_service.cluster.head import Head, credentials
 from skerry_service.server import StartError, embedded
 from tests.service.jobs import ENDLESS, Jobs, assert_unbroken, problem
-from tests.service.process import PACED, ROOT, ServerProcess
+from tests.service.process import ServerProcess
 
 
 @pytest.fixture
@@ -108,35 +106,6 @@ def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs
     assert recovery["cause"] == "Ray's head was lost." and recovery["from_step"] >= stopped["step"]
     assert [event["step"] for event in jobs.metrics(job_id)] == list(range(1, last + 1))
     assert server.stop() == 0 and server.descendants() == []
-
-
-@pytest.fixture
-def ray_address(tmp_path, monkeypatch):
-    """A Ray that no server owns."""
-    monkeypatch.setenv("PYTHONPATH", ROOT)
-    head = Head.start(tmp_path, 4, tied=True)
-    for name, value in credentials(head.token).items():
-        monkeypatch.setenv(name, value)
-    yield head.address
-    head.stop()
-
-
-def test_on_a_joined_ray_and_postgresql_a_job_outlives_a_clean_stop(
-    tmp_path, ray_address, postgres
-):
-    options = ("--ray-address", ray_address, "--database", postgres(), "--data-root", tmp_path)
-    server = ServerProcess(tmp_path / "home", *options, tasks=PACED)
-    with server, Jobs(server, tmp_path) as jobs:
-        job_id = jobs.submit(ENDLESS)
-        before = jobs.training(job_id)
-        assert server.stop(signal.SIGHUP) == 0
-        shutil.rmtree(
-            server.home / "ray"
-        )  # as on another machine: the database alone knows the job
-        server.start()
-        after = jobs.training(job_id, step=jobs.get(job_id)["step"] + 10)
-        assert (after["state"], after["workers"]) == ("running", before["workers"])
-        assert jobs.cancel(job_id)["state"] == "cancelled" and jobs.free_slots() == 4
 
 
 @pytest.mark.exhaustive
