@@ -13,23 +13,15 @@ from skerry.job import JobState
 from skerry_service.admission import Admission
 from skerry_service.planning import Speeds
 from skerry_service.scheduling import fair_use
-from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
-from skerry_service.storage import Storage
 from skerry_service.store import Store
 from skerry_service.store.owners import HALF_LIFE_S
 from tests.planning.cases import SMOL, cluster, job
 from tests.service.jobs import faults
-from tests.service.pretend import PretendCluster, reach, scheduling
+from tests.service.pretend import reach, scheduling
 from tests.service.process import eventually
 from tests.service.records import CHIEF
 from tests.web.stage import Script
-
-
-@pytest.fixture
-def ray(monkeypatch, tmp_path):
-    monkeypatch.setattr(scheduling_loop, "_TICK_S", 0.05)
-    return PretendCluster(Storage(str(tmp_path / "storage")))
 
 
 def queue(store, owner, workers=1, priority=0):

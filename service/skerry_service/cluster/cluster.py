@@ -42,7 +42,7 @@ from skerry_service.cluster.head import CALM, QUIET, Head, credentials
 from skerry_service.cluster.links import Links, overriding_url
 from skerry_service.cluster.reports import ClusterError, Outcome
 from skerry_service.job_folder import job_folder
-from skerry_service.planning.facts import Speeds
+from skerry_service.planning import Speeds
 
 if TYPE_CHECKING:
     from skerry_service.cluster.driver import Driver
