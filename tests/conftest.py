@@ -8,6 +8,9 @@ from tests.service.process import PACED, ServerProcess
 pytest_plugins = ["tests.schedule"]
 # Tests run side by side, where a thread of torch spins while it waits for one that has no core.
 os.environ["OMP_NUM_THREADS"] = "1"
+# All that they start inherits this. A thread that wakes then leaves the running one its turn and
+# its caches, which saves a tenth of the CPU time.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(wrapper=True)
