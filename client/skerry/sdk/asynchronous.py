@@ -1,9 +1,11 @@
 """The client and its jobs, for asyncio. `Client` runs this same code."""
 
+import re
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
@@ -17,14 +19,8 @@ from skerry.job import Artifact, JobInfo, JobState, LogLine, Page, Sweep
 from skerry.plan import Plan
 from skerry.preview import SAMPLES, DataPreview
 from skerry.sdk.connection import Connection, Model, timeout_within
-from skerry.sdk.downloads import (
-    converted,
-    download_all,
-    download_file,
-    download_into,
-    download_model,
-)
-from skerry.sdk.errors import JobError, NotFoundError, WaitTimeoutError
+from skerry.sdk.downloads import download_all, download_file, download_into, download_model
+from skerry.sdk.errors import ApiError, JobError, NotFoundError, WaitTimeoutError
 from skerry.sdk.io import AsyncIo, Io
 from skerry.sdk.local import SpecLike, absent_paths, given_fields, given_part
 from skerry.sdk.places import Target, place_at
@@ -132,7 +128,20 @@ class AsyncJob(JobInfo):
 
     async def convert(self, step: int | str) -> StepModel:
         """Have the server make the model of a step, `best` or `latest`, and wait until it has."""
-        return await converted(self._connection, self._route, step)
+        if not re.fullmatch(r"[\w-]+", str(step)):  # it could name another route
+            raise SpecError.at("step", "expected a step, best or latest.")
+        connection, models = self._connection, f"{self._route}/models"
+        try:
+            model = await connection.fetch(StepModel, "GET", f"{models}/{step}")
+            while not model.ready:  # also through a restart of the server
+                await connection.io.sleep(POLL_S)
+                path, patience_s = f"{models}/{model.id}", connection.reconnect_s
+                model = await connection.fetch(StepModel, "GET", path, patience_s=patience_s)
+        except ApiError as error:
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise JobError(error.detail) from None
+            raise
+        return model
 
     async def download(self, folder: Target, step: int | str | None = None) -> Path | str:
         """Put the model in a folder or at a URI. Raises `JobError` unless it has succeeded once.

@@ -1,40 +1,18 @@
 """Fetching a job's model and metrics, so that no file and no model is ever there in part."""
 
 import os
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
-from skerry.checkpoints import StepModel
-from skerry.faults import SkerryError, SpecError
+from skerry.faults import SkerryError
 from skerry.job import Artifact
 from skerry.sdk.connection import Connection
-from skerry.sdk.errors import ApiError, JobError, UnreachableError
+from skerry.sdk.errors import UnreachableError
 from skerry.sdk.places import Folder, Place, RemoteFolder, Target, draft_name, located
 from skerry.sdk.replacing import replace_model
-
-POLL_S = 0.25
-
-
-async def converted(connection: Connection, job_path: str, step: int | str) -> StepModel:
-    """Waits for it, also through a restart of the server."""
-    if not re.fullmatch(r"[\w-]+", str(step)):  # it could name another route
-        raise SpecError.at("step", "expected a step, best or latest.")
-    try:
-        model = await connection.fetch(StepModel, "GET", f"{job_path}/models/{step}")
-        while not model.ready:
-            await connection.io.sleep(POLL_S)
-            path, patience_s = f"{job_path}/models/{model.id}", connection.reconnect_s
-            model = await connection.fetch(StepModel, "GET", path, patience_s=patience_s)
-    except ApiError as error:
-        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-            raise JobError(error.detail) from None
-        raise
-    return model
 
 
 async def download_model(
