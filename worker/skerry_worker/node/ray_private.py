@@ -44,7 +44,17 @@ SETTINGS = {
     "worker_niceness": 0,  # Ray's default makes training yield to anything else on the machine
     "kill_worker_timeout_milliseconds": 1000,
     "enable_worker_prestart": False,  # one interpreter per slot, all at once, would delay the start
+    "prestart_worker_first_driver": False,
 }
+LATE_IMPORTS = (
+    "ray._common.usage.usage_lib",
+    "ray._common.pydantic_compat",
+    "ray._private.arrow_serialization",
+    "pydantic.v1",
+    "starlette.datastructures",
+    "pyarrow.json",
+)
+"""What each worker imports at its first call, if it is installed."""
 _python_for = services._build_python_executable_command_memory_profileable
 _DASHBOARD, _FOR_USERS, _FOR_AGENTS = b"dashboard", b"webui:url", DASHBOARD_ADDRESS.encode()
 

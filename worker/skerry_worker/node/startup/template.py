@@ -1,4 +1,4 @@
-"""The process from which Ray's workers fork. It has imported Ray and the actors, on one thread.
+"""The process from which Ray's workers fork. It has imported Ray and the actors.
 
 It ends once a file that it imported has changed. Workers then start as Ray's usually do, and so
 always run what is installed.
@@ -21,9 +21,6 @@ from skerry_worker.node.process.forking import (
 )
 from skerry_worker.node.startup.worker import is_own_user
 
-ACTORS = "skerry_worker.node.actors.supervisor"
-"""It imports the others."""
-
 
 def stamps(files: list[str]) -> dict[str, tuple[int, int]]:
     found = {}
@@ -44,7 +41,12 @@ def preload(program: str) -> dict[str, tuple[int, int]]:
     before = stamps(imported_files())  # an upgrade meanwhile changes these too
     with preloading():
         runpy.run_path(program)
-        importlib.import_module(ACTORS)
+        import skerry_worker.node.actors.supervisor  # noqa: F401  and so the other actors
+        from skerry_worker.node.ray_private import LATE_IMPORTS
+
+        for module in LATE_IMPORTS:
+            with suppress(ImportError):
+                importlib.import_module(module)
     return stamps(imported_files()) | before
 
 
