@@ -1,19 +1,28 @@
 """A real job, as Ray's real dashboard and metrics endpoint show it."""
 
+import json
 import re
 import shutil
+import sys
+import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import httpx
+import psutil
 import pytest
+import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 from skerry.cli import main
 from skerry_service.cluster import Cluster, ClusterError
 from skerry_service.cluster.head import Head
+from skerry_service.cluster.head_process import kill
 from skerry_service.cluster.links import OVERRIDE, Links, overriding_url
+from skerry_worker.node import ray_private
+from tests.cluster.driver import driver_of
 from tests.service.jobs import ENDLESS, Jobs
-from tests.service.process import ServerProcess, eventually, missing
+from tests.service.process import ServerProcess, alive, eventually, missing
 from tests.spendable import Spendable
 
 NAME = 'tide "pools" <b>'
@@ -27,12 +36,26 @@ def jobs(service, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dashboard(service):
-    url, token = service.api.get("/cluster").json()["dashboard_url"], token_of(service)
-    headers = {"Authorization": f"Bearer {token}"}
+def head(service):
+    return Head.find(service.home / "ray")
+
+
+@pytest.fixture(scope="module")
+def driver(head):
+    with driver_of(head) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def dashboard(service, head):
+    url = service.api.get("/cluster").json()["dashboard_url"]
+    headers = {"Authorization": f"Bearer {head.token}"}
     with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
         client.get("/api/version").raise_for_status()  # the first visitor waits, and is served
         yield client
+    for child in psutil.Process(head.pid).children():  # or it polls beside all later tests
+        if alive(child) and any(word.endswith("/dashboard.py") for word in child.cmdline()):
+            kill([child, *child.children(recursive=True)])
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +81,6 @@ def skerry(service, monkeypatch, capsys):
         return capsys.readouterr()
 
     return skerry
-
-
-def token_of(service):
-    return Head.find(service.home / "ray").token
 
 
 def living(dashboard, kind, job):
@@ -137,7 +156,7 @@ def test_loss_throughput_and_bytes_reach_the_nodes_metrics_endpoint(dashboard, j
 
 
 def test_commands_give_the_link_and_only_the_servers_files_give_the_token(
-    skerry, service, dashboard, jobs, job, monkeypatch, tmp_path
+    skerry, service, head, dashboard, jobs, job, monkeypatch, tmp_path
 ):
     link = f"{dashboard.base_url}/#/jobs/{job['id']}"
     assert jobs.get(job["id"])["dashboard_url"] == link
@@ -145,16 +164,16 @@ def test_commands_give_the_link_and_only_the_servers_files_give_the_token(
     told = skerry("dashboard", job["id"])
     assert told.out == f"{link}\n" and "skerry dashboard --token" in told.err
     assert skerry("dashboard").out == f"{dashboard.base_url}/#/jobs\n"
-    assert skerry("dashboard", "--token").out == f"{token_of(service)}\n"
+    assert skerry("dashboard", "--token").out == f"{head.token}\n"
     for path in ("/cluster", "/jobs"):
-        assert token_of(service) not in service.api.get(path).text
+        assert head.token not in service.api.get(path).text
     assert dashboard.get("/api/jobs/", headers={"Authorization": ""}).status_code == 401
     monkeypatch.setenv("SKERRY_HOME", str(tmp_path))
     assert "RAY_AUTH_TOKEN" in skerry("dashboard", "--token", status=2).err
 
 
 @pytest.mark.exhaustive
-def test_a_browser_that_follows_the_link_and_signs_in_sees_the_job(service, jobs, job):
+def test_a_browser_that_follows_the_link_and_signs_in_sees_the_job(head, jobs, job):
     from playwright.sync_api import expect, sync_playwright
 
     if not (chromium := shutil.which("chromium")):
@@ -164,7 +183,7 @@ def test_a_browser_that_follows_the_link_and_signs_in_sees_the_job(service, jobs
         arguments = ["--no-first-run", *(f"--disable-{name}" for name in quiet)]
         page = playwright.chromium.launch(executable_path=chromium, args=arguments).new_page()
         page.goto(jobs.get(job["id"])["dashboard_url"])
-        page.get_by_placeholder("Enter your authentication token").fill(token_of(service))
+        page.get_by_placeholder("Enter your authentication token").fill(head.token)
         page.keyboard.press("Enter")
         expect(page.get_by_text(re.compile("attempt 1 running")).first).to_be_visible(
             timeout=60_000
@@ -186,6 +205,29 @@ def test_a_job_that_has_ended_keeps_its_page_and_nothing_else(dashboard, jobs, j
     done = jobs.finished(jobs.submit(3))
     eventually(lambda: row_of(dashboard, done)["status"] == "SUCCEEDED")
     assert row_of(dashboard, done)["message"].startswith("succeeded, step 3, loss ")
+
+
+def add_job(job_id):
+    def say():
+        ray_private.link_as_job_log(job_id)
+        print("said by a worker", file=sys.stderr, flush=True)
+
+    ray.get(ray.remote(num_cpus=0)(say).remote())
+    row = {"status": "STOPPED", "entrypoint": "trial", "start_time": time.time_ns() // 10**6}
+    ray_private.job_rows().put(job_id, json.dumps(row))
+
+
+def test_the_dashboard_finds_a_jobs_row_and_its_log(driver, dashboard, head):
+    driver(add_job, "trial")
+    assert dashboard.get("/api/jobs/trial").raise_for_status().json()["entrypoint"] == "trial"
+    [log] = Path(head.temp).glob("session_latest/logs/job-driver-trial.log")
+    assert "said by a worker" in log.read_text()
+
+
+def test_the_published_dashboard_stays_the_heads_proxy_once_it_runs(driver, dashboard, head):
+    assert dashboard.get("/api/version").raise_for_status().json()["ray_version"] == ray.__version__
+    listening = [c.laddr for c in psutil.Process(head.pid).net_connections() if not c.raddr]
+    assert driver(ray_private.dashboard_address) in {f"{ip}:{port}" for ip, port in listening}
 
 
 @pytest.mark.exhaustive

@@ -1,15 +1,15 @@
-"""Each private call to Ray, on the Ray of a running service, judged by what Ray shows publicly."""
+"""Each private call to Ray, on the Ray of a running service, judged by what Ray shows publicly.
+
+Those that its dashboard judges are in `test_dashboard.py`.
+"""
 
 import json
 import os
 import re
 import socket
-import sys
-import time
 from base64 import b64decode
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import ray
@@ -30,14 +30,6 @@ def head(service):
 def driver(head):
     with driver_of(head) as driver:
         yield driver
-
-
-@pytest.fixture(scope="module")
-def dashboard(head, driver):
-    url = f"http://{driver(ray_private.dashboard_address)}"
-    headers = {"Authorization": f"Bearer {head.token}"}
-    with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
-        yield lambda path: client.get(path).raise_for_status().json()
 
 
 def public_nodes():
@@ -76,29 +68,6 @@ def use_tables():
 
 def test_a_table_keeps_the_last_text_of_each_key(driver):
     assert driver(use_tables) == (["kept"], "nÿ", None)
-
-
-def add_job(job_id):
-    def say():
-        ray_private.link_as_job_log(job_id)
-        print("said by a worker", file=sys.stderr, flush=True)
-
-    ray.get(ray.remote(num_cpus=0)(say).remote())
-    row = {"status": "STOPPED", "entrypoint": "trial", "start_time": time.time_ns() // 10**6}
-    ray_private.job_rows().put(job_id, json.dumps(row))
-
-
-def test_the_dashboard_finds_a_jobs_row_and_its_log(driver, dashboard, head):
-    driver(add_job, "trial")
-    assert dashboard("/api/jobs/trial")["entrypoint"] == "trial"
-    [log] = Path(head.temp).glob("session_latest/logs/job-driver-trial.log")
-    assert "said by a worker" in log.read_text()
-
-
-def test_the_published_dashboard_stays_the_heads_proxy_once_it_runs(driver, dashboard, head):
-    assert dashboard("/api/version")["ray_version"] == ray.__version__
-    listening = [c.laddr for c in psutil.Process(head.pid).net_connections() if not c.raddr]
-    assert driver(ray_private.dashboard_address) in {f"{ip}:{port}" for ip, port in listening}
 
 
 def test_a_node_takes_the_settings_and_its_agents_ports_are_settled(driver, head):
