@@ -1,13 +1,11 @@
 """Ray's processes on a node. All descend from this process, and end with it."""
 
-import ctypes
 import fcntl
 import multiprocessing
 import os
 import resource
 import shutil
 import signal
-import time
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,20 +16,15 @@ from ray.exceptions import AuthenticationError
 
 from skerry.cluster import DEFAULT_BLOCK
 from skerry.faults import SkerryError
-from skerry_service.cluster.head_process import (
-    PR_SET_CHILD_SUBREAPER,
-    end_descendants,
-    make_temp,
-    reap,
-)
+from skerry_service.cluster.head_process import end_descendants, make_temp
 from skerry_service.cluster.machine.addresses import next_address
 from skerry_service.cluster.machine.notice import give_notice, was_sent_away
 from skerry_service.cluster.machine.options import NodeOptions
 from skerry_service.cluster.machine.signals import ignore_stops
+from skerry_worker.node.process.forking import adopt_orphans, die_with_parent
 from skerry_worker.node.ray_private import QuietNode, visible_gpus
 
 LEAVE_S = 10.0
-PR_SET_PDEATHSIG = 1
 
 
 class _End(NamedTuple):
@@ -43,7 +36,7 @@ def run(options: NodeOptions, address: str) -> str:
     """Returns why Ray is gone for good, and keeps its logs. Any other end leaves no file."""
     _require_gpus(options.gpus)
     _raise_limits()
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans stay among the descendants
+    adopt_orphans()
     temps: list[str] = []  # of this Ray, and of the one before it
     has_joined = False
     try:
@@ -78,8 +71,8 @@ def _live_apart(options: NodeOptions, address: str, temp: str) -> _End:
     """In a child, since Ray's client ends its process if the head goes while the node joins."""
 
     def live() -> None:
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+        die_with_parent()
+        adopt_orphans()
         sender.send(_live(options, address, temp))
 
     context = multiprocessing.get_context("fork")
@@ -119,8 +112,8 @@ def _live(options: NodeOptions, address: str, temp: str) -> _End:
     vital = {process.pid: name for name, process in processes.items()}
     try:
         _announce(node, options)
-        while not (dead := vital.keys() & reap()):
-            time.sleep(0.2)
+        while (ended := os.wait()[0]) not in vital:
+            pass  # an orphan, or a process that Ray can do without
     except SystemExit:
         give_notice(node, options.grace_s)
         # A raylet that is asked to stop tells the head, which would otherwise wait for it.
@@ -131,7 +124,7 @@ def _live(options: NodeOptions, address: str, temp: str) -> _End:
     if not options.head and was_sent_away(node):
         return _End("Ray has drained this node, so it does not join again.", "drained")
     hint = "" if options.head else " It also does when it loses the head."
-    return _End(f"Ray's {vital[dead.pop()]} has ended.{hint}", "died")
+    return _End(f"Ray's {vital[ended]} has ended.{hint}", "died")
 
 
 def _raise_limits() -> None:
