@@ -52,7 +52,7 @@ def joined(private, storage):
     @contextmanager
     def join():
         with (
-            two_blocks(rate="50mbit", gpus=2, private=private) as rig,
+            two_blocks(rate="50mbit", gpus=2, private=private, lean=True) as rig,
             rig.inside(),
             closing(Cluster.join(rig.address, storage, private / "service", tasks=TASKS)) as joined,
         ):

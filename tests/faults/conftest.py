@@ -17,7 +17,7 @@ def labs(tmp_path_factory):
         home, private = map(tmp_path_factory.mktemp, ("home", "private"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", ROOT)
-            with two_blocks(private=private) as rig, rig.inside():
+            with two_blocks(private=private, lean=True) as rig, rig.inside():
                 options = "--ray-address", rig.address, "--data-root", home
                 with ServerProcess(home, *options, tasks="tests.faults.tasks") as server:
                     yield Lab(server, rig)

@@ -20,9 +20,12 @@ from unittest import mock
 
 import psutil
 
+from skerry_service.cluster.head import CALM
+
 RIGS = Path(__file__).parent
 HOSTS = {"a0": "10.0.0.10", "a1": "10.0.0.11", "b0": "10.0.0.20", "b1": "10.0.0.21"}
 CLONE_NEWNET = 0x40000000
+LEAN = {"LEAN": 1, "RAY_enable_metrics_collection": 0, "RAY_prestart_worker_first_driver": 0}
 
 # The rig lasts until this reads the end of its input, so also if the caller is killed.
 HOLDER = """
@@ -141,10 +144,17 @@ class Rig:
             self.run("ip", "link", "set", interface, "up")
 
 
-def two_blocks(*, rate="200mbit", cpus=1, gpus=0, private=None, ray=True, dashboard=False):
-    """Hosts a0, a1, b0 and b1, with a labelled Ray cluster. See the scripts for the settings."""
+def two_blocks(
+    *, rate="200mbit", cpus=1, gpus=0, private=None, ray=True, dashboard=False, lean=False
+):
+    """Hosts a0, a1, b0 and b1, with a labelled Ray cluster. See the scripts for the settings.
+
+    A `lean` Ray takes less CPU time than a user's, so it is for tests and not for benchmarks.
+    """
     settings = {"RATE": rate, "CPUS": cpus, "GPUS": gpus, "PRIVATE": private or ""}
     settings["DASHBOARD"] = str(dashboard).lower()
+    if lean:
+        settings |= CALM | LEAN
     return _hold([RIGS / "two-blocks", *[RIGS / "ray-on-blocks"] * ray], settings)
 
 
