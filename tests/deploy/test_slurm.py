@@ -10,27 +10,29 @@ from subprocess import PIPE, Popen, check_output
 import psutil
 import pytest
 
+from skerry_service.cluster.head import CALM
 from skerry_service.cluster.machine.options import LABEL_VALUE
 from tests.deploy.nodes import plain_environment
 from tests.deploy.tools import DEPLOY, installed, run
 from tests.rigs.blocks import RIGS, require_rigs, two_blocks
 from tests.service.jobs import MODEL, TEXT, states
-from tests.service.process import PACED, eventually
+from tests.service.process import eventually
 
 SCRIPT = DEPLOY / "slurm" / "skerry.sbatch"
-STEPS = 400
-"""At ten a second. Slurm looks at time limits every 30 s."""
+TASKS = "tests.deploy.slow_at_first"
+STEPS = 80
+"""At one a second. Slurm looks at time limits every 30 s."""
 
 
 class Slurm:
     def __init__(self, rig, folder, daemons, state):
         self.rig, self.folder, self.daemons = rig, folder, daemons
-        self.environment = plain_environment(folder) | {"SLURM_CONF": f"{state}/slurm.conf"}
+        self.environment = plain_environment(folder) | CALM | {"SLURM_CONF": f"{state}/slurm.conf"}
         self.environment["TMPDIR"] = state  # for the logs of a Ray that is killed
         self.environment["PATH"] = f"{folder}:{self.environment['PATH']}"
         (folder / "skerry").write_text(
             f"#!/bin/sh\n[ $1 = serve ] && exec {sys.executable} -m tests.service.command "
-            f'{PACED} "$@"\nexec {sys.executable} -m skerry "$@"\n'
+            f'{TASKS} "$@"\nexec {sys.executable} -m skerry "$@"\n'
         )
         (folder / "skerry").chmod(0o755)
 

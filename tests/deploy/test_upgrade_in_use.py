@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from skerry import Client
-from tests.deploy.nodes import NodeProcess
-from tests.deploy.test_cluster import HEAD, on_the_head, server_on_the_head
-from tests.faults.lab import MODEL
+from skerry_service.cluster.head import CALM
+from tests.deploy.nodes import HEAD, NodeProcess, on_the_head, server_on_the_head
+from tests.faults.lab import MODEL, skerries
 from tests.rigs.blocks import require_rigs, two_blocks
 from tests.service.process import ROOT, alive, eventually, missing
 
@@ -44,7 +44,7 @@ class Site:
     def __init__(self, rig, stack, folder):
         self.rig, self.stack, self.folder = rig, stack, folder
         self.corpus = folder / "corpus.txt"
-        self.corpus.write_text("".join(f"Skerry {n} lies {n * n} m out.\n" for n in range(200)))
+        self.corpus.write_text(skerries(200))
 
     def head(self, code):
         return self._start("a0", "--head --no-dashboard", code).says("head is at")
@@ -88,7 +88,8 @@ class Site:
 
     def _start(self, host, options, code):
         options += " --socket-ifname eth0"
-        node = NodeProcess(self.rig, self.folder, options, host=host, PYTHONPATH=search_path(code))
+        variables = CALM | {"PYTHONPATH": search_path(code)}
+        node = NodeProcess(self.rig, self.folder, options, host=host, **variables)
         return self.stack.enter_context(node)
 
 

@@ -1,7 +1,9 @@
 """Jobs with scripted faults, on a real service in the two-block rig."""
 
+import signal
 import uuid
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +24,10 @@ MODEL = {
 }
 
 
+def skerries(lines):
+    return "".join(f"Skerry {n} lies {n * n} m out.\n" for n in range(lines))
+
+
 class Fault(NamedTuple):
     action: Callable
     """Is given the `Run` and the rank's process. The rank waits until it returns."""
@@ -35,12 +41,20 @@ class Lab:
     def __init__(self, server, rig):
         self.server, self.rig = server, rig
         self.client = Client(server.url, server.token)
-        self.corpus = server.home / "corpus.txt"
-        self.corpus.write_text("".join(f"Skerry {n} lies {n * n} m out.\n" for n in range(200)))
+        self.corpus, self.held_out = server.home / "corpus.txt", server.home / "held-out.txt"
+        self.corpus.write_text(skerries(200))
+        self.held_out.write_text(skerries(16))
 
     @cached_property
     def undisturbed(self):
         return self.run()
+
+    @contextmanager
+    def server_away(self):
+        self.server.stop(signal.SIGKILL)
+        yield
+        self.server.command += ["--port", self.server.url.rpartition(":")[2]]
+        self.server.start()
 
     def run(self, *faults, **sections):
         name = uuid.uuid4().hex
@@ -52,7 +66,7 @@ class Lab:
         spec = {
             "name": name,
             "model": {"config": MODEL},
-            "data": {"train": str(self.corpus), "eval": str(self.corpus), "seq_len": 32},
+            "data": {"train": str(self.corpus), "eval": str(self.held_out), "seq_len": 32},
             "train": {"steps": STEPS, "eval_every": 12, "device_microbatch_size": 2},
             "optimizer": {"lr": 1e-3},
             "distopt": {"bucket_cap_mb": 0.05},

@@ -1,10 +1,9 @@
 """Nodes that leave service under a running job: drained, given notice, and spoiled."""
 
 import os
-import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 from typer.testing import CliRunner
@@ -37,14 +36,6 @@ class Spare(Family):
             )
 
 
-@contextmanager
-def server_away(lab):
-    lab.server.stop(signal.SIGKILL)
-    yield
-    lab.server.command += ["--port", lab.server.url.rpartition(":")[2]]
-    lab.server.start()
-
-
 def skerry(lab, *words):
     settings = {"SKERRY_URL": lab.server.url, "SKERRY_TOKEN": lab.server.token}
     result = CliRunner().invoke(app, words, env=settings)
@@ -75,7 +66,7 @@ def test_a_drain_and_then_a_notice_with_no_server_cost_no_step_and_no_restart(
         spares.append(stack.enter_context(Spare(lab.rig, tmp_path / "spare.log")))
 
     def end_ray(run, process):
-        with server_away(lab):
+        with lab.server_away():
             spares[0].stop()  # it returns only if the job has left, and the agent too
         assert out_of_service(lab) == {B1: "drained"}
         run.until(lambda job: "Ray gave notice" in (job.reason or "") and B1 in job.reason)

@@ -1,6 +1,5 @@
 """Four ranks in two blocks, unless a test says otherwise. Ranks 2 and 3 are twins of 0 and 1."""
 
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -176,9 +175,8 @@ def test_a_frozen_supervisor_is_replaced(lab, undisturbed):
 
 def test_a_job_keeps_its_curve_through_a_killed_server(lab, undisturbed):
     def kill_server(run, process):
-        lab.server.stop(signal.SIGKILL)
-        lab.server.command += ["--port", lab.server.url.rpartition(":")[2]]
-        lab.server.start()
+        with lab.server_away():
+            pass
 
     patient = {"hang_timeout_s": 600}  # the rank stands still until the server has started
     run = lab.run(Fault(kill_server, rank=0, moment="backward", step=5), recovery=patient)
