@@ -22,7 +22,6 @@ from skerry_worker.node.process.forking import adopt_orphans
 from skerry_worker.node.ray_private import QuietNode, reserve_port
 
 DASHBOARD_IDLE_S = 600.0
-PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve_dashboard(node: QuietNode, listener: socket.socket, inner: tuple[str, int]) -> None:
