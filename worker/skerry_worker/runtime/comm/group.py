@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from skerry.rules.ranges import share
 from skerry_worker.errors import PeerError, is_out_of_memory
@@ -199,7 +198,7 @@ class Group(Members):
             if self.in_background
             else self.meter.during("waiting", collective, self.crosses_blocks)
         )
-        with self.failing(operation), metered, record_function(f"{self.kind} {operation}"):
+        with self.failing(operation), metered, self.meter.label(f"{self.kind} {operation}"):
             yield
 
     def _start_all_reduce(self, tensor: Tensor) -> Pending:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,6 +41,8 @@ class Meter:
         self._taken = 0
         """Collectives that were over, and have left `_spans`."""
         self._current: Activity | None = None
+        self.is_traced = False
+        """Whether a profiler records. Labels take time even when none does."""
 
     def sent(self, size: int, crosses_blocks: bool) -> None:
         """Any thread may call it."""
@@ -58,7 +60,7 @@ class Meter:
         within, self._current = self._current, activity
         span = _Span(activity, within, collective, crosses_blocks)
         try:
-            with self._timing(span), record_function(activity):
+            with self._timing(span), self.label(activity):
                 yield
         finally:
             self._current = within
@@ -68,6 +70,10 @@ class Meter:
         """For a lane, whose waiting costs the compute no time."""
         with self._timing(_Span(None, collective=collective)):
             yield
+
+    def label(self, name: str) -> AbstractContextManager[object]:
+        """Names a span in a trace."""
+        return record_function(name) if self.is_traced else nullcontext()
 
     def waiting_in(self) -> str | None:
         """The collective that the compute or a lane has come to and not got past.

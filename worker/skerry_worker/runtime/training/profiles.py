@@ -48,9 +48,11 @@ class Profiles:
             activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu],
             experimental_config=torch_calls.profiling_all_threads(),  # the lanes too
         ) as self._recording:
+            self.mesh.backend.meter.is_traced = True
             self.mesh.world.barrier()  # or the trace would show a wait for a profiler to start
             yield
             self.mesh.backend.synchronize()
+            self.mesh.backend.meter.is_traced = False
 
     def publish(self, step: int) -> None:
         recording, self._recording = self._recording, None
