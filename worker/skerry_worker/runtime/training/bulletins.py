@@ -9,7 +9,7 @@ from torch import Tensor
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.training.trainer import Signals, Totals
 
-Announce = Callable[[Totals, Tensor], object]
+Announce = Callable[[Totals, list[list[float]]], object]
 """Takes the totals of the global batch, and each rank's figures."""
 
 _FIELDS = "count", "targets", "loss", "grad_norm"
@@ -27,7 +27,12 @@ class Bulletins:
         self._next_save = 0
 
     def post(
-        self, step: int, totals: Totals, figures: list[float], wishes: Signals, announce: Announce
+        self,
+        step: int,
+        totals: Totals,
+        figures: Sequence[float],
+        wishes: Signals,
+        announce: Announce,
     ) -> None:
         if wishes.save and step >= self._next_save:  # the wish lasts until it is granted
             self._next_save = step + self.lag + 1
@@ -73,7 +78,7 @@ class Bulletins:
             rows[cohort.ranks] = table[: len(cohort.ranks)]
         figures = slice(len(tally(own)), -len(Signals()))
         totals = combined(tables[:, 0, : figures.start].tolist(), list(own.metrics))
-        announce(totals, rows[:, figures])
+        announce(totals, rows[:, figures].tolist())
         return Signals(*rows[:, figures.stop :].any(0).tolist())
 
 

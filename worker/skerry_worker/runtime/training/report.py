@@ -3,9 +3,8 @@
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-
-import torch
-from torch import Tensor
+from statistics import fmean
+from typing import NamedTuple
 
 from skerry.events import StepEvent, WarningEvent
 from skerry.messages.reports import Emit, RankReport
@@ -19,6 +18,28 @@ from skerry_worker.runtime.training.slowness import SlowLink, Stragglers
 from skerry_worker.runtime.training.trainer import Signals, Totals
 
 REMEMBERED_STEPS = 200
+
+
+class _Figures(NamedTuple):
+    """What a rank measured in a step, or all ranks."""
+
+    peak_memory: float
+    in_block_bytes: float
+    cross_block_bytes: float
+    data_s: float
+    waiting_s: float
+    update_s: float
+    cross_block_s: float
+    busy_s: float
+
+    @classmethod
+    def of_all(cls, ranks: list["_Figures"]) -> "_Figures":
+        peaks, in_block, cross_block, *times = zip(*ranks, strict=True)
+        return cls(max(peaks), sum(in_block), sum(cross_block), *map(fmean, times))
+
+    def on_each_of(self, ranks: int) -> "_Figures":
+        peak, in_block, cross_block, *times = self
+        return _Figures(peak, ranks * in_block, ranks * cross_block, *times)
 
 
 class Reporter:
@@ -49,8 +70,8 @@ class Reporter:
     def remember(self, step: int, totals: Totals, lr: float, is_apart: bool) -> None:
         """Before the update. Usage is estimated from this rank's in the step before."""
         seconds = time.perf_counter() - self._started
-        rows = _table([self._figures(seconds)]).expand(self.mesh.world.size, -1)
-        self.recent.append(self._event(step, totals, lr, seconds, rows))
+        estimate = self._figures(seconds).on_each_of(self.mesh.world.size)
+        self.recent.append(self._event(step, totals, lr, seconds, estimate))
         if is_apart:
             self.tallies.append((step, tally(totals)))
 
@@ -62,9 +83,8 @@ class Reporter:
         cohorts = saved.apart.cohorts if saved.apart else []
         by_cohort = {progress.cohort: dict(progress.tallies) for progress in cohorts}
         if any(progress.step < saved.step for progress in cohorts):
-            for cohort, tallies in self.mesh.world.gather_objects(
-                (self.mesh.cohort_index, caught_up)
-            ):
+            mine = self.mesh.cohort_index, caught_up
+            for cohort, tallies in self.mesh.world.gather_objects(mine):
                 by_cohort.setdefault(cohort, {}).update(tallies)
         for event in saved.recent:
             if found := [t[event.step] for _, t in sorted(by_cohort.items()) if event.step in t]:
@@ -77,7 +97,7 @@ class Reporter:
 
         def send() -> None:
             if everyones := self.mesh.world.gather_in_background(mine):
-                self._announce(step, lr, seconds, totals, _table(everyones))
+                self._announce(step, lr, seconds, totals, everyones)
 
         self._thread.submit(send)
 
@@ -85,8 +105,9 @@ class Reporter:
         """The same for a cohort's step. It is sent once all cohorts' accounts have come."""
         mine = self._figures(seconds := self._end_step())
 
-        def announce(whole: Totals, rows: Tensor) -> None:
-            self._thread.submit(self._announce, step, lr, seconds, whole, rows)
+        def announce(whole: Totals, rows: list[list[float]]) -> None:
+            ranks = [_Figures(*row) for row in rows]
+            self._thread.submit(self._announce, step, lr, seconds, whole, ranks)
 
         self.bulletins.post(step, totals, mine, wishes, announce)
 
@@ -111,29 +132,29 @@ class Reporter:
         self._usage = self.mesh.backend.meter.take()
         return self._started - started
 
-    def _announce(self, step: int, lr: float, seconds: float, totals: Totals, rows: Tensor) -> None:
-        self._emit(self._event(step, totals, lr, seconds, rows))
-        _, waiting_s, _, cross_block_s, busy_s = rows[:, 3:].T.tolist()
+    def _announce(
+        self, step: int, lr: float, seconds: float, totals: Totals, ranks: list[_Figures]
+    ) -> None:
+        self._emit(self._event(step, totals, lr, seconds, _Figures.of_all(ranks)))
+        waits = [rank.waiting_s for rank in ranks], [rank.cross_block_s for rank in ranks]
         for message in (
-            *self._stragglers.observe(busy_s),
-            *self._slow_link.observe(step, seconds, waiting_s, cross_block_s),
+            *self._stragglers.observe([rank.busy_s for rank in ranks]),
+            *self._slow_link.observe(step, seconds, *waits),
         ):
             self._emit(WarningEvent(message=message))
 
-    def _figures(self, seconds: float) -> list[float]:
-        """This rank's row. The last figure is the time for which it was busy."""
+    def _figures(self, seconds: float) -> _Figures:
         usage, spent = self._usage, self._usage.seconds
-        figures = [self.mesh.backend.peak_memory(), usage.in_block_bytes, usage.cross_block_bytes]
-        times = [spent["data"], spent["waiting"], spent["update"], usage.cross_block_s]
-        return [*figures, *times, seconds - spent["waiting"]]
+        sizes = self.mesh.backend.peak_memory(), usage.in_block_bytes, usage.cross_block_bytes
+        times = spent["data"], spent["waiting"], spent["update"], usage.cross_block_s
+        return _Figures(*sizes, *times, busy_s=seconds - spent["waiting"])
 
     def _event(
-        self, step: int, totals: Totals, lr: float, seconds: float, rows: Tensor
+        self, step: int, totals: Totals, lr: float, seconds: float, figures: _Figures
     ) -> StepEvent:
-        peak_memory, (in_block, cross_block) = rows[:, 0].max(), rows[:, 1:3].sum(0)
-        parts = rows[:, 3:6].mean(0).clamp(min=0)
+        parts = [max(0.0, part) for part in (figures.data_s, figures.waiting_s, figures.update_s)]
         # Ranks begin a step at slightly different times, so their parts can exceed rank 0's whole.
-        data_s, wait_s, update_s = (parts * seconds / max(seconds, parts.sum().item())).tolist()
+        data_s, wait_s, update_s = (part * seconds / max(seconds, sum(parts)) for part in parts)
         loss, metrics = results_of(totals)
         event = StepEvent(
             type="step",  # or a checkpoint would leave it out
@@ -150,9 +171,9 @@ class Reporter:
             compute_s=max(0.0, seconds - data_s - wait_s - update_s),
             comm_wait_s=wait_s,
             update_s=update_s,
-            in_block_bytes=int(in_block),
-            cross_block_bytes=int(cross_block),
-            peak_memory_bytes=int(peak_memory),
+            in_block_bytes=int(figures.in_block_bytes),
+            cross_block_bytes=int(figures.cross_block_bytes),
+            peak_memory_bytes=int(figures.peak_memory),
         )
         if self.ideal_step_s:
             event.mfu = self.ideal_step_s / seconds
@@ -163,10 +184,6 @@ def _put_results(event: StepEvent, totals: Totals) -> None:
     event.loss, event.metrics = results_of(totals)
     event.grad_norm = totals.grad_norm if totals.is_usable else None
     event.tokens, event.tokens_per_s = totals.targets, totals.targets / event.step_s
-
-
-def _table(rows: list[list[float]]) -> Tensor:
-    return torch.tensor(rows, dtype=torch.float64)
 
 
 def results_of(totals: Totals) -> tuple[float | None, dict[str, float | None]]:
