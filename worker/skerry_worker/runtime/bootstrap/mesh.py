@@ -61,7 +61,7 @@ class Mesh:
         self.place = self.plan.ranks[rank]
         self.backend = self._choose_backend()
         self.device = self.backend.device
-        self.generation = 0
+        self._generation = 0
         self._connected = self._linked = False
         """Whether the groups inside the cohort work, and those between cohorts."""
         self._aborting = threading.Lock()
@@ -168,8 +168,8 @@ class Mesh:
         return [group for group in self.groups.values() if (group.kind in TWINS) == twins]
 
     def _meet_anew(self, hosts: ControlGroup) -> dist.Store:
-        self.generation += 1
-        store = dist.PrefixStore(f"mesh-{self.generation}-{hosts.ranks[0]}", self.store)
+        self._generation += 1
+        store = dist.PrefixStore(f"mesh-{self._generation}-{hosts.ranks[0]}", self.store)
         _meet(store, "world", hosts.size)
         return store
 

@@ -22,7 +22,7 @@ class BestStep:
     ) -> None:
         self._task, self._checkpointer, self._warn = task, checkpointer, warn
         self._world, self._record = checkpointer.mesh.world, storage.join(task.checkpoints, BEST)
-        self._loss: float | None = self._world.from_first(partial(self._recall, from_step))
+        self._loss = self._world.from_first(partial(self._recall, from_step))
         self._from_step = from_step
 
     def begins_at(self, step: int) -> bool:

@@ -119,7 +119,7 @@ class MemoryCopies:
                 self._sealing.result()
             if self._copies == FIRST_REVIEW or (self._copies and not self._copies % REVIEW_EVERY):
                 own = steps_between(self._costs, self._steps)
-                self._every = max(self._mesh.world.gather_objects(own))
+                self._every = self._mesh.world.decide(own, max)
             self._copy(position)
             self._copies, self._due = self._copies + 1, step + self._every
         self._last_step_ended = time.perf_counter()
@@ -175,7 +175,7 @@ class MemoryCopies:
             return []
         if self._shards.merges:  # blocks that are apart stand at different steps
             return []
-        if not all(world.gather_objects(file is not None)) or file is None:
+        if not world.decide(file is not None, all) or file is None:
             return []
         size = HEAD_BYTES + sum(_aligned(live.nbytes) for live in like)
         fault = self._lack_of_room(file, 2 * size)
@@ -184,7 +184,7 @@ class MemoryCopies:
                 memory = _allocate(file, 2 * size)
             except OSError as error:
                 fault = f"{self._mesh.place.node} gave no memory for it ({error.strerror})"
-        if fault := next(filter(None, world.gather_objects(fault)), None):
+        if fault := world.first_fault(fault):
             warn(
                 f"No copy of the workers' state is kept in memory, since {fault}. "
                 "A lost worker costs the steps since the last checkpoint."

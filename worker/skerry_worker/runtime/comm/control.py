@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from torch.profiler import record_function
 
 from skerry_worker.runtime.comm.gloo import sever
 from skerry_worker.runtime.comm.group import Members
+
+T = TypeVar("T")
 
 FAN_OUT = 8
 MAIN, BACKGROUND = 0, 1
@@ -84,7 +86,7 @@ class ControlGroup(_Hosts):
         with self.failing("gather"):
             return self._collect(mine, BACKGROUND)
 
-    def from_first(self, compute: Callable[[], Any]) -> Any:
+    def from_first(self, compute: Callable[[], T]) -> T:
         """The first member computes a small Python object, and all get it."""
         data = _packed(compute() if self.index == 0 else None)
         with self.blocking("broadcast"):
@@ -92,10 +94,18 @@ class ControlGroup(_Hosts):
             self._spread(data.resize_(int(size)))
         return _unpacked(data)
 
+    def decide(self, mine: Any, rule: Callable[[list[Any]], T]) -> T:
+        """The first member applies `rule` to every member's small object. All get the result."""
+        everyones = self.gather(mine) or []
+        return self.from_first(lambda: rule(everyones))
+
     def gather_objects(self, mine: Any) -> list[Any]:
         """Every member's small Python object, on every member."""
-        everyones = self.gather(mine)
-        return self.from_first(lambda: everyones)
+        return self.decide(mine, list)
+
+    def first_fault(self, mine: T | None) -> T | None:
+        """Of the members that have one."""
+        return self.decide(mine, lambda faults: next(filter(None, faults), None))
 
     def _collect(self, mine: Any, tag: int) -> list[Any] | None:
         found = [mine]

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from skerry.rules.ranges import between, ceil_div, overlap, shifted, width
+from skerry.rules.ranges import ceil_div, overlap, shifted, width
 from skerry.rules.replicas import ALIGNMENT
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Ticket
@@ -75,8 +75,7 @@ class Bucket:
 
     @cached_property
     def segments(self) -> list[tuple[Group, slice]]:
-        """The runs of this rank's shard, each with the twins that hold it too."""
-        return [(t.group, between(self.length, t.start, t.stop)) for t in self.replicas.twins]
+        return self.replicas.segments(self.length)
 
     def round_masters(self, wire: torch.dtype) -> None:
         """Into the values, by way of `wire`, so that the owner has what others get."""

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from skerry.rules.ranges import width
-from skerry.rules.replicas import Dtypes, WireType, is_narrow
+from skerry.rules.replicas import WireType
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.comm.lanes import Task, Ticket, Tickets
-from skerry_worker.runtime.devices import DTYPES
 from skerry_worker.runtime.distopt.buckets import Bucket
 from skerry_worker.runtime.distopt.narrow import NarrowChange, NarrowSum
 from skerry_worker.runtime.distopt.replicas import Collective, on_wire
@@ -49,12 +48,6 @@ class Exchange(Protocol):
 
     def resident(self) -> Iterator[Tensor]:
         """What takes memory between steps."""
-
-
-def every_step(dtypes: Dtypes, divides_state: bool) -> Exchange:
-    if is_narrow(dtypes.cross_block):
-        return NarrowExchange(dtypes.cross_block, divides_state)
-    return ExactExchange(DTYPES[dtypes.cross_block], divides_state)
 
 
 @dataclass(frozen=True)

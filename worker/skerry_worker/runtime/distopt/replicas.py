@@ -47,14 +47,17 @@ class Replicas:
         for group in (self.shard, *(twins.group for twins in self.twins)):
             group.in_background = True
 
+    def segments(self, length: int) -> list[tuple[Group, slice]]:
+        """The runs of this rank's shard of a bucket, each with the twins that hold it too."""
+        return [(t.group, between(length, t.start, t.stop)) for t in self.twins]
+
     def owned(self, length: int, sharding: Sharding) -> list[slice]:
         """The runs of a bucket that this rank updates."""
-        mine = share(length, self.shard.index, self.shard.size)
         if sharding == "none":
             return [slice(0, length)]
         if sharding == "block" or not self.twins:
-            return [mine]
-        runs = [(t.group, between(length, t.start, t.stop)) for t in self.twins]
+            return [share(length, self.shard.index, self.shard.size)]
+        runs = self.segments(length)
         return [shifted(share(width(run), g.index, g.size), run.start) for g, run in runs]
 
     def duplicates(self, sharding: Sharding) -> list[tuple[int, int]]:

@@ -167,10 +167,8 @@ class Loop:
         return tallies
 
     def _greeting(self) -> str:
-        mesh, held = (
-            self.mesh,
-            sum(piece.parameter.numel() for piece in self.trainer.parameters.trained),
-        )
+        mesh, trained = self.mesh, self.trainer.parameters.trained
+        held = sum(piece.parameter.numel() for piece in trained)
         return (
             f"Rank {mesh.rank} of {mesh.world.size} holds {held:,} parameters on {mesh.device} of "
             f"{mesh.place.node}, block {mesh.place.block}. "
@@ -236,7 +234,7 @@ class Loop:
         waited = False
         while True:
             began = time.monotonic()
-            if not (fault := next(filter(None, self.mesh.world.gather_objects(write())), None)):
+            if not (fault := self.mesh.world.first_fault(write())):
                 break
             if not waited:
                 waited = True
@@ -251,9 +249,7 @@ class Loop:
         if self.trainer.steps_done:
             try:
                 self.mesh.backend.synchronize()
-                self.heartbeats.phase = (
-                    "rescuing"  # only now: a rank that hangs above gets no patience
-                )
+                self.heartbeats.phase = "rescuing"  # only now: a hang above gets no patience
                 self.checkpointer.rescue(self._position())
             except Exception as error:  # the first error is still the one to report
                 print(f"This rank's state could not be rescued: {error!r}", flush=True)

@@ -32,11 +32,6 @@ from skerry_worker.runtime.mp.sync import TensorSync
 from skerry_worker.runtime.training.sharded_layers import ShardedLayers, sharded_layers
 
 
-def trains(piece: Piece) -> bool:
-    """All do, but for what the model itself keeps fixed, or text never reaches."""
-    return piece.parameter.requires_grad
-
-
 class Parameters:
     """Gives a model's pieces their memory and values."""
 
@@ -44,7 +39,7 @@ class Parameters:
         self, model: RankModel, spec: JobSpec, mesh: Mesh, sync: TensorSync, exchange: Exchange
     ) -> None:
         self.model, self.mesh, self.dtype = model, mesh, DTYPES[mesh.plan.precision]
-        self.trained = list(filter(trains, model.pieces))
+        self.trained = [piece for piece in model.pieces if piece.parameter.requires_grad]
         """Only these have a gradient, optimizer state and a place in checkpoints."""
         self._has_begun = False
         layers = sharded_layers(model.module, model.units) if mesh.plan.shard_params else {}
@@ -52,11 +47,12 @@ class Parameters:
 
         def sharing(piece: Piece) -> Sharing:
             replicas = self._replicas(piece)
-            shared = by_copies.get(piece.copies) if trains(piece) else None
+            shared = by_copies.get(piece.copies) if piece.parameter.requires_grad else None
             layer = layers.get(piece.parameter)
             return replace(shared or Sharing(replicas), replicas=replicas, layer=layer)
 
-        frozen = self._freeze([(p, sharing(p)) for p in model.pieces if not trains(p)])
+        fixed = [(p, sharing(p)) for p in model.pieces if not p.parameter.requires_grad]
+        frozen = self._place_frozen(fixed)
         trained = {piece.parameter: sharing(piece) for piece in self.trained}
         self.optimizer = DistributedAdamW(trained, spec, mesh.plan, exchange, mesh.device)
         self._buckets_of = self.optimizer.buckets_of | buckets_by_parameter(frozen)
@@ -119,11 +115,9 @@ class Parameters:
     def _before_use(self, parameters: list[nn.Parameter], *_: Any) -> None:
         self.optimizer.wait_for(parameters)
 
-    def _freeze(self, pieces: list[tuple[Piece, Sharing]]) -> list[Flat]:
+    def _place_frozen(self, pieces: list[tuple[Piece, Sharing]]) -> list[Flat]:
         """Returns those that are sharded."""
         device, cap = self.mesh.device, bucket_elements(self.mesh.plan.bucket_cap_mb)
-        for piece, _ in pieces:
-            piece.parameter.requires_grad_(False)
         sharded = {p.parameter: s for p, s in pieces if s.layer is not None}
         flats = make_flats(sharded, cap, self.dtype, device)
         buckets_of = buckets_by_parameter(flats)
@@ -140,7 +134,7 @@ class Parameters:
 
     def _check_replicas_agree(self, blueprint: Blueprint, blocks_differ: bool) -> None:
         """They exchange only gradients and updates, so would never notice that they began apart."""
-        mesh, world = self.mesh, self.mesh.world
+        mesh = self.mesh
         settings = blueprint.config.to_dict() | {"transformers_version": None}
         config = zlib.crc32(json.dumps(settings, default=str).encode())
         parts: dict[int | None, Replicas] = {None: mesh.replicas}
@@ -151,8 +145,7 @@ class Parameters:
             part = mesh.place.pipeline, mesh.place.tensor, experts
             mine[part] = config, self._checksum(replicas, trained=False)
             mine[part, blocks_differ and replicas.shard_group] = self._checksum(replicas, True)
-        everyones = world.gather(mine) or []
-        if fault := world.from_first(lambda: _disagreement(mesh.plan.ranks, everyones)):
+        if fault := mesh.world.decide(mine, partial(_disagreement, mesh.plan.ranks)):
             raise InputError(blueprint.field, fault)
 
     def _checksum(self, replicas: Replicas, trained: bool) -> int:

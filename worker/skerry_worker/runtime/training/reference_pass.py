@@ -91,15 +91,14 @@ class ReferencePass:
             (partial(batches.train, step) for step in steps),
             (partial(batches.take, run, "eval") for run in held_out),
         )
-        self.trainer.model.module.eval()
-        for done, read in enumerate(reads, 1):
-            self.heartbeats.phase = "evaluating"
-            self.heartbeats.advance()
-            self.scores.update(self.auto_microbatch.run(partial(self._score, read), self._world))
-            if self._world.index == 0 and time.monotonic() >= self._due:
-                self._write("", first)
-                self._tell(done, len(steps) + len(held_out))
-        self.trainer.model.module.train()
+        with self.trainer.evaluating():
+            for done, read in enumerate(reads, 1):
+                self.heartbeats.phase = "evaluating"
+                self.heartbeats.advance()
+                self.scores |= self.auto_microbatch.run(partial(self._score, read), self._world)
+                if self._world.index == 0 and time.monotonic() >= self._due:
+                    self._write("", first)
+                    self._tell(done, len(steps) + len(held_out))
         if self._world.index == 0:
             self._write(self._digest, first)
         if self._told:
@@ -111,7 +110,7 @@ class ReferencePass:
         microbatches, mesh = read(), self.trainer.mesh
         keys = [batch.pairs.keys if batch.pairs else [] for batch in microbatches]
         is_new = any(key not in self.scores for some in keys for key in some)
-        if not any(self._world.gather_objects(is_new)):  # as in a second epoch
+        if not self._world.decide(is_new, any):  # as in a second epoch
             return {}
         pipeline = replace(self.trainer.pipeline, objective=Scoring(mesh.sequence))
         losses, mine = pipeline.run(microbatches, training=False), Scores()

@@ -44,15 +44,10 @@ class Sampler:
 
     def sample(self, step: int) -> list[SampleEvent]:
         trainer = self._trainer
-        trainer.parameters.settle()
-        trainer.model.module.eval()
         # New shapes would compile each layer again, and use up the recompilations.
         eager = torch.compiler.set_stance if trainer.spec.train.compile else nullcontext
-        try:
-            with eager("force_eager"):
-                new = self._continue(trainer.together(step))
-        finally:
-            trainer.model.module.train()
+        with trainer.evaluating(), eager("force_eager"):
+            new = self._continue(trainer.together(step))
         return [
             SampleEvent(step=step, prompt=shown, text=continuation(self._tokenizer, ids, tokens))
             for (shown, ids), tokens in zip(self._prompts, new, strict=True)
@@ -89,9 +84,7 @@ class Sampler:
         ]
         replace(trainer.pipeline, objective=greedy).run(microbatches, training=False)
         mesh.check()
-        everyones = together.gather(greedy.choices) or []
-        tokens: dict[int, int] = together.from_first(lambda: _likeliest(everyones))
-        return tokens
+        return together.decide(greedy.choices, _likeliest)
 
 
 class _Greedy:

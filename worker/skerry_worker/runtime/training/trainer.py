@@ -11,12 +11,14 @@ from torch import Tensor
 
 from skerry.rules.cohorts import cohorts
 from skerry.rules.merges import Merging
-from skerry.rules.replicas import Dtypes
+from skerry.rules.replicas import Dtypes, is_narrow
 from skerry.spec import JobSpec
+from skerry.spec.limits import MOST_STEPS
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.comm.control import ControlGroup
-from skerry_worker.runtime.distopt.exchange import Exchange, every_step
+from skerry_worker.runtime.devices import DTYPES
+from skerry_worker.runtime.distopt.exchange import ExactExchange, Exchange, NarrowExchange
 from skerry_worker.runtime.lora.partly_trained import PartlyTrained, first_trained_stage
 from skerry_worker.runtime.lora.selection import Selection, select
 from skerry_worker.runtime.microbatch import Microbatch
@@ -37,8 +39,6 @@ from skerry_worker.runtime.pipeline.executor import Pipeline
 from skerry_worker.runtime.training.batches import Batches, Source
 from skerry_worker.runtime.training.merges import Merges
 from skerry_worker.runtime.training.parameters import Parameters
-
-MOST_STEPS = 2**31
 
 
 class Signals(NamedTuple):
@@ -226,18 +226,24 @@ class Trainer:
             self.steps_done = step
         self.optimizer.restore_parameters()
 
-    def evaluate(self, step: int, run: slice) -> Totals:
-        """On that run of the held-out samples."""
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the parameters are up to date and nothing is dropped."""
         self.parameters.settle()
         self.model.module.eval()
+        try:
+            yield
+        finally:
+            self.model.module.train()
+
+    def evaluate(self, step: int, run: slice) -> Totals:
+        """On that run of the held-out samples."""
         if self.routers:
             self.routers.clear()
         terms = self._terms([], [])
-        try:
+        with self.evaluating():
             for microbatches in self.batches.held_out(run):
                 terms += self._terms(microbatches, self.pipeline.run(microbatches, training=False))
-        finally:
-            self.model.module.train()
         return self._totals(step, terms, torch.zeros(()), Signals())
 
     def _terms(self, microbatches: list[Microbatch], losses: list[Loss]) -> Tensor:
@@ -306,8 +312,11 @@ def build_objective(
 
 
 def build_exchange(spec: JobSpec, mesh: Mesh) -> Exchange:
-    dtypes = Dtypes.of(spec.distopt, mesh.plan.precision)
-    return every_step(dtypes, divides_state=spec.distopt.shard == "all")
+    wire = Dtypes.of(spec.distopt, mesh.plan.precision).cross_block
+    divides_state = spec.distopt.shard == "all"
+    if is_narrow(wire):
+        return NarrowExchange(wire, divides_state)
+    return ExactExchange(DTYPES[wire], divides_state)
 
 
 def build_merges(spec: JobSpec, mesh: Mesh, parameters: Parameters, steps: int) -> Merges | None:
