@@ -68,10 +68,9 @@ def record(job, blueprint, rank, steps=1, device="cpu", merged=False):
         def synchronize(self):
             schedule.host = [self.launch()]
 
-    @dataclass
     class Event:
-        enable_timing: bool = False
-        op: Op | None = None
+        def __init__(self, enable_timing=False, op=None):
+            self.op = op
 
         def record(self):
             self.op = current[-1].launch()

@@ -5,14 +5,15 @@ stream until every member has come to it, and members' operations pair up in the
 launch. What leaves a block takes turns on that block's uplink.
 """
 
-import copy
 import heapq
 import math
+import pickle
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import count, pairwise
 from unittest import mock
 
+from skerry.spec.sections import ModelSpec
 from skerry_worker.runtime.models.blueprint import Blueprint
 from tests.runtime.recording import record
 
@@ -22,10 +23,17 @@ class Deadlock(AssertionError):
 
 
 def record_all(job, **options):
-    blueprint = Blueprint.read(job.spec.model, job.storage)
-    built = cache(blueprint.skeleton)  # building one takes half of a rank's time, and a copy little
-    with mock.patch.object(Blueprint, "skeleton", lambda _, **o: copy.deepcopy(built(**o))):
+    blueprint, pickled = _model(job.spec.model.model_dump_json(), job.storage)
+    with mock.patch.object(Blueprint, "skeleton", lambda _, **o: pickle.loads(pickled(**o))):
         return [record(job, blueprint, rank, **options) for rank in range(len(job.plan.ranks))]
+
+
+@cache
+def _model(section, storage):
+    """To build its skeleton would take half of each rank's time, and to unpickle it little."""
+    blueprint = Blueprint.read(ModelSpec.model_validate_json(section), storage)
+    build = blueprint.skeleton
+    return blueprint, cache(lambda **options: pickle.dumps(build(**options)))
 
 
 def replay(plan, schedules, flops=1.0, link=math.inf, one_queue=False, stuck=None):

@@ -25,6 +25,7 @@ LAYOUTS = [d for d in product(range(1, MOST_RANKS + 1), repeat=4) if math.prod(d
 SWITCHES = [name for name in FACTORS if name.startswith(("mp.", "distopt.", "train.pipeline"))]
 SWITCHES.remove("distopt.shard_params")
 SWITCHES.remove("distopt.cross_block_every")
+SHAPES = {}
 
 
 def llama(layers, hidden=32, **changes):
@@ -35,8 +36,10 @@ def llama(layers, hidden=32, **changes):
 
 def gpu_job(lab, blocks, speeds=UNMEASURED, **sections):
     spec = lab.spec(**sections)
-    shape = tasks.run(Probe(spec=spec, storage=lab.storage))
-    plan = planning.plan(spec, shape, cluster(*([size] for size in blocks), gpus=True), speeds)
+    if (model := repr([spec.model, spec.lora, spec.objective])) not in SHAPES:
+        SHAPES[model] = tasks.run(Probe(spec=spec, storage=lab.storage))
+    nodes = cluster(*([size] for size in blocks), gpus=True)
+    plan = planning.plan(spec, SHAPES[model], nodes, speeds)
     return Rehearse(spec=spec, storage=lab.storage, plan=plan)
 
 
@@ -197,18 +200,24 @@ def test_a_pipeline_across_blocks_comes_near_its_ideal(lab, blocks, schedule, pa
     assert ideal < replay(job.plan, schedules, link=link) < 1.05 * ideal
 
 
-@pytest.mark.parametrize("load", [0.3, 0.95, 3])
-def test_transfers_hide_as_far_as_the_planner_assumes(lab, load):
-    def planned(link):
-        speeds = Speeds(flops=1e6, cross_block=link, cross_block_latency_s=1e-9)
-        return pipeline_job(lab, [2, 2], speeds, pipeline=2, tensor=2)
+def planned(lab, link):
+    speeds = Speeds(flops=1e6, cross_block=link, cross_block_latency_s=1e-9)
+    return pipeline_job(lab, [2, 2], speeds, pipeline=2, tensor=2)
 
-    free = planned(1e18)
-    plan, schedules = free.plan, record_all(free)
+
+@pytest.fixture(scope="module")
+def on_a_free_link(lab):
+    job = planned(lab, 1e18)
+    return job.plan, record_all(job)
+
+
+@pytest.mark.parametrize("load", [0.3, 0.95, 3])
+def test_transfers_hide_as_far_as_the_planner_assumes(lab, on_a_free_link, load):
+    plan, schedules = on_a_free_link
     flops = replay(plan, schedules) / plan.step_s
     link = plan.cross_block_bytes / 2 / (load * plan.step_s)
     replayed = replay(plan, schedules, flops, link)
-    assert replayed == pytest.approx(planned(link).plan.step_s, rel=0.05)
+    assert replayed == pytest.approx(planned(lab, link).plan.step_s, rel=0.05)
 
 
 def test_each_tensor_rank_sends_only_its_share_and_only_the_slow_edge_is_on_sockets(lab):
@@ -255,12 +264,17 @@ def test_an_async_all_reduce_is_ahead_of_the_product_beside_it_on_a_stream_of_it
     assert beside == [True] * 2 * microbatches * overlap
 
 
-@pytest.mark.parametrize("culprit", range(4))
-def test_the_rank_whose_gpu_hangs_is_named_though_its_messages_are_pending(lab, culprit):
+@pytest.fixture(scope="module")
+def four_stages(lab):
     job = pipeline_job(lab, [2, 2], pipeline=4)
-    schedules = record_all(job)
+    return job.plan, record_all(job)
+
+
+@pytest.mark.parametrize("culprit", range(4))
+def test_the_rank_whose_gpu_hangs_is_named_though_its_messages_are_pending(four_stages, culprit):
+    plan, schedules = four_stages
     products = [op for op in schedules[culprit].ops if op.flops]
-    replay(job.plan, schedules, stuck=products[len(products) // 2])
+    replay(plan, schedules, stuck=products[len(products) // 2])
     watchdog = Watchdog(timeout_s=5, spins=True)
     for now, rank in product((0, 10), range(4)):
         watchdog.hear(now, rank, Heartbeat("training", 0, 1, schedules[rank].meter.waiting_in()))
