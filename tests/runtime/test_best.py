@@ -16,9 +16,15 @@ from skerry_worker import tasks
 from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.small import SmallLab
 from tests.runtime.test_checkpoints import DATA_2, assert_same_bits, crash, pausing
 
 pytestmark = pytest.mark.steps(8)
+
+
+@pytest.fixture(scope="module")
+def lab(lab, tmp_path_factory):
+    return SmallLab(tmp_path_factory.mktemp("small"), pool=lab.pool)
 
 
 def overfitting(lab, lr=0.02, **checkpoint):

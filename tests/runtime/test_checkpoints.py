@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,8 +24,7 @@ from skerry.messages.dataset import Dataset
 from skerry.messages.tasks import Trained
 from skerry.plan import Degrees
 from skerry_worker import tasks
-from skerry_worker.runtime.checkpoint import checkpointer as checkpointer
-from skerry_worker.runtime.checkpoint import state
+from skerry_worker.runtime.checkpoint import checkpointer, state
 from skerry_worker.runtime.checkpoint.checkpointer import COST_RATIO, guessed_cost_s, superseded
 from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.checkpoint.state import boxes_of
@@ -33,12 +33,20 @@ from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.training import loop as training_loop
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
-from tests.runtime.models import tiny
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import SmallLab, shallow
 
 DATA_2 = {"parallel": {"data": 2}}
+TWO_LAYERS = {"model": shallow(2)}
 OVERLAP = {"overlap_param_sync": True}
 
 
+@pytest.fixture(scope="module")
+def lab(lab, tmp_path_factory):
+    return SmallLab(tmp_path_factory.mktemp("small"), pool=lab.pool)
+
+
+@tidy
 def pausing(request, emit, after):
     """Only the last rank is told."""
     loop = start(request, emit)
@@ -122,7 +130,7 @@ def test_a_run_of_a_piece_is_at_most_three_boxes_of_the_whole_tensor(data):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, precision):
     job = {
-        "model": {"config": tiny("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)},
+        "model": shallow(1, "gpt2", resid_pdrop=0.2, attn_pdrop=0.2),
         "parallel": {"data": 2, "tensor": 2},
         "train": {"precision": precision},
         "distopt": OVERLAP,
@@ -161,7 +169,7 @@ def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, preci
 )
 @pytest.mark.steps(7)
 def test_resume_in_another_layout_stays_on_the_curve(lab, family, before, after):
-    model = {"config": tiny(family)}
+    model = shallow(2, family)
     resumed = lab.resume(pause(lab, model=model, **before), model=model, **after)
     assert resumed.from_step == 4
     lab.assert_reference(resumed)
@@ -182,41 +190,48 @@ def test_resuming_twice_inside_a_shuffled_second_epoch_skips_and_repeats_no_samp
 
 
 def test_each_value_is_stored_once_and_only_the_newest_checkpoints_are_kept(lab):
-    run = lab.train(
-        blocks=[4, 4], parallel={"data": 4, "pipeline": 2}, checkpoint={"every": 3, "keep": 2}
-    )
+    layout = {"blocks": [4, 4], "parallel": {"data": 4, "pipeline": 2}, "model": shallow(2)}
+    run = lab.train(checkpoint={"every": 3, "keep": 2}, **layout)
     assert [event["step"] for event in run.of("checkpoint")] == [3, 6, 9, 10]
     assert [folder.name[-2:] for folder in folders(run)] == ["09", "10"]
     stored = sum(path.stat().st_size for path in folders(run)[0].glob("*.safetensors"))
     assert stored == pytest.approx(12 * run.parameters, rel=0.05)
 
 
+# With two layers, some buckets have left when a rank dies in its backward pass.
+TWO_BLOCKS = {"blocks": [2, 2], "parallel": {"data": 4}, "data": {"eval": None}, **TWO_LAYERS}
+
+
+@pytest.fixture(scope="module")
+def unharmed(lab):
+    return lab.train(**TWO_BLOCKS)
+
+
 @pytest.mark.parametrize(
     ("rank", "where", "from_step"), [(3, "forward", 4), (1, "backward", 4), (0, "update", 5)]
 )
-def test_twins_rescue_the_last_whole_step(lab, rank, where, from_step):
-    job = {"blocks": [2, 2], "parallel": {"data": 4}, "data": {"eval": None}}
-    resumed = lab.resume(crash(lab, rank, 5, where, **job), **job)
+def test_twins_rescue_the_last_whole_step(lab, unharmed, rank, where, from_step):
+    resumed = lab.resume(crash(lab, rank, 5, where, **TWO_BLOCKS), **TWO_BLOCKS)
     assert resumed.from_step == from_step
     assert [event["step"] for event in resumed.of("step")] == list(range(1, 11))
     assert resumed.warnings == []
-    assert_same_bits(resumed, lab.train(**job))
+    assert_same_bits(resumed, unharmed)
 
 
 @pytest.mark.steps(7)
 def test_unsharded_state_survives_in_one_block_and_resumes_on_fewer_workers(lab):
-    crashed = crash(lab, 0, 5, "forward", parallel={"data": 3}, distopt={"shard": "none"})
-    resumed = lab.resume(crashed, **DATA_2)
+    job = {"parallel": {"data": 3}, "distopt": {"shard": "none"}}
+    resumed = lab.resume(crash(lab, 0, 5, "forward", **job, **TWO_LAYERS), **DATA_2, **TWO_LAYERS)
     assert resumed.from_step == 4
     lab.assert_reference(resumed)
 
 
 def test_unsharded_state_survives_the_loss_of_a_whole_block(lab):
     job = {"blocks": [3, 1], "parallel": {"data": 4}, "distopt": {"shard": "none"}}
-    crashed = crash(lab, 0, 5, "forward", **job)
+    crashed = crash(lab, 0, 5, "forward", **job, **TWO_LAYERS)  # a bucket for each of six turns
     for part in folders(crashed)[0].glob("rank-0000[12].*"):
         part.unlink()
-    assert lab.resume(crashed).from_step == 4
+    assert lab.resume(crashed, **TWO_LAYERS).from_step == 4
 
 
 def test_a_failed_export_loses_no_step(lab):
@@ -378,7 +393,7 @@ def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
         attempt=2,
         storage=str(fixture / "storage"),
     )
-    run = run_ranks(job, tasks.run)
+    run = run_ranks(job, tasks.run, pool=lab.pool)
     assert run.from_step == 4
     assert run.curve() == pytest.approx(expected["losses"], rel=1e-4)
 
@@ -420,6 +435,7 @@ def test_without_room_training_goes_on_and_a_pause_waits(lab):
     lab.assert_reference(resumed)
 
 
+@tidy
 def saving_slowly(request, emit):
     """Step 2's save goes on only once step 4 is done."""
     loop, write = start(request, emit), Folder.write_part
@@ -431,7 +447,8 @@ def saving_slowly(request, emit):
         written_at.append(loop.heartbeats.step)
         write(*args)
 
-    written_at, Folder.write_part = [], write_late
+    written_at = []
+    patch(Folder, "write_part", write_late)
     loop.step(1), loop.step(2)
     loop.checkpointer.save(loop._position())
     loop.run()
@@ -446,33 +463,33 @@ def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(lab):
     assert_same_bits(resumed, run)
 
 
+@tidy
 def on_a_clock(request, emit):
     """Each step takes 10 s of a clock that this test keeps, and each copy of the state 1 s."""
-    clock = type("Clock", (), {"now": 0, "thread_time": staticmethod(lambda: 0)})()
-    clock.monotonic, checkpointer.time = lambda: clock.now, clock
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, thread_time=lambda: 0)
+    patch(checkpointer, "time", clock)
     loop = start(request, emit)
-    step, snapshot = loop.step, type(loop.checkpointer.shards).snapshot
 
     def after(seconds, action, *args, **kwargs):
         loop.checkpointer.finish()
         clock.now += seconds
         return action(*args, **kwargs)
 
-    loop.step = partial(after, 10, step)
-    type(loop.checkpointer.shards).snapshot = lambda *args, **kwargs: after(
-        1, snapshot, *args, **kwargs
-    )
+    loop.step, snapshot = partial(after, 10, loop.step), state.Shards.snapshot
+    patch(state.Shards, "snapshot", lambda *args, **kwargs: after(1, snapshot, *args, **kwargs))
     loop.run()
 
 
+@tidy
 def _with_a_late_copy_into_small_slabs(request, emit):
-    snapshot, state.SLAB = state.Shards.snapshot, 1000
+    snapshot = state.Shards.snapshot
 
     def late(shards, rescue):
         records, fill = snapshot(shards, rescue)
         return records, lambda: time.sleep(0.3) or fill()
 
-    state.Shards.snapshot = late
+    patch(state, "SLAB", 1000)
+    patch(state.Shards, "snapshot", late)
     tasks.run(request, emit)
 
 

@@ -15,6 +15,7 @@ from skerry_worker.corpus.tokens.tokenizer import load_tokenizer
 from skerry_worker.errors import InputError
 from skerry_worker.runtime import reference
 from tests.runtime.models import FAMILIES, SIZES, tiny
+from tests.runtime.small import shallow
 from tests.runtime.test_checkpoints import assert_same_bits, pause
 from tests.runtime.test_rare import rare
 
@@ -52,7 +53,7 @@ def assert_stock_samples(run):
             {
                 "parallel": {"data": 2, "sequence": 2, "expert": 2},
                 "distopt": {"shard_params": True},
-                "train": {"device_microbatch_size": 0.5},
+                "train": {"global_batch_size": 4, "device_microbatch_size": 0.5},
             },
         ),
         pytest.param("llama", rare([2, 1], distopt={"cross_block_warmup": 0}), marks=exhaustive),
@@ -114,7 +115,9 @@ def test_each_named_source_has_the_loss_that_it_would_have_alone(lab):
         source("rest", "the sea and", 5),
         {"path": source("one", "gull", 1), "name": "one"},
     ]
-    run = lab.train(parallel={"data": 2}, train={"steps": 3}, data={"eval": sources})
+    run = lab.train(
+        model=shallow(1), parallel={"data": 2}, train={"steps": 3}, data={"eval": sources}
+    )
     lab.assert_reference(run)
     dataset, model, expected = run.job.dataset, run.model().eval(), {}
     for name, part in dataset.eval_runs.items():

@@ -10,9 +10,15 @@ from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.checkpoint.folder import Folder
 from tests.runtime.lab import Run, run_ranks
+from tests.runtime.small import SmallLab
 from tests.runtime.test_checkpoints import assert_same_bits, flip_a_bit, folders
 
 UNEVALUATED = {"data": {"eval": None}}
+
+
+@pytest.fixture(scope="module")
+def lab(lab, tmp_path_factory):
+    return SmallLab(tmp_path_factory.mktemp("small"), pool=lab.pool)
 
 
 def go_on(lab, run, course, **sections):

@@ -7,8 +7,12 @@ from skerry_worker import tasks
 from skerry_worker.runtime.bootstrap import cpu
 from skerry_worker.runtime.comm.group import Group
 from tests.runtime.models import tiny
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import shallow
 
 pytestmark = pytest.mark.steps(4)
+TWO_LAYERS = {"model": shallow(2)}
+"""For jobs without a pipeline, whose stages a third layer would make unequal."""
 SYNCS = {"sync_grad": True, "sync_param": True, "sync_moment": True}
 SWITCHES = {
     "defaults": {},
@@ -30,7 +34,8 @@ SWITCHES = {
     ids=["one block", "two blocks"],
 )
 def test_no_switch_changes_the_result(lab, blocks, switch):
-    run = lab.train(blocks=blocks, parallel={"data": 2, "tensor": 2}, **SWITCHES[switch])
+    parallel = {"data": 2, "tensor": 2}
+    run = lab.train(blocks=blocks, parallel=parallel, **SWITCHES[switch], **TWO_LAYERS)
     lab.assert_reference(run)
     assert (run.curve("cross_block_bytes")[-1] > 0) == (len(blocks) == 2)
 
@@ -39,11 +44,12 @@ def test_no_switch_changes_the_result(lab, blocks, switch):
 @pytest.mark.parametrize("shard", ["block", "all", "none"])
 def test_blocks_of_three_and_one_give_the_reference_result(lab, shard, overlap):
     distopt = {"shard": shard, "overlap_grad_sync": overlap, "overlap_param_sync": overlap}
-    lab.assert_reference(lab.train(blocks=[3, 1], parallel={"data": 4}, distopt=distopt))
+    run = lab.train(blocks=[3, 1], parallel={"data": 4}, distopt=distopt, **TWO_LAYERS)
+    lab.assert_reference(run)
 
 
 def test_three_unequal_blocks_need_not_divide_the_batch(lab):
-    run = lab.train(blocks=[3, 2, 1], parallel={"data": 6}, distopt={"shard": "all"})
+    run = lab.train(blocks=[3, 2, 1], parallel={"data": 6}, distopt={"shard": "all"}, **TWO_LAYERS)
     lab.assert_reference(run)
 
 
@@ -52,7 +58,7 @@ def test_there_may_be_more_replicas_than_samples(lab):
 
 
 def test_a_tensor_group_that_spans_blocks_still_lines_up_its_shards(lab):
-    run = lab.train(blocks=[5, 1], parallel={"data": 3, "tensor": 2}, mp=SYNCS)
+    run = lab.train(blocks=[5, 1], parallel={"data": 3, "tensor": 2}, mp=SYNCS, **TWO_LAYERS)
     lab.assert_reference(run)
 
 
@@ -68,7 +74,7 @@ def test_tensor_pipeline_and_sequence_work_together(lab):
     run = lab.train(
         blocks=[4, 4],
         parallel={"tensor": 2, "pipeline": 2, "sequence": 2},
-        train={"device_microbatch_size": 0.5},
+        train={"global_batch_size": 4, "device_microbatch_size": 0.5},
         mp={"async_allreduce": True},
         distopt={"overlap_param_sync": True},
     )
@@ -82,8 +88,8 @@ def test_stages_may_outnumber_microbatches_and_layers(lab, schedule):
 
 
 def test_three_ranks_can_each_take_a_third_of_a_sample(lab):
-    run = lab.train(parallel={"sequence": 3}, train={"device_microbatch_size": 0.3333})
-    lab.assert_reference(run)
+    train = {"global_batch_size": 2, "device_microbatch_size": 0.3333}
+    lab.assert_reference(lab.train(parallel={"sequence": 3}, train=train, **TWO_LAYERS))
 
 
 def test_long_documents_each_get_their_own_attention_kernel(lab):
@@ -92,6 +98,7 @@ def test_long_documents_each_get_their_own_attention_kernel(lab):
         data={"train": lab.write_rows("long.jsonl", rows), "seq_len": 500},
         train={"global_batch_size": 2},
         parallel={"sequence": 2},
+        **TWO_LAYERS,
     )
     lab.assert_reference(run)
 
@@ -135,6 +142,7 @@ def test_the_collectives_written_for_nccl_give_the_reference_result_on_gloo(lab,
     lab.assert_reference(run)
 
 
+@tidy
 def _with_library_collectives(request, emit):
-    cpu.GlooGroup = Group
+    patch(cpu, "GlooGroup", Group)
     tasks.run(request, emit)

@@ -12,8 +12,14 @@ from skerry_worker import host_memory
 from skerry_worker.runtime.checkpoint import memory
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.small import SmallLab
 
 JOB = {"parallel": {"data": 2}}
+
+
+@pytest.fixture(scope="module")
+def lab(lab, tmp_path_factory):
+    return SmallLab(tmp_path_factory.mktemp("small"), pool=lab.pool)
 
 
 @pytest.fixture

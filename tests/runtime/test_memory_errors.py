@@ -11,8 +11,11 @@ from skerry_worker.node.process.task import is_environmental
 from skerry_worker.runtime.comm.group import Members
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.pool import tidy
+from tests.runtime.small import shallow
 
 
+@tidy
 def _short_of_memory(request, emit, rank, from_step, fits, backward=False):
     loop = start(request, emit)
 
@@ -42,12 +45,13 @@ def _short_of_memory(request, emit, rank, from_step, fits, backward=False):
 )
 def test_all_ranks_halve_the_microbatch_and_redo_the_step(lab, parallel, fault):
     job = lab.job(
+        model=shallow(2),
         parallel=parallel,
         train={"device_microbatch_size": "auto"},
         distopt={"overlap_param_sync": True},
     )
     job.plan.device_microbatch_size = 4  # as if the estimate had been too hopeful
-    run = run_ranks(job, partial(_short_of_memory, fits=1, **fault))
+    run = run_ranks(job, partial(_short_of_memory, fits=1, **fault), pool=lab.pool)
     assert run.warnings == [
         f"Out of memory: the microbatch is halved to {size} sample(s)." for size in (2, 1)
     ]

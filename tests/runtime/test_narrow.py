@@ -13,6 +13,7 @@ from skerry_worker.runtime.distopt.packing import Packing
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import run_ranks
 from tests.runtime.models import tiny
+from tests.runtime.pool import tidy
 from tests.runtime.test_checkpoints import assert_same_bits, crash, pausing
 from tests.runtime.test_memory_errors import _short_of_memory
 from tests.runtime.tracing import settle
@@ -74,6 +75,7 @@ def test_an_error_that_no_gradient_joins_does_not_become_subnormal():
     assert torch.finfo().tiny ** 0.5 < left[left > 0].median() < 1e-15
 
 
+@tidy
 def _sums(request, emit):
     (twins,) = (t.group for t in start(request, emit).mesh.replicas.twins)
 
@@ -121,6 +123,7 @@ def test_twins_get_the_same_sum_and_owe_its_error_only_once_it_is_used(lab, bloc
     lab.train(_sums, [1] * blocks, parallel={"data": blocks})
 
 
+@tidy
 def _checksums(request, emit):
     """Of each piece that this rank holds, by what it is a copy of."""
     loop = start(request, emit)
@@ -211,13 +214,16 @@ def test_a_step_that_is_done_again_leaves_no_trace(lab):
     train = {"device_microbatch_size": "auto", "global_batch_size": 4}
     job = lab.job([1, 1], parallel={"data": 2}, train=train, distopt=distopt)
     job.plan.device_microbatch_size = 2
-    redone = run_ranks(job, partial(_short_of_memory, rank=1, from_step=3, fits=1, backward=True))
+    failing = partial(_short_of_memory, rank=1, from_step=3, fits=1, backward=True)
+    redone = run_ranks(job, failing, pool=lab.pool)
     assert len(redone.warnings) == 1
     job = lab.job([1, 1], parallel={"data": 2}, train=train, distopt=distopt)
     job.plan.device_microbatch_size = 2
-    assert run_ranks(job, _halving_after_two).curve("grad_norm") == redone.curve("grad_norm")
+    halved = run_ranks(job, _halving_after_two, pool=lab.pool)
+    assert halved.curve("grad_norm") == redone.curve("grad_norm")
 
 
+@tidy
 def _halving_after_two(request, emit):
     loop = start(request, emit)
     for step in range(1, 5):
@@ -228,6 +234,7 @@ def _halving_after_two(request, emit):
     loop.mesh.world.barrier()
 
 
+@tidy
 def _poisoned_in_step_2(request, emit):
     loop, changed = start(request, emit), []
     carried = loop.trainer.optimizer.exchange.carried()

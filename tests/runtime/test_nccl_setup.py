@@ -16,6 +16,7 @@ from skerry_worker.runtime.bootstrap.cpu import CpuBackend
 from skerry_worker.runtime.bootstrap.interfaces import socket_interface
 from skerry_worker.runtime.bootstrap.nccl_log import NcclLog
 from tests.runtime.lab import RankError, run_ranks
+from tests.runtime.pool import patch, tidy
 
 
 @pytest.fixture
@@ -161,8 +162,9 @@ def test_the_jobs_owner_hears_each_blocks_warning_once(lab):
     assert run.warnings == ["block a", "block b"]
 
 
+@tidy
 def _warning_of_blocks(request, emit):
-    CpuBackend.confirm = lambda backend, _: f"block {backend.ranks[backend.rank].block}"
+    patch(CpuBackend, "confirm", lambda backend, _: f"block {backend.ranks[backend.rank].block}")
     tasks.run(request, emit)
 
 

@@ -15,28 +15,30 @@ from skerry_worker.runtime.models import attention_kernels
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError
-from tests.runtime.models import tiny
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import shallow
 from tests.runtime.tracing import settle
 
 pytestmark = pytest.mark.steps(4)
-DROPOUT = {"config": tiny("gpt2", n_head=4, attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)}
+DROPOUT = shallow(2, "gpt2", n_head=4, attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
 
 
 @pytest.mark.parametrize("size", [1, 3, 4, 8])
 def test_microbatches_of_unequal_target_counts_are_weighed_by_targets(lab, size):
-    run = lab.train(train={"device_microbatch_size": size})
+    run = lab.train(model=shallow(1), train={"device_microbatch_size": size})
     assert len(set(run.curve("tokens"))) > 1
     lab.assert_reference(run)
 
 
 @pytest.mark.steps(10)
 def test_tied_embeddings_have_one_value_on_both_stages_at_every_step(lab):
-    run = lab.train(_tied_values, parallel={"data": 2, "pipeline": 2})
+    run = lab.train(_tied_values, model=shallow(2), parallel={"data": 2, "pipeline": 2})
     assert len(set(run.results[0])) == 10
     assert all(values == run.results[0] for values in run.results.values())
     assert run.curve("grad_norm") == pytest.approx(lab.reference(run.job).grad_norms, rel=1e-4)
 
 
+@tidy
 def _tied_values(request, emit):
     loop, values = start(request, emit), []
     (tied,) = [piece.parameter for piece in loop.trainer.model.pieces if piece.copies == "tied"]
@@ -49,9 +51,9 @@ def _tied_values(request, emit):
 
 def test_norms_of_single_heads_get_their_gradient_summed_once_under_accumulation(lab):
     run = lab.train(
-        model={"config": tiny("qwen3")},
+        model=shallow(2, "qwen3"),
         parallel={"tensor": 2},
-        train={"device_microbatch_size": 1},
+        train={"global_batch_size": 3, "device_microbatch_size": 1},
         mp={"sync_grad": True},
     )
     lab.assert_reference(run)
@@ -66,7 +68,7 @@ def test_an_odd_vocabulary_is_exported_at_its_own_size_and_still_tied(lab):
 def test_no_rank_holds_the_logits_of_a_whole_microbatch_or_vocabulary(lab):
     run = lab.train(
         _largest_logits,
-        model={"config": tiny("llama", vocab_size=1001)},
+        model=shallow(1, vocab_size=1001),
         data={"seq_len": 200},
         train={"device_microbatch_size": 8},
         parallel={"tensor": 2},
@@ -74,6 +76,7 @@ def test_no_rank_holds_the_logits_of_a_whole_microbatch_or_vocabulary(lab):
     assert run.results == {0: (400, 500), 1: (400, 501)}  # four even chunks of 1,600 tokens
 
 
+@tidy
 def _largest_logits(request, emit):
     shapes, forward = [], Matrix.forward
 
@@ -82,7 +85,7 @@ def _largest_logits(request, emit):
         shapes.append(tuple(output.shape))
         return output
 
-    Matrix.forward = recording
+    patch(Matrix, "forward", recording)
     loop = start(request, emit)
     loop.step(1)
     settle(loop)
@@ -96,6 +99,7 @@ def test_sharded_activations_draw_different_masks_and_replicated_ones_the_same(l
     assert (first["residual"] == second["residual"]) == (degree == "tensor")
 
 
+@tidy
 def _masks(request, emit):
     loop, found, fused = start(request, emit), {}, attention_kernels._fused
 
@@ -103,7 +107,7 @@ def _masks(request, emit):
         found["attention"] = torch.get_rng_state().tolist()
         return fused(*args, **kwargs)
 
-    attention_kernels._fused = recording
+    patch(attention_kernels, "_fused", recording)
     loop.trainer.model.layers[-1].mlp.dropout.register_forward_hook(
         lambda _, __, output: found.update(residual=(output == 0).tolist())
     )
@@ -126,13 +130,14 @@ def test_a_layout_repeats_bit_for_bit_with_dropout_and_with_recomputation(lab):
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_makes_all_skip_that_update(lab):
-    run = lab.train(_poisoned_at_step_2, parallel={"data": 2, "pipeline": 2})
+    run = lab.train(_poisoned_at_step_2, model=shallow(2), parallel={"data": 2, "pipeline": 2})
     for key in ("loss", "grad_norm"):
         assert [value is None for value in run.curve(key)] == [False, True, False]
     assert run.warnings == ["Step 2's gradient is not finite. Its update is skipped."]
     assert list(run.results.values()) == [[True, False, True]] * 4
 
 
+@tidy
 def _poisoned_at_step_2(request, emit):
     loop, changed = start(request, emit), []
     parameter = loop.trainer.model.pieces[-1].parameter
@@ -158,6 +163,7 @@ def test_packed_answers_match_documents_run_alone_though_some_ranks_hold_no_targ
     rows += [{"input_ids": [7] * 24, "labels": [-100] * 24}] * 10
     sources = [{"path": lab.write_rows("answers.jsonl", rows), "weight": 3}, lab.corpus]
     run = lab.train(
+        model=shallow(2),
         data={"train": sources, "seq_len": 24},
         train={"device_microbatch_size": 0.5},
         parallel={"sequence": 2, "pipeline": 2},
@@ -170,6 +176,7 @@ def test_after_the_first_step_no_step_reads_its_own_samples(lab):
     assert run.results == {0: [0], 1: [4]}
 
 
+@tidy
 def _noting_reads(request, emit):
     starts, read = [], Samples._read
 
@@ -177,7 +184,7 @@ def _noting_reads(request, emit):
         starts.extend([start] * (threading.current_thread() is threading.main_thread()))
         return read(samples, start, stop)
 
-    Samples._read = noted
+    patch(Samples, "_read", noted)
     tasks.run(request, emit)
     return starts
 
@@ -214,6 +221,7 @@ def test_bf16_keeps_updates_too_small_for_bf16_in_its_master_weights(lab):
     assert 0 < abs(master - 1) < 1e-4
 
 
+@tidy
 def _master_and_value(request, emit):
     loop = start(request, emit)
     loop.step(1)
@@ -224,6 +232,7 @@ def _master_and_value(request, emit):
 @pytest.mark.steps(10)
 def test_evaluation_comes_first_last_and_in_between_and_counts_each_sample_once(lab):
     run = lab.train(
+        model=shallow(1),
         data={"eval": 0.11},
         train={"eval_every": 4},
         parallel={"data": 3},

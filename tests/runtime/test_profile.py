@@ -11,6 +11,8 @@ from skerry_worker import tasks
 from skerry_worker.corpus.samples.reader import Samples
 from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.training.profiles import traced_ranks
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import shallow
 
 PARTS = ("data_s", "compute_s", "comm_wait_s", "update_s")
 DELAY_S = 0.2
@@ -18,7 +20,7 @@ DELAY_S = 0.2
 
 def test_a_trace_holds_every_ranks_passes_and_background_collectives(lab):
     sections = {"parallel": {"data": 2, "pipeline": 2}, "train": {"profile": [2, 10, 11]}}
-    run = lab.train(blocks=[2, 2], **sections)
+    run = lab.train(blocks=[2, 2], model=shallow(2), **sections)
     lab.assert_reference(run)
     folder = Path(run.job.output, "profile")
     assert {file.name for file in folder.iterdir()} == {"step-2.json.gz", "step-10.json.gz"}
@@ -52,6 +54,7 @@ def test_a_delay_is_counted_where_it_happens(lab):
     assert slow_update["update_s"] > DELAY_S / 2
 
 
+@tidy
 def _delayed(request, emit):
     def delay(owner, method, call):
         original, calls = getattr(owner, method), iter(range(1, 99))
@@ -60,7 +63,7 @@ def _delayed(request, emit):
             time.sleep(DELAY_S * (next(calls) == call))
             return original(*args, **kwargs)
 
-        setattr(owner, method, slow)
+        patch(owner, method, slow)
 
     if request.rank == 1:
         delay(Samples, "train", call=2)

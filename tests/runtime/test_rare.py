@@ -22,6 +22,7 @@ from skerry_worker.runtime.training.loop import start
 from skerry_worker.runtime.training.merges import fragment_of
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import tiny
+from tests.runtime.pool import tidy
 from tests.runtime.test_checkpoints import assert_same_bits, copy_of, dying, folders, pause
 from tests.runtime.test_memory_errors import _short_of_memory
 
@@ -112,6 +113,7 @@ def whole(lab):
     return lab.train(**PAIR, checkpoint={"every": 4})
 
 
+@tidy
 def _due_from_step_4(request, emit):
     loop = start(request, emit)
     saver = loop.checkpointer
@@ -265,6 +267,7 @@ def test_other_jobs_lose_no_step_to_a_dead_link_either(lab, job):
 def test_a_block_halves_its_microbatch_while_the_other_trains_on(lab):
     job = lab.job(**rare([2, 1], train={"device_microbatch_size": "auto"}))
     job.plan.device_microbatch_size = 2
-    run = run_ranks(job, partial(_short_of_memory, rank=1, from_step=5, fits=1, backward=True))
+    failing = partial(_short_of_memory, rank=1, from_step=5, fits=1, backward=True)
+    run = run_ranks(job, failing, pool=lab.pool)
     assert run.warnings == ["In block a: Out of memory: the microbatch is halved to 1 sample(s)."]
     lab.assert_reference(run)

@@ -9,6 +9,7 @@ from skerry_worker.runtime.objectives.next_token import NextToken
 from skerry_worker.runtime.objectives.objective import Loss
 from skerry_worker.runtime.training import trainer
 from tests.runtime.models import tiny
+from tests.runtime.pool import patch, tidy
 from tests.runtime.test_models import saved
 
 FROZEN = ("embed_tokens", "layers.1.", "down_proj", "q_proj.weight", "lm_head")
@@ -22,8 +23,9 @@ class BySample(NextToken):
         return Loss(loss.total, len(batch.ids), torch.stack([loss.total, 2 * loss.total]))
 
 
+@tidy
 def _by_sample(request, emit):
-    trainer.build_objective = lambda *_: BySample()
+    patch(trainer, "build_objective", lambda *_: BySample())
     tasks.run(request, emit)
 
 
@@ -37,11 +39,12 @@ def test_an_objective_decides_the_count_and_the_metrics(lab):
     )
 
 
+@tidy
 def _without_exchange(request, emit):
     class Silent(ExactExchange):
         start_gradients = start_values = lambda *_, **__: None
 
-    trainer.build_exchange = lambda spec, mesh: Silent(torch.float32, divides_state=True)
+    patch(trainer, "build_exchange", lambda *_: Silent(torch.float32, divides_state=True))
     tasks.run(request, emit)
 
 

@@ -8,6 +8,8 @@ from skerry_worker.runtime.models.split_model import SplitModel
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import FAMILIES
+from tests.runtime.pool import tidy
+from tests.runtime.small import shallow
 from tests.runtime.test_checkpoints import dying, pause
 from tests.runtime.test_lora import OPT
 from tests.runtime.test_memory_errors import _short_of_memory
@@ -78,6 +80,7 @@ def test_frozen_weights_are_sharded_in_unequal_blocks(lab):
     lab.assert_reference(lab.train(**job("mistral", [2, 1], data=3, train=AGAIN), **tuning))
 
 
+@tidy
 def _watched(request, emit):
     """In step 2: the most layers that are whole at once, and what starts when."""
     loop, whole, trace = start(request, emit), [], []
@@ -128,6 +131,7 @@ def test_a_job_resumes_with_the_switch_either_way_and_twins_rescue_a_rank_and_it
     lab, blocks, sharded
 ):
     mixture = job("qwen3_moe", blocks, {"shard_params": sharded}, data=sum(blocks), expert=2)
+    mixture["model"] = shallow(2, "qwen3_moe")
     paused = pause(lab, after=2, model=mixture["model"])
     with pytest.raises(RankError, match=r"PeerError|died") as failure:
         lab.resume(paused, partial(dying, rank=1, step=5, where="backward"), **mixture)
@@ -157,7 +161,8 @@ def test_blocks_whose_shards_would_start_apart_are_found_out(lab, name, lora):
 def test_halving_the_microbatch_drops_the_layers_in_flight(lab):
     planned = lab.job(**job(data=3, train={"device_microbatch_size": "auto"}))
     planned.plan.device_microbatch_size = 3
-    run = run_ranks(planned, partial(_short_of_memory, rank=1, from_step=3, fits=2, backward=True))
+    failing = partial(_short_of_memory, rank=1, from_step=3, fits=2, backward=True)
+    run = run_ranks(planned, failing, pool=lab.pool)
     assert run.warnings == ["Out of memory: the microbatch is halved to 2 sample(s)."]
     lab.assert_reference(run)
 

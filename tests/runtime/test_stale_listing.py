@@ -4,12 +4,14 @@ from pathlib import Path
 
 from skerry import storage
 from skerry_worker.runtime.checkpoint.folder import Folder
+from tests.runtime.pool import patch, tidy
 from tests.runtime.test_checkpoints import DATA_2, pausing
 
 
+@tidy
 def pausing_on_nfs(request, emit):
     names = storage.names
-    storage.names = lambda uri: [name for name in names(uri) if "rank-00001" not in name]
+    patch(storage, "names", lambda uri: [name for name in names(uri) if "rank-00001" not in name])
     return pausing(request, emit, after=1)
 
 

@@ -6,6 +6,8 @@ from skerry_worker import tasks
 from skerry_worker.runtime.comm.gloo import GlooGroup
 from skerry_worker.runtime.training.loop import start
 from skerry_worker.runtime.training.slowness import SlowLink, Stragglers
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import shallow
 
 
 def test_a_rank_that_is_always_slow_is_named_once(lab):
@@ -33,6 +35,7 @@ def test_a_slow_rank_is_judged_by_its_share_and_its_speed(lab):
     assert "skerry/speed=0.5 " in warnings([6, 6], [1, 1], [1, 2])[0]
 
 
+@tidy
 def with_a_slow_rank(request, emit):
     loop = start(request, emit)
     if loop.mesh.rank == 1:
@@ -41,9 +44,8 @@ def with_a_slow_rank(request, emit):
 
 
 def test_the_warning_names_the_rank_that_computes_long_and_not_those_that_wait(lab):
-    run = lab.train(
-        with_a_slow_rank, train={"steps": 40, "global_batch_size": 2}, parallel={"data": 2}
-    )
+    train = {"steps": 40, "global_batch_size": 2}
+    run = lab.train(with_a_slow_rank, model=shallow(1), train=train, parallel={"data": 2})
     assert [warning[:6] for warning in run.warnings] == ["Rank 1"]
 
 
@@ -59,14 +61,16 @@ def test_only_waiting_that_all_ranks_share_and_that_is_for_another_block_blames_
     assert not warnings([0.6, 0.7], [0.1, 0.1])
 
 
+@tidy
 def with_a_slow_link(request, emit):
     start = GlooGroup.start_all_reduce
-    GlooGroup.start_all_reduce = lambda *given: time.sleep(0.25) or start(*given)
+    patch(GlooGroup, "start_all_reduce", lambda *given: time.sleep(0.25) or start(*given))
     tasks.run(request, emit)
 
 
 def test_a_job_that_the_link_bounds_says_so_and_what_would_help(lab):
     sections = {"train": {"steps": 24, "global_batch_size": 2}, "distopt": {"bucket_cap_mb": 9}}
-    (warning,) = lab.train(with_a_slow_link, [1, 1], parallel={"data": 2}, **sections).warnings
+    run = lab.train(with_a_slow_link, [1, 1], model=shallow(1), parallel={"data": 2}, **sections)
+    (warning,) = run.warnings
     assert warning.startswith("The link between blocks bounds this job")
     assert "distopt.cross_block_dtype: bf16" in warning

@@ -12,6 +12,8 @@ from skerry_worker.runtime.comm import gloo
 from skerry_worker.runtime.comm.gloo import GlooGroup
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.models import SIZES, tiny
+from tests.runtime.pool import patch, tidy
+from tests.runtime.small import shallow
 from tests.runtime.tracing import held_back, settle, traced
 
 LAYERS = SIZES["num_hidden_layers"]
@@ -23,9 +25,8 @@ def traces(lab, blocks=None, **sections):
 
 
 def test_with_need_broadcast_data_only_a_groups_first_rank_reads(lab):
-    parallel = {"data": 2, "tensor": 2}
-    on = traces(lab, parallel=parallel)
-    off = traces(lab, parallel=parallel, mp={"need_broadcast_data": False})
+    job = {"model": shallow(1), "parallel": {"data": 2, "tensor": 2}}
+    on, off = traces(lab, **job), traces(lab, mp={"need_broadcast_data": False}, **job)
     assert [on[rank].count("read") for rank in range(4)] == [1, 0, 1, 0]
     assert [off[rank].count("read") for rank in range(4)] == [1, 1, 1, 1]
     assert (on[1].count("tensor broadcast"), off[1].count("tensor broadcast")) == (1, 0)
@@ -43,7 +44,7 @@ def test_a_layer_costs_two_all_reduces_each_way(lab):
 
 @pytest.mark.steps(4)
 def test_a_tensor_pair_on_one_host_sums_in_shared_memory_to_the_same_bits(lab):
-    job = {"parallel": {"tensor": 2}, "mp": {"async_allreduce": True}}
+    job = {"model": shallow(1), "parallel": {"tensor": 2}, "mp": {"async_allreduce": True}}
     near, far = (lab.train(_largest_message, blocks, **job) for blocks in ([2], [1, 1]))
     assert near.curve("grad_norm") == far.curve("grad_norm")
     assert near.curve("in_block_bytes")[-1] == far.curve("cross_block_bytes")[-1]
@@ -56,13 +57,15 @@ def test_a_tensor_pair_that_cannot_share_memory_uses_its_sockets(lab, rank):
     assert run.results[0] == run.results[1] > 1
 
 
+@tidy
 def _without_window(rank, request, emit):
     if request.rank == rank:
-        gloo.os = mock.Mock(wraps=os, O_RDWR=os.O_RDWR)
+        patch(gloo, "os", mock.Mock(wraps=os, O_RDWR=os.O_RDWR))
         gloo.os.ftruncate.side_effect = gloo.os.open.side_effect = PermissionError
     return _largest_message(request, emit)
 
 
+@tidy
 def _largest_message(request, emit):
     loop, sizes, send = start(request, emit), [], GlooGroup._start
 
@@ -70,7 +73,7 @@ def _largest_message(request, emit):
         sizes.extend(tensor.nbytes for _, tensor in sends if group.kind == "tensor")
         return send(group, sends, receives)
 
-    GlooGroup._start = recording
+    patch(GlooGroup, "_start", recording)
     loop.run()
     return max(sizes)
 
@@ -135,6 +138,7 @@ def test_shard_decides_how_much_state_a_rank_keeps(lab, shard, share):
     assert list(run.results.values()) == [share] * 4
 
 
+@tidy
 def _share_of_state(request, emit):
     loop = start(request, emit)
     settle(loop)
@@ -157,6 +161,7 @@ def test_a_nudged_replica_is_put_back_by_its_own_switch_alone(lab, switch, mode)
     assert settled[0] == pytest.approx(expected, abs=1e-6)
 
 
+@tidy
 def _nudged(request, emit):
     """For each switch, an element after a step and what it would be with no sync."""
     loop = start(request, emit)
@@ -191,6 +196,7 @@ def test_sync_param_puts_back_master_weights_on_every_shard(lab):
     assert max(run.results[0]) < 1.1
 
 
+@tidy
 def _nudged_masters(request, emit):
     loop = start(request, emit)
     norms = [piece.parameter for piece in loop.trainer.model.pieces if piece.copies == "replicated"]
@@ -230,6 +236,7 @@ def test_replicas_stay_identical_over_16_bit_wires_and_unequal_blocks(lab, shard
     assert len(set(run.results.values())) == 1
 
 
+@tidy
 def _values_after_two_steps(request, emit):
     loop = start(request, emit)
     loop.step(1)
@@ -256,6 +263,7 @@ def test_activation_checkpointing_computes_each_layer_again(lab):
     ids=str,
 )
 def test_the_plan_foresees_the_bytes_that_cross_blocks(lab, blocks, parallel):
-    run = lab.train(blocks=blocks, parallel=parallel, train={"steps": 2})
+    job = {"model": shallow(2), "data": {"eval": None}, "train": {"steps": 2}}
+    run = lab.train(blocks=blocks, parallel=parallel, **job)
     planned = run.job.plan.cross_block_bytes
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(planned, rel=0.03)

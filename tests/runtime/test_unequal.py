@@ -10,10 +10,12 @@ from skerry_service import planning
 from skerry_worker import tasks
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import run_ranks
-from tests.runtime.models import tiny
+from tests.runtime.pool import tidy
+from tests.runtime.small import shallow
 
+TWO_LAYERS = {"model": shallow(2)}
 SHARDED = {"distopt": {"shard_params": True}}
-MIXTURE = {"model": {"config": tiny("qwen3_moe")}}
+MIXTURE = {"model": shallow(2, "qwen3_moe")}
 exhaustive = pytest.mark.exhaustive
 
 
@@ -32,7 +34,7 @@ def job_on(lab, blocks, **sections):
 @pytest.mark.parametrize(
     ("blocks", "parallel", "sections", "samples"),
     [
-        ([[1, 1, 0.3, 0.3]], {"data": 2, "pipeline": 2}, {}, [6, 6, 2, 2]),
+        ([[1, 1, 0.3, 0.3]], {"data": 2, "pipeline": 2}, TWO_LAYERS, [6, 6, 2, 2]),
         ([[1, 0.5], [0.5]], {"data": 3}, SHARDED, [4, 2, 2]),
         ([[1, 1], [0.3, 0.3]], {"data": 4, "expert": 2}, MIXTURE, [3, 3, 1, 1]),
         pytest.param(
@@ -64,6 +66,7 @@ def test_unequal_shares_give_the_reference_result(lab, blocks, parallel, section
     lab.assert_reference(run_ranks(job, tasks.run, pool=lab.pool))
 
 
+@tidy
 def targets_by_microbatch(request, emit):
     return [batch.targets > 0 for batch in start(request, emit).trainer.batches.train(1)]
 
@@ -73,5 +76,5 @@ def test_a_rank_takes_its_share_and_adds_blank_passes_only_for_its_own_block(lab
     job = job_on(lab, [[1, 1], [0.25]], parallel={"data": 3}, train=train, **SHARDED)
     assert [rank.samples for rank in job.plan.ranks] == [4, 4, 1]
     job.plan.ranks[0].samples, job.plan.ranks[1].samples = 5, 3
-    passes = run_ranks(job, targets_by_microbatch).results
+    passes = run_ranks(job, targets_by_microbatch, pool=lab.pool).results
     assert passes == {0: [True] * 5, 1: [True] * 3 + [False] * 2, 2: [True]}

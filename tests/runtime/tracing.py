@@ -10,6 +10,7 @@ from skerry_worker.runtime.distopt.optimizer import DistributedAdamW
 from skerry_worker.runtime.distopt.replicas import Replicas
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.training.loop import start
+from tests.runtime.pool import patch, tidy
 
 
 class Trace(list):
@@ -17,6 +18,7 @@ class Trace(list):
         return len(self) - 1 - self[::-1].index(entry)
 
 
+@tidy
 def traced(request, emit):
     trace = Trace()
 
@@ -29,7 +31,7 @@ def traced(request, emit):
                 trace.append(entry)
             return original(self, *args, **kwargs)
 
-        setattr(owner, method, recording)
+        patch(owner, method, recording)
 
     started = "start_all_reduce", "start_reduce_scatter", "start_all_gather"
     for name in (*started, "broadcast", "all_to_all"):
@@ -52,6 +54,7 @@ def traced(request, emit):
     return second
 
 
+@tidy
 def held_back(request, emit):
     """Blocks compute until a background collective has run, and the reverse.
 
@@ -75,7 +78,8 @@ def held_back(request, emit):
     def before_first_layers_backward(*_):
         seen["reduce during backward"] = reduced.wait(20)
 
-    GlooGroup.reduce_scatter, GlooGroup.all_gather = reduce_scatter, all_gather
+    patch(GlooGroup, "reduce_scatter", reduce_scatter)
+    patch(GlooGroup, "all_gather", all_gather)
     layers[0].register_full_backward_pre_hook(before_first_layers_backward)
     loop.step(1)
     layers[0].register_forward_hook(lambda *_: computed.set())

@@ -1,0 +1,18 @@
+"""Smaller jobs than the lab's, for what depends on neither depth nor accumulation."""
+
+from tests.runtime.lab import Lab
+from tests.runtime.models import tiny
+
+
+def shallow(layers, family="llama", **changes):
+    """A `model` section."""
+    key = "n_layer" if family == "gpt2" else "num_hidden_layers"
+    return {"config": tiny(family, **{key: layers}, **changes)}
+
+
+class SmallLab(Lab):
+    """By default a job has one layer, and a step one microbatch. It still has five buckets."""
+
+    def spec(self, **sections):
+        train = {"device_microbatch_size": 8} | sections.get("train", {})
+        return super().spec(**{"model": shallow(1)} | sections | {"train": train})
