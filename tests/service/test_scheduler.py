@@ -1,6 +1,7 @@
 """The loop's answers to what a real cluster cannot be made to do on cue."""
 
 import threading
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from skerry_service.admission import Admission
 from skerry_service.cluster import ClusterError, DevicesTaken
 from skerry_service.planning import Speeds
 from skerry_service.scheduling import preparation
+from skerry_service.scheduling import scheduler as scheduling_loop
 from skerry_service.scheduling.preparation import PREPARING
 from skerry_service.sources import Sources
 from tests.cluster.samples import DATASET
@@ -140,6 +142,22 @@ def test_a_preemption_that_a_killed_server_began_is_finished_by_the_next(store, 
         store.head_for(high, JobState.CANCELLED)
         reach(store, low, "running")
     assert story(store, low) == ["queued", "starting", "running"] * 2
+
+
+def test_the_loop_rests_while_an_urgent_and_a_recovering_job_wait_for_one_that_saves(store, ray):
+    ray.slots, ray.saves = 4, False
+    recovering, saving = (queue(store, workers=2, parallel={"data": 2}) for _ in range(2))
+    with scheduling(store, ray):
+        for job_id in (recovering, saving):
+            reach(store, job_id, "running")
+        ray.lose_slots(recovering, 2)
+        eventually(lambda: store.get(recovering).waiting)
+        queue(store, workers=2, priority=1)
+        eventually(lambda: store.get(saving).saving)
+        looks, info = [], ray.info
+        ray.info = lambda: looks.append(time.monotonic()) or info()
+        eventually(lambda: len(looks) > 20)
+    assert looks[20] - looks[0] > 15 * scheduling_loop._TICK_S
 
 
 def test_an_auto_job_goes_on_with_the_workers_that_are_left_ahead_of_the_queue(store, ray):

@@ -201,8 +201,9 @@ class Scheduler:
                     why += missing(info) + scaling.REFUSED * (id_ in self._refused)
                     self._explain(jobs[id_], why)
                     needs[id_] = _need(jobs[id_], planners[id_], decision)
-                case Preempt():
-                    self._store.preempt(decision.id, decision.reason)
+                # Not one that only claims devices: nothing would change, and the loop would spin.
+                case Preempt(id=id_, reason=why) if self._store.get(id_).supervised:
+                    self._store.preempt(id_, why)
                     self.wake()
         self._ask_for(scaling.demand(needs, info))
 
