@@ -13,8 +13,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from benchmarks.check_gpu import attention
 from skerry_worker.runtime.models.attention_kernels import StockKernels
-from skerry_worker.runtime.models.delta_rule import convolve, delta_rule
-from skerry_worker.runtime.models.recognize import as_rms_norm, is_plainly_gated
+from skerry_worker.runtime.models.delta_net import convolve, delta_rule
+from skerry_worker.runtime.models.fused import as_rms_norm, is_plainly_gated
 from tests.runtime.models import tiny
 
 SAMPLES = [[1, 150, 2, 39, 64, 44], [300]]

@@ -59,28 +59,23 @@ class Reference:
 
 def initial_model(spec: JobSpec, storage: str) -> Any:
     """With `lora.adapter` merged into it."""
-    with _partly_trained(model := _base_model(spec, storage), spec, storage):
+    with _to_train(spec, storage) as (model, _):
         return model
 
 
-def _base_model(spec: JobSpec, storage: str) -> Any:
-    blueprint, seed = Blueprint.read(spec.model, storage), spec.train.seed
-    model = load_whole(blueprint, seed)
+@contextmanager
+def _to_train(spec: JobSpec, storage: str) -> Iterator[tuple[Any, Orders]]:
+    """Inside, the model may be peft's, or frozen in part. Afterwards all is merged into it."""
+    blueprint = Blueprint.read(spec.model, storage)
+    model = load_whole(blueprint, spec.train.seed)
     forget_earlier_calls(model)
     if getattr(blueprint.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the fused kernel would leave the cap out
-    return model
-
-
-@contextmanager
-def _partly_trained(model: Any, spec: JobSpec, storage: str) -> Iterator[Orders]:
-    """Inside, the model is peft's, or frozen in part. Afterwards all is merged into its weights."""
-    if not spec.lora and not spec.model.freeze:
-        yield {}
+    if not spec.has_frozen_weights:
+        yield model, {}
         return
-    selection = select(spec, Blueprint.read(spec.model, storage))
-    with (_with_peft if spec.lora else _frozen)(model, selection) as orders:
-        yield orders
+    with (_with_peft if spec.lora else _frozen)(model, select(spec, blueprint)) as orders:
+        yield model, orders
 
 
 @contextmanager
@@ -127,7 +122,7 @@ def train(
     spec: JobSpec, dataset: Dataset, storage: str, cohorts: Sequence[Cohort] = ()
 ) -> Reference:
     """Without dropout, in fp32 but for two long sums. Two `cohorts` or more train apart."""
-    with _partly_trained(model := _base_model(spec, storage), spec, storage) as orders:
+    with _to_train(spec, storage) as (model, orders):
         samples, size = Samples(dataset, storage), spec.train.global_batch_size
         losses_of = _losses(spec, model.eval(), samples, dataset)
         first, merging = _Block(model, losses_of, spec.optimizer), Merging.of(spec, dataset.steps)

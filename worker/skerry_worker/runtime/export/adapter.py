@@ -6,13 +6,14 @@ from torch import Tensor
 
 from skerry_worker.corpus.files.model_folder import ADAPTER_WEIGHTS
 from skerry_worker.runtime.export.trained import TrainedModel
-from skerry_worker.runtime.export.writing import Publish, entry_of, raw, write_file
+from skerry_worker.runtime.export.writing import Publish, entry_of, write_file
+from skerry_worker.runtime.lora.adapter_files import BIAS, PREFIX
 from skerry_worker.runtime.lora.targets import Target
-from skerry_worker.runtime.models.adapter import BIAS, PREFIX
+from skerry_worker.runtime.models.tensor_files import raw
 from skerry_worker.runtime.models.weights import first_weights
 
 
-def gather_adapter(model: TrainedModel, names: list[str]) -> "Adapter | None":
+def gather_adapter(model: TrainedModel, names: list[str]) -> "TrainedAdapter | None":
     """Every rank calls this, with the `names` that its stage trained. Rank 0 gets the adapter."""
     gathering = model.tensors(names, set(names))
     if not gathering.is_writer:
@@ -20,10 +21,10 @@ def gather_adapter(model: TrainedModel, names: list[str]) -> "Adapter | None":
         return None
     stages = model.pipeline.gather({name: gathering.take(name) for name in names})
     tensors = {name: tensor for stage in stages or () for name, tensor in stage.items()}
-    return Adapter(tensors, model) if tensors else None
+    return TrainedAdapter(tensors, model) if tensors else None
 
 
-class Adapter:
+class TrainedAdapter:
     def __init__(self, tensors: dict[str, Tensor], model: TrainedModel) -> None:
         assert model.selection
         self._tensors, self._spec, self._blueprint = tensors, model.spec, model.blueprint

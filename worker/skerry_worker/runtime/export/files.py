@@ -103,10 +103,7 @@ def _write_tokenizer(
         return
     _copy(files, folder)
     if not is_the_sources:
-        _edit(
-            config,
-            lambda settings: settings if settings.get("tokenizer_class") else settings | named,
-        )
+        _edit(config, lambda old: old if old.get("tokenizer_class") else old | named)
 
 
 def _replace_template(template: str, folder: Path) -> None:

@@ -16,7 +16,7 @@ from skerry.spec import JobSpec
 from skerry_worker.corpus.files.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.comm.control import ControlGroup
-from skerry_worker.runtime.export.adapter import Adapter, gather_adapter
+from skerry_worker.runtime.export.adapter import TrainedAdapter, gather_adapter
 from skerry_worker.runtime.export.config import exported_config
 from skerry_worker.runtime.export.files import GENERATION, write_changed_tokenizer, write_files
 from skerry_worker.runtime.export.shards import write_weights
@@ -76,7 +76,9 @@ def write_settings(blueprint: Blueprint, dtype: torch.dtype, uri: str, weights: 
         path.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _write_model(model: TrainedModel, own: list[str], adapter: Adapter | None, uri: str) -> None:
+def _write_model(
+    model: TrainedModel, own: list[str], adapter: TrainedAdapter | None, uri: str
+) -> None:
     with _failing_together(model.world):
         write_weights(model, own, adapter, _into(uri))
     with _failing_together(model.world):
@@ -84,7 +86,7 @@ def _write_model(model: TrainedModel, own: list[str], adapter: Adapter | None, u
             write_settings(model.blueprint, model.dtype, uri, weights=True)
 
 
-def _write_adapter(model: TrainedModel, adapter: Adapter | None, uri: str) -> None:
+def _write_adapter(model: TrainedModel, adapter: TrainedAdapter | None, uri: str) -> None:
     publish = _into(uri)
     with _failing_together(model.world):
         if adapter:

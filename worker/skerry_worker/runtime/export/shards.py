@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skerry_worker.runtime.export.adapter import Adapter
+from skerry_worker.runtime.export.adapter import TrainedAdapter
 from skerry_worker.runtime.export.tensors import Contents, Unit, contents
 from skerry_worker.runtime.export.trained import Tensors, TrainedModel
-from skerry_worker.runtime.export.writing import Entry, Part, Publish, entry_of, raw, write_parts
-from skerry_worker.runtime.models.tensor_files import Stored
-from skerry_worker.runtime.models.weights import Weights, first_weights
+from skerry_worker.runtime.export.writing import Entry, Part, Publish, entry_of, write_parts
+from skerry_worker.runtime.models.tensor_files import Stored, raw
+from skerry_worker.runtime.models.weights import WeightSource, first_weights
 from skerry_worker.runtime.private.transformers_calls import as_stored
 
 REPORT_S = 60.0
@@ -21,7 +21,7 @@ REPORT_S = 60.0
 
 
 def write_weights(
-    model: TrainedModel, mine: list[str], adapter: Adapter | None, publish: Publish
+    model: TrainedModel, mine: list[str], adapter: TrainedAdapter | None, publish: Publish
 ) -> None:
     """Every rank calls this. In one copy of the model, each stage's first rank writes what the
     stage trained, which is `mine`. Rank 0 then writes the rest, with its `adapter` merged in."""
@@ -40,10 +40,9 @@ def write_weights(
     if gathering.is_writer:
         parts = Parts(model, gathering, trained, adapter, rules)
         alone = [*map(parts.made, rest), *(_copied(*pair) for pair in planned.copied.items())]
+        in_order = [*map(parts.made, units), *map(parts.reported, alone)]
         try:
-            write_parts(
-                [*map(parts.made, units), *map(parts.reported, alone)], model.pipeline, publish
-            )
+            write_parts(in_order, model.pipeline, publish)
         except OSError as error:
             fault = error
     gathering.finish()
@@ -61,7 +60,7 @@ class Parts:
         model: TrainedModel,
         gathering: Tensors,
         trained: set[str],
-        adapter: Adapter | None,
+        adapter: TrainedAdapter | None,
         rules: list[Any] | None,
     ) -> None:
         self._model, self._gathering, self._trained = model, gathering, trained
@@ -98,7 +97,7 @@ class Parts:
         return self._adapter.merged(name, value) if self._adapter else value
 
     @cached_property
-    def _source(self) -> Weights:
+    def _source(self) -> WeightSource:
         return first_weights(self._model.blueprint, self._model.spec.train.seed)
 
     @cached_property

@@ -14,12 +14,7 @@ from torch import Tensor
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.export.config import source_config
 from skerry_worker.runtime.models.blueprint import Blueprint
-from skerry_worker.runtime.models.stored import (
-    StoredNames,
-    Target,
-    layer_of,
-    stored_tensors,
-)
+from skerry_worker.runtime.models.stored import Destination, StoredNames, layer_of, stored_tensors
 from skerry_worker.runtime.models.tensor_files import Stored
 from skerry_worker.runtime.private.transformers_calls import as_stored, kept_in_fp32, natural_order
 
@@ -67,13 +62,12 @@ def contents(
         # transformers unties a matrix that the files hold twice with different values.
         owners = {key: source.targets[key].name for key in source.keys_of(name)}
         if keys := [key for key, owner in owners.items() if owner == name or owner not in changed]:
-            found.units.append(
-                Unit([name], dict.fromkeys(keys, name), dict.fromkeys(keys, state[name]))
-            )
+            tensors = dict.fromkeys(keys, state[name])
+            found.units.append(Unit([name], dict.fromkeys(keys, name), tensors))
     written = {key for unit in found.units for key in unit.keys}
 
     remade = {source.unit_of(name) for name in changed if not source.keys_of(name)}
-    waiting: dict[Target, list[str]] = defaultdict(list)
+    waiting: dict[Destination, list[str]] = defaultdict(list)
     for key, target in source.targets.items():
         if target.pattern and source.unit_of(target.name) in remade:
             waiting[target].append(key)

@@ -120,10 +120,8 @@ class Gathering:
     def _is_sent(self, piece: Piece) -> bool:
         """Of a piece's copies, the first."""
         mesh, is_split = self._mesh, piece.copies in ("none", "tied")
-        is_first = (is_split or not mesh.tensor.index) and (
-            piece.is_expert or not mesh.expert.index
-        )
-        return self._sends and is_first
+        in_tensor_group = is_split or not mesh.tensor.index
+        return self._sends and in_tensor_group and (piece.is_expert or not mesh.expert.index)
 
     def _arriving(self, name: str) -> Iterator[tuple[Index, Tensor]]:
         pieces = self._pieces[name]

@@ -7,7 +7,6 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
@@ -26,6 +25,10 @@ class Entry(NamedTuple):
     shape: list[int]
     size: int
 
+    @property
+    def itemsize(self) -> float:
+        return self.size / (prod(self.shape) or 1)
+
 
 class Part(NamedTuple):
     """Tensors that go into one file."""
@@ -37,10 +40,6 @@ class Part(NamedTuple):
 
 def entry_of(tensor: Tensor) -> Entry:
     return Entry(SAFETENSORS_TYPES[tensor.dtype], list(tensor.shape), tensor.nbytes)
-
-
-def raw(tensor: Tensor) -> Any:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def write_parts(parts: list[Part], pipeline: ControlGroup, publish: Publish) -> None:
@@ -76,10 +75,7 @@ def write_file(path: Path, entries: dict[str, Entry], chunks: Iterable[tuple[str
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     places, end = {}, 0
     # The widest types go first, so that each tensor is aligned.
-    for key in sorted(
-        entries, key=lambda key: -entries[key].size / (prod(entries[key].shape) or 1)
-    ):
-        dtype, shape, size = entries[key]
+    for key, (dtype, shape, size) in sorted(entries.items(), key=lambda item: -item[1].itemsize):
         header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
         places[key], end = end, end + size
     text = json.dumps(header).encode()

@@ -34,8 +34,7 @@ class PartlyTrained:
             self._held[piece.name].append(piece)
         self._added: dict[nn.Parameter, list[Piece]] = defaultdict(list)
         self._first_values: dict[str, Callable[[], Tensor]] = {}
-        heads = [module for module, _ in model.units if isinstance(module, OutputLayer)]
-        self._head = heads[0] if heads else None
+        self._head = next((m for m, _ in model.units if isinstance(m, OutputLayer)), None)
 
         for target in selection.targets:
             if target.weight in self._held:
@@ -91,9 +90,8 @@ class PartlyTrained:
         model, trained = self._model.module, TrainedRows(values, rows.ids, table.run)
         own, output = model.get_submodule(rows.module), model.get_output_embeddings()
         for user in {self._head or output} | ({own} - {output}):
-            if (
-                user.matrix if isinstance(user, OutputLayer) else user
-            ).weight is not table.parameter:
+            holder = user.matrix if isinstance(user, OutputLayer) else user
+            if holder.weight is not table.parameter:
                 continue
             if isinstance(user, VocabParallelEmbedding | OutputLayer):
                 user.trained_rows = trained

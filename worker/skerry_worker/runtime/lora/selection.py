@@ -1,9 +1,8 @@
 """What a job trains, by the names of a whole model. It needs no weights."""
 
-import re
+import fnmatch
 from collections import Counter
 from dataclasses import dataclass
-from fnmatch import translate
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from skerry.spec import JobSpec
 from skerry_worker.errors import InputError
+from skerry_worker.runtime.lora.adapter_files import ROWS, StoredAdapter, other_model
 from skerry_worker.runtime.lora.targets import Target, candidates, held_in, named_by, with_keys
-from skerry_worker.runtime.models.adapter import StoredAdapter
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import decoder_of
 from skerry_worker.runtime.models.overrides import Settings, did_you_mean
@@ -36,7 +35,7 @@ class NewRows:
     @property
     def name(self) -> str:
         """Among a rank's pieces, in checkpoints, and in peft's files."""
-        return f"{self.module}.token_adapter.trainable_tokens_delta"
+        return self.module + ROWS
 
     @property
     def shape(self) -> torch.Size:
@@ -141,17 +140,14 @@ def _reached_by_text(model: Any, blueprint: Blueprint) -> set[str]:
 def _matched(patterns: list[str], names: list[str]) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
-        if not (found := list(filter(re.compile(translate(pattern)).match, names))):
-            near = (p for p in (f"{pattern}.*", f"*.{pattern}", f"*{pattern}*") if _any(p, names))
+        if not (found := fnmatch.filter(names, pattern)):
+            wider = f"{pattern}.*", f"*.{pattern}", f"*{pattern}*"
+            near = (p for p in wider if fnmatch.filter(names, p))
             hint = next((f" Did you mean {p}?" for p in near), did_you_mean(pattern, names))
             message = f"{pattern} matches no parameter.{hint} Their names are like {names[1]}."
             raise InputError("model.freeze", message)
         matched.update(found)
     return matched
-
-
-def _any(pattern: str, names: list[str]) -> bool:
-    return any(map(re.compile(translate(pattern)).match, names))
 
 
 def _refuse_others(named: list[Target], held: list[Target]) -> None:
@@ -166,12 +162,8 @@ def _refuse_unused(
     used = {key for target in targets for key in target.keys}
     used |= {rows.name for rows in new_rows if given.get(rows.name, rows).shape == rows.shape}
     if key := next((key for key in given if key not in used), None):
-        sign = (
-            f"its {key} of size {list(given[key].shape)} fits nothing that text reaches in this one"
-        )
-        raise InputError(
-            "lora.adapter", f"it is for another model: {sign}. Give its base as model.name."
-        )
+        size = list(given[key].shape)
+        raise other_model(f"its {key} of size {size} fits nothing that text reaches in this one")
 
 
 def _refuse_tables(targets: list[Target], new_rows: list[NewRows], first: dict[str, str]) -> None:

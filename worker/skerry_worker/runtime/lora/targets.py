@@ -44,6 +44,10 @@ class Target:
         return self.weight.rpartition(".")[0]
 
     @property
+    def stem(self) -> str:
+        return self.weight.removesuffix(".weight")
+
+    @property
     def peft_name(self) -> str:
         """What peft's config calls it."""
         return self.weight if self.kind == "parameter" else self.module
@@ -55,7 +59,7 @@ class Target:
     @property
     def names(self) -> tuple[str, str]:
         """Of A and B, among a rank's pieces and in checkpoints."""
-        return self._pair(self.weight.removesuffix(".weight"))
+        return self._pair(self.stem)
 
     @property
     def keys(self) -> tuple[str, str]:
@@ -114,9 +118,8 @@ def _candidates(model: Any) -> Iterator[Target]:
             elif module is model.get_input_embeddings() and leaf == "weight":
                 yield Target(weight, "embedding", held.shape, True)
             elif held.ndim == 3 and name.endswith("experts"):
-                yield Target(
-                    weight, "parameter", held.shape, getattr(module, "is_transposed", False)
-                )
+                transposed = getattr(module, "is_transposed", False)
+                yield Target(weight, "parameter", held.shape, transposed)
             elif held.ndim == 2 and weight.endswith((".gate.weight", ".router.weight")):
                 yield Target(weight, "parameter", held.shape, False)
 
@@ -136,14 +139,10 @@ def named_by(lora: LoraSpec, model: Any, possible: list[Target]) -> list[Target]
     for name in wanted:
         stem, dot, leaf = name.rpartition(".")
         modules = [t for t in possible if t.kind != "parameter" and _ends(t.module, name)]
-        renamed = [
-            t for t in stacks if leaf in former and _ends(t.weight, stem + dot + former[leaf])
-        ]
-        found = modules + renamed or [
-            t
-            for t in stacks
-            if _ends(t.weight.removesuffix(".weight"), name.removesuffix(".weight"))
-        ]
+        now = stem + dot + former[leaf] if leaf in former else None
+        renamed = [t for t in stacks if now and _ends(t.weight, now)]
+        bare = name.removesuffix(".weight")
+        found = modules + renamed or [t for t in stacks if _ends(t.stem, bare)]
         if not found and lora.targets != "all-linear":
             raise InputError("lora.targets", _nothing_named(name, possible))
         chosen.update(found)
@@ -194,7 +193,7 @@ def _ends(name: str, suffix: str) -> bool:
 
 
 def _nothing_named(name: str, possible: list[Target]) -> str:
-    leaves = list(dict.fromkeys(t.weight.removesuffix(".weight").split(".")[-1] for t in possible))
+    leaves = list(dict.fromkeys(t.stem.split(".")[-1] for t in possible))
     return (
         f"{name} names no module that can get an adapter.{did_you_mean(name, leaves)} "
         f"The model has {', '.join(leaves)}."

@@ -68,18 +68,10 @@ def _own_draws(rank: int, device: torch.device) -> Iterator[None]:
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, attend: Attend, **given: Any
 ) -> tuple[Tensor, None]:
-    window, cap = given.get("sliding_window"), given.get("softcap")
     k, v = heads_in_use((k, v), module.kv_heads_in_use)
-    output = attend(
-        q,
-        k,
-        v,
-        given.get("s_aux"),
-        given["dropout"],
-        window=window,
-        scale=given["scaling"],
-        cap=cap,
-    )
+    window, cap, scale = given.get("sliding_window"), given.get("softcap"), given["scaling"]
+    sinks, dropout = given.get("s_aux"), given["dropout"]
+    output = attend(q, k, v, sinks, dropout, window=window, cap=cap, scale=scale)
     return output.transpose(1, 2), None
 
 

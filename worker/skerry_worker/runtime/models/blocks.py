@@ -6,16 +6,16 @@ from typing import Any, Literal
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from skerry_worker.runtime.models.families import Axis, Family, Outputs
+from skerry_worker.runtime.models.families import Axis, Family, Linears
 
-DELTA_NET_IN: Outputs = {
+DELTA_NET_IN: Linears = {
     "in_proj_qkv": ("kv", "kv", "query"),
     "in_proj_z": ("query",),
     "in_proj_b": ("query",),
     "in_proj_a": ("query",),
 }
 """Its value heads share key heads as attention's query heads do, so they are divided like those."""
-DELTA_NET_OTHERS: Outputs = {
+DELTA_NET_OTHERS: Linears = {
     "conv1d.weight": DELTA_NET_IN["in_proj_qkv"],
     "A_log": ("query",),
     "dt_bias": ("query",),
@@ -28,10 +28,10 @@ class Block:
     module: Any
     sizes: dict[Axis, int]
     """The numbers of its heads, or its width."""
-    inputs: Outputs
+    inputs: Linears
     output: str
-    from_latents: Outputs = field(default_factory=dict)
-    others: Outputs = field(default_factory=dict)
+    from_latents: Linears = field(default_factory=dict)
+    others: Linears = field(default_factory=dict)
     """Parameters of no linear layer that are divided, along their first dimension."""
 
     @property
@@ -69,7 +69,7 @@ def _attention(layer: Any, family: Family) -> Block:
     # Families without grouped queries may still carry a stray `num_key_value_heads`.
     per_kv = 1 if family.from_latents else getattr(attention, "num_key_value_groups", 1)
 
-    def present(linears: Outputs) -> Outputs:
+    def present(linears: Linears) -> Linears:
         return {name: axes for name, axes in linears.items() if getattr(attention, name, None)}
 
     return Block(

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -192,11 +193,9 @@ def _folder(spec: ModelSpec, storage: str, weights: bool) -> Path:
 def _stored_settings(spec: ModelSpec, storage: str) -> Settings:
     name, folder = spec.name, _folder(spec, storage, weights=False)
     refuse_adapter(folder)
-    try:
+    with suppress(OSError, ValueError, RecursionError):
         if isinstance(json.loads((folder / "config.json").read_bytes()), dict):
             return PreTrainedConfig.get_config_dict(folder)[0]
-    except (OSError, ValueError, RecursionError):
-        pass
     raise InputError("model.name", f"{name} has no readable config.json.")
 
 
@@ -238,15 +237,10 @@ def _refuse_other_attention(config: PreTrainedConfig, field: str) -> None:
         raise InputError(field, "this model cannot be trained: it is an encoder-decoder.")
     for part in (config, config.get_text_config()):
         # With "vision", only an image's tokens see each other.
-        both_ways = getattr(part, "use_bidirectional_attention", None) not in (
-            None,
-            False,
-            "vision",
-        )
+        setting = getattr(part, "use_bidirectional_attention", None)
+        both_ways = setting not in (None, False, "vision") or config.model_type == "cpmant"
         if both_ways or getattr(part, "is_causal", None) is False:
             raise InputError(field, "this model cannot be trained: its attention is not causal.")
-    if config.model_type == "cpmant":
-        raise InputError(field, "this model cannot be trained: its attention is not causal.")
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING
     needed = CAUSAL_WITH.get(config.model_type, {"is_decoder": True} if is_encoder else {})
     for name, value in needed.items():

@@ -10,7 +10,7 @@ Axis = Literal["query", "kv", "mlp", "latent"]
 A latent is read by all heads, so each rank computes the whole of it.
 """
 
-Outputs = Mapping[str, tuple[Axis, ...]]
+Linears = Mapping[str, tuple[Axis, ...]]
 """Layers that read one input, in the order of their calls, with the runs that each puts out.
 
 An attention layer may lack some of them.
@@ -34,11 +34,11 @@ class Family:
     final_norm: str = "norm"
     position_table: str | None = None
     attention: str = "self_attn"
-    attention_in: Outputs = field(
+    attention_in: Linears = field(
         default_factory=lambda: {"q_proj": ("query",), "k_proj": ("kv",), "v_proj": ("kv",)}
     )
     attention_out: str = "o_proj"
-    from_latents: Outputs = field(default_factory=dict)
+    from_latents: Linears = field(default_factory=dict)
     """Layers that each read a latent."""
     per_head: tuple[str, ...] = ()
     """Attention's own parameters with an entry for each query head."""
@@ -46,7 +46,7 @@ class Family:
     """The gated delta net that some layers have in attention's place."""
     norms_over_heads: Mapping[str, Axis] = field(default_factory=dict)
     """RMS norms over all heads at once. Norms of single heads need no mention."""
-    mlp_in: Outputs = field(default_factory=lambda: {"gate_proj": ("mlp",), "up_proj": ("mlp",)})
+    mlp_in: Linears = field(default_factory=lambda: {"gate_proj": ("mlp",), "up_proj": ("mlp",)})
     mlp_out: str = "down_proj"
     mixture: Mixture | None = None
     logit_divisor: str | None = None

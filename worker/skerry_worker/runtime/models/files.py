@@ -10,7 +10,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from skerry_worker.corpus.files.model_folder import WEIGHTS, WEIGHTS_INDEX
+from skerry_worker.corpus.files.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.overrides import Settings
 from skerry_worker.runtime.models.quantized import quantization_of, quantized_keys
@@ -46,7 +51,7 @@ QUANTIZED = ("quantization_config", "quantization", "quant_config", "compression
 
 
 def refuse_adapter(folder: Path) -> None:
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if (folder / name).exists():
             message = f"{name} belongs to an adapter, such as LoRA's, which is no whole model."
             raise InputError(FIELD, f"{message} {MERGE}")

@@ -1,16 +1,20 @@
-"""Stock modules in fewer passes over memory, with less kept for the backward pass."""
+"""Stock modules in fewer passes over memory, with less kept for the backward pass.
+
+Names can't tell whether a stock module computes what a fused one would, so each is tried out.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.func import functional_call
 from torch.nn.functional import gelu, rms_norm, silu
 
 from skerry_worker.runtime.devices import is_gpu
-from skerry_worker.runtime.models.recognize import as_rms_norm, is_plainly_gated
 from skerry_worker.runtime.mp.linear import Pass, RowParallelLinear, unkept
 from skerry_worker.runtime.private import torch_calls
 
@@ -124,15 +128,9 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # which makes one kernel of the gate
             return self.down_proj(self.f.forward(self.gate_proj(x)) * self.up_proj(x))
-        return self.down_proj.total(self.part(x), x.shape[:-1])
-
-    def part(self, x: Tensor) -> Tensor:
-        """This rank's term of the output, with a row for each token and without the bias."""
-        rows, down = (
-            (self.gate_proj(x).flatten(0, -2), self.up_proj(x).flatten(0, -2)),
-            self.down_proj,
-        )
-        return _GatedProduct.apply(*rows, self.f, down, *down.factors)
+        gate, up = self.gate_proj(x).flatten(0, -2), self.up_proj(x).flatten(0, -2)
+        part = _GatedProduct.apply(gate, up, self.f, self.down_proj, *self.down_proj.factors)
+        return self.down_proj.total(part, x.shape[:-1])
 
 
 def fuse(module: Any) -> nn.Module:
@@ -144,3 +142,41 @@ def fuse(module: Any) -> nn.Module:
     for name, child in module.named_children():
         setattr(module, name, fuse(child))
     return module
+
+
+def as_rms_norm(module: Any) -> tuple[float, bool] | None:
+    """Its epsilon, and whether it adds one to its weight. None for any other module."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    is_stock = type(module).__module__.startswith("transformers.")
+    names = [name for name, _ in module.named_parameters()]
+    if not is_stock or eps is None or names != ["weight"] or not _takes_one_input(module):
+        return None
+    weight = _ramp(-1, 2, module.weight.numel())
+    x = _ramp(1, 3, 2 * len(weight)).view(2, -1)
+    found = functional_call(module, {"weight": weight}, x)
+    for adds_one in (False, True):
+        if _agree(found, rms_norm(x, weight.shape, weight + adds_one, eps)):
+            return eps, adds_one
+    return None
+
+
+def is_plainly_gated(mlp: Any) -> bool:
+    """Whether it is `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, with no bound or scale."""
+    names = {name for name, _ in mlp.named_children()}
+    if names != {"gate_proj", "up_proj", "down_proj", "act_fn"} or not _takes_one_input(mlp):
+        return False
+    bare, x = torch_calls.shallow_copy(mlp), _ramp(-100, 100, 64)
+    bare.gate_proj, bare.up_proj, bare.down_proj = nn.Identity(), nn.LeakyReLU(0.5), nn.Identity()
+    return _agree(bare.forward(x), mlp.act_fn(x) * bare.up_proj(x))
+
+
+def _takes_one_input(module: nn.Module) -> bool:
+    return len(signature(module.forward).parameters) == 1
+
+
+def _ramp(first: float, last: float, steps: int) -> Tensor:
+    return torch.linspace(first, last, steps, device="cpu")
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(found, expected, rtol=1e-5, atol=1e-5)

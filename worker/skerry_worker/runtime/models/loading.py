@@ -16,7 +16,7 @@ from skerry_worker.runtime.models.stored import stored_tensors
 from skerry_worker.runtime.models.weights import (
     BuiltWeights,
     StoredWeights,
-    Weights,
+    WeightSource,
     derive_seed,
     first_weights,
 )
@@ -34,9 +34,8 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
         return model
     if quantization_of(folder):  # transformers would keep it so, or need a GPU
         weights = first_weights(blueprint, seed)
-        return _fill(
-            model := _hollow(blueprint, seed, weights), weights, dict(model.named_parameters())
-        )
+        model = _hollow(blueprint, seed, weights)
+        return _fill(model, weights, dict(model.named_parameters()))
     torch.default_generator.manual_seed(derive_seed(seed))
     blueprint.check_files(blueprint.outline, weights=True)
     model, report = auto_class(type(blueprint.config)).from_pretrained(
@@ -59,7 +58,9 @@ def load_whole(blueprint: Blueprint, seed: int, dtype: torch.dtype = torch.float
     return model
 
 
-def load_lazily(blueprint: Blueprint, seed: int, dtype: torch.dtype) -> tuple[Any, Weights | None]:
+def load_lazily(
+    blueprint: Blueprint, seed: int, dtype: torch.dtype
+) -> tuple[Any, WeightSource | None]:
     """The model without its parameters' values, and where to read them one by one. Files that
     need more than that, and a new model, give what `load_whole` does, and None."""
     if blueprint.spec.name:
@@ -82,7 +83,7 @@ def _is_plain(weights: StoredWeights) -> bool:
     return all(n == 1 or (not n and names.unit_of(name) in converted) for name, n in counts.items())
 
 
-def _hollow(blueprint: Blueprint, seed: int, weights: Weights) -> Any:
+def _hollow(blueprint: Blueprint, seed: int, weights: WeightSource) -> Any:
     """On the CPU, with its buffers. Each parameter is a single zero, repeated."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
@@ -103,7 +104,7 @@ def _hollow(blueprint: Blueprint, seed: int, weights: Weights) -> Any:
     return _fill(model, weights, stored).eval()
 
 
-def _fill(model: Any, weights: Weights, names: Iterable[str]) -> Any:
+def _fill(model: Any, weights: WeightSource, names: Iterable[str]) -> Any:
     for name in names:
         tensor = model.get_parameter_or_buffer(name)
         tensor.data = weights.whole(name).to(tensor.dtype, copy=True)

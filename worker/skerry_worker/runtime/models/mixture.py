@@ -14,7 +14,7 @@ from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.blocks import mlp_block
 from skerry_worker.runtime.models.families import Family, decoder_of
 from skerry_worker.runtime.models.split import Splitter
-from skerry_worker.runtime.mp.collectives import SumGradients, sum_parts
+from skerry_worker.runtime.mp.collectives import CopyToGroup, reduce_from_group
 from skerry_worker.runtime.mp.experts import Experts
 from skerry_worker.runtime.mp.grouped import Stack
 from skerry_worker.runtime.objectives.router_loss import RouterLoss
@@ -48,9 +48,8 @@ class Mixtures:
         router, holder.experts = getattr(holder, recipe.router), self._experts(holder.experts)
         if recipe.shared:  # their terms join the experts' in one sum
             alone = Group("tensor", [tensor.ranks[tensor.index]], 0, [""], tensor.meter)
-            splitter.split_linears(
-                mlp_block(getattr(holder, recipe.shared), splitter.family), alone
-            )
+            shared = mlp_block(getattr(holder, recipe.shared), splitter.family)
+            splitter.split_linears(shared, alone)
         # In these, each rank of the tensor group computes a term of the same input's output.
         in_terms = [router, holder.experts] if holder is layer else [holder]
         for module in in_terms:
@@ -132,11 +131,11 @@ class _Watch:
 
 @torch.compiler.disable
 def _enter_terms(group: Group, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return SumGradients.apply(args[0], group), *args[1:]
+    return CopyToGroup.apply(args[0], group), *args[1:]
 
 
 @torch.compiler.disable
 def _sum_terms(group: Group, _: nn.Module, __: Any, output: Any) -> Any:
     if isinstance(output, tuple):  # gpt-oss's, with the router's weights
-        return sum_parts(output[0], group), *output[1:]
-    return sum_parts(output, group)
+        return reduce_from_group(output[0], group), *output[1:]
+    return reduce_from_group(output, group)

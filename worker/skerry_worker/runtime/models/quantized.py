@@ -14,7 +14,7 @@ from torch import Tensor
 from skerry.rules.ranges import ceil_div, width
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.overrides import Settings
-from skerry_worker.runtime.models.tensor_files import Index, Stored, in_full
+from skerry_worker.runtime.models.tensor_files import Index, Stored, in_full, raw
 
 SETTING = "quantization_config"
 PARTS = {"fp8": ("", "_scale_inv"), "mxfp4": ("_blocks", "_scales")}
@@ -44,15 +44,12 @@ def quantized_keys(keys: Collection[str], method: Settings) -> dict[str, list[st
     if not method:
         return {}
     codes, scales = PARTS[method["quant_method"]]
-    names = (key.removesuffix(scales) for key in keys if key.endswith(scales))
-    return {
-        name: [name + codes, name + scales, *(key for key in of_inputs if key in keys)]
-        for name in names
-        if name + codes in keys
-        for of_inputs in [
-            (f"{name.removesuffix('weight')}activation_scale", f"{name}_activation_scale")
-        ]
-    }
+    found = {}
+    for name in (key.removesuffix(scales) for key in keys if key.endswith(scales)):
+        of_inputs = f"{name.removesuffix('weight')}activation_scale", f"{name}_activation_scale"
+        if name + codes in keys:
+            found[name] = [name + codes, name + scales, *(key for key in of_inputs if key in keys)]
+    return found
 
 
 def dequantized(stored: dict[str, Stored], method: Settings) -> dict[str, Stored]:
@@ -75,11 +72,10 @@ class Quantized(Stored):
         return replace(self, dtype="F32", size=2 * self.size) if dtype == torch.float32 else self
 
     def chunks(self) -> Iterator[Any]:
-        dtype, step = torch.float32 if self.dtype == "F32" else torch.bfloat16, 2**10
-        step = 1 if len(self.shape) > 2 else step
+        dtype = torch.float32 if self.dtype == "F32" else torch.bfloat16
+        step = 1 if len(self.shape) > 2 else 2**10
         for start in range(0, self.shape[0], step):
-            plain = self.read((slice(start, start + step),)).to(dtype)
-            yield plain.view(-1).view(torch.uint8).numpy().data
+            yield raw(self.read((slice(start, start + step),)).to(dtype))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 from transformers.models.gemma4.modeling_gemma4 import KVSharingDict
 
 from skerry_worker.runtime.comm.group import Group
-from skerry_worker.runtime.models.families import Family
+from skerry_worker.runtime.models.families import Axis, Family
 from skerry_worker.runtime.models.split import Division
-from skerry_worker.runtime.mp.collectives import SumGradients, sum_parts
+from skerry_worker.runtime.mp.collectives import CopyToGroup, reduce_from_group
 
 Arguments = dict[str, Any]
 """Of a stock model's `forward`, which takes any."""
@@ -75,10 +75,8 @@ class SideInputs:
         states = KVSharingDict()
         for (kind, number), pair in zip(self.shared.items(), pairs, strict=True):
             if number < self.span.start:
-                division = self.divisions[kind]
-                pair = SumGradients.apply(pair, self.group).unflatten(
-                    2, (2, division.sizes["kv"], -1)
-                )
+                division, pair = self.divisions[kind], CopyToGroup.apply(pair, self.group)
+                pair = pair.unflatten(2, (2, division.sizes["kv"], -1))
                 states[kind] = pair[:, :, :, division.heads("kv")].permute(2, 0, 3, 1, 4).unbind()
         own = own.unflatten(2, (self.config.num_hidden_layers, -1)) if self.widths[1] else None
         return {
@@ -99,18 +97,18 @@ class SideInputs:
             parts[1] = inputs["per_layer_inputs"].flatten(2)
         for place, (kind, number) in enumerate(self.shared.items(), start=2):
             if number in self.span:
-                parts[place] = self._all_heads(
-                    inputs["shared_kv_states"][kind], self.divisions[kind]
-                )
+                parts[place] = self._all_heads(kind, inputs["shared_kv_states"][kind])
         return torch.cat(parts, dim=2)
 
-    def _all_heads(self, keys_and_values: tuple[Tensor, Tensor], division: Division) -> Tensor:
+    def _all_heads(self, kind: str, keys_and_values: tuple[Tensor, Tensor]) -> Tensor:
+        division = self.divisions[kind]
         pair, heads = torch.stack(keys_and_values).permute(1, 3, 0, 2, 4), division.heads("kv")
         if division.is_whole("kv"):  # the ranks' gradients are summed, so only one may get it
             pair = pair * (self.group.index == 0)
         padded = pad(pair, (0, 0, heads.start, division.sizes["kv"] - heads.stop))
-        return sum_parts(padded.flatten(2).clone(memory_format=torch.contiguous_format), self.group)
+        part = padded.flatten(2).clone(memory_format=torch.contiguous_format)
+        return reduce_from_group(part, self.group)
 
-    def _heads(self, number: int) -> Any:
+    def _heads(self, number: int) -> dict[Axis, int]:
         layer = self.config.per_layer_config[number]
         return {"query": layer.num_attention_heads, "kv": layer.num_key_value_heads}

@@ -13,7 +13,7 @@ from skerry.rules.ranges import share, width
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.models.blocks import Block, blocks_of, output_dim, output_width
 from skerry_worker.runtime.models.delta_net import GatedDeltaNet
-from skerry_worker.runtime.models.families import Axis, Family, Outputs
+from skerry_worker.runtime.models.families import Axis, Family, Linears
 from skerry_worker.runtime.models.pieces import Copies, Piece
 from skerry_worker.runtime.mp.linear import (
     ColumnParallelLinear,
@@ -116,9 +116,8 @@ class Splitter:
             self._split_columns(block, {name: axes}, None)
         last = getattr(block.module, block.output)
         dim = 1 - output_dim(last)
-        weight = self.take(
-            last.weight, dim, self.division(block).run(block.inner, block.inner_width)
-        )
+        run = self.division(block).run(block.inner, block.inner_width)
+        weight = self.take(last.weight, dim, run)
         bias = None if last.bias is None else self.take(last.bias, copies="replicated")
         split = RowParallelLinear(Matrix(weight, transposed=dim == 0), bias, group)
         setattr(block.module, block.output, split)
@@ -150,7 +149,7 @@ class Splitter:
             for whole in [block.module.get_parameter(name)]
         }
 
-    def _split_columns(self, block: Block, linears: Outputs, group: Any) -> None:
+    def _split_columns(self, block: Block, linears: Linears, group: Group | None) -> None:
         shared = SharedInput(group, self.async_allreduce)
         for name, axes in linears.items():
             linear = getattr(block.module, name)
@@ -166,10 +165,8 @@ class Splitter:
             return
         division, start = self.division(block), 0
         for axis, length in zip(axes, block.lengths(axes, total), strict=True):
-            yield (
-                division.run(axis, length, start),
-                "partial" if division.is_whole(axis) else "none",
-            )
+            copies: Copies = "partial" if division.is_whole(axis) else "none"
+            yield division.run(axis, length, start), copies
             start += length
 
 

@@ -19,7 +19,7 @@ from skerry_worker.runtime.models.rope import RotaryTables
 from skerry_worker.runtime.models.side_inputs import PROJECTION, TABLE, SideInputs, stage_width
 from skerry_worker.runtime.models.split import Splitter
 from skerry_worker.runtime.models.stage import DecoderStage, view_of
-from skerry_worker.runtime.models.weights import Weights, first_weights
+from skerry_worker.runtime.models.weights import WeightSource, first_weights
 from skerry_worker.runtime.mp.linear import Matrix
 from skerry_worker.runtime.mp.vocabulary import OutputLayer, VocabParallelEmbedding
 from skerry_worker.runtime.pipeline.executor import Stage
@@ -31,7 +31,7 @@ class SplitModel:
         self.module = model = blueprint.skeleton(attn_implementation=IMPLEMENTATION)
         self.decoder = decoder_of(model)
         self.hidden_size = stage_width(self.decoder.config, family)
-        self._weights: Weights | None = None
+        self._weights: WeightSource | None = None
         self._splitter = Splitter(model, family, mesh.tensor, spec.mp.async_allreduce, mesh.device)
         self._mixtures = Mixtures(model, self._splitter, mesh)
         self.routers = self._mixtures.routers
@@ -55,12 +55,15 @@ class SplitModel:
         self._load_buffers()
 
     def initial_value(self, piece: Piece) -> Tensor:
-        if not self._weights:
-            self._weights = first_weights(self.blueprint, self.spec.train.seed)
-        return self._weights.read(piece)
+        return self._source().read(piece)
 
     def forget_initial_values(self) -> None:
         self._weights = None
+
+    def _source(self) -> WeightSource:
+        if not self._weights:
+            self._weights = first_weights(self.blueprint, self.spec.train.seed)
+        return self._weights
 
     def _stage(self, index: int, span: range, is_last: bool) -> DecoderStage:
         base, mesh = self.decoder, self.mesh
@@ -141,11 +144,8 @@ class SplitModel:
         mine = {buffer for layer in self.layers for buffer in layer.buffers()}
         for name, stock in self.module.state_dict(keep_vars=True).items():
             if stock in mine:
-                value = self.initial_value(
-                    Piece(stock, name, stock.shape, 0, slice(0, len(stock)), "replicated")
-                )
+                value = self._source().whole(name).to(self.mesh.device, stock.dtype, copy=True)
                 owner, _, own_name = name.rpartition(".")
-                value = value.to(self.mesh.device, stock.dtype, copy=True)
                 setattr(self.module.get_submodule(owner), own_name, value)
 
     def _rebuild_rotary(self) -> None:

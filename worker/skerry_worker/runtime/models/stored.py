@@ -18,7 +18,7 @@ from skerry_worker.runtime.private.transformers_calls import (
 )
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     name: str
     """In the model. Of several that one stored tensor is split into, the first."""
     pattern: str | None
@@ -75,7 +75,7 @@ class StoredNames:
         """Those that hold it as it is. A tied matrix may be under either of its names, or both."""
         return self._keys[id(self._state[name])]
 
-    def target(self, key: str) -> Target:
+    def target(self, key: str) -> Destination:
         name, pattern = loaded_as(key, self._rules, self._prefix, self._state)
         is_misnamed = name not in self._state and key in self._state
-        return Target(key, None) if is_misnamed else Target(name, pattern)
+        return Destination(key, None) if is_misnamed else Destination(name, pattern)

@@ -44,6 +44,11 @@ class Stored:
                 yield file.read(min(CHUNK_BYTES, self.size - done))
 
 
+def raw(tensor: Tensor) -> Any:
+    """Its bytes, as a file holds them."""
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def in_full(index: Index, shape: list[int]) -> Index:
     """With both ends, for each dimension."""
     runs = (*index, *[slice(None)] * (len(shape) - len(index)))

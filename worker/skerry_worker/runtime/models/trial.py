@@ -43,9 +43,8 @@ def try_out(model: Any) -> Findings:
     # Other tokens reach other experts.
     unused = [n for n, p in hollow.named_parameters() if p not in used and "expert" not in n]
     is_plain = [ramp.shape for ramp in given] == [logits.shape] and logits.shape[1] == TOKENS
-    return Findings(
-        unused, _fit(given[0].flatten(), logits.detach().flatten()) if is_plain else None
-    )
+    head = _fit(given[0].flatten(), logits.detach().flatten()) if is_plain else None
+    return Findings(unused, head)
 
 
 def _hollow_copy(model: Any) -> Any:

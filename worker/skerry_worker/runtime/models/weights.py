@@ -26,7 +26,7 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
-def first_weights(blueprint: Blueprint, seed: int) -> "Weights":
+def first_weights(blueprint: Blueprint, seed: int) -> "WeightSource":
     skeleton = blueprint.outline
     if folder := blueprint.folder(weights=True):
         blueprint.check_files(skeleton, weights=True)
@@ -34,7 +34,7 @@ def first_weights(blueprint: Blueprint, seed: int) -> "Weights":
     return DrawnWeights(skeleton, seed) if blueprint.family else BuiltWeights(blueprint, seed)
 
 
-class Weights:
+class WeightSource:
     """Parameters and stored buffers, by their names in the model. Floats come in fp32."""
 
     def read(self, piece: Piece) -> Tensor:
@@ -48,7 +48,7 @@ class Weights:
         raise NotImplementedError
 
 
-class StoredWeights(Weights):
+class StoredWeights(WeightSource):
     """Reads only what is asked for. A tensor that transformers converts is read whole, unless
     that only stacks experts."""
 
@@ -133,7 +133,7 @@ def _check_shape(key: str, found: list[int], wanted: list[int]) -> None:
         raise InputError("model.config", message)
 
 
-class DrawnWeights(Weights):
+class DrawnWeights(WeightSource):
     """The model's own initialization, seeded module by module and expert by expert, so that no
     layout changes it."""
 
@@ -174,7 +174,7 @@ def _is_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts") and any(p.ndim == 3 for p in own)
 
 
-class BuiltWeights(Weights):
+class BuiltWeights(WeightSource):
     """An unlisted family may set any weight anywhere, so only building it whole tells them."""
 
     def __init__(self, blueprint: Blueprint, seed: int) -> None:

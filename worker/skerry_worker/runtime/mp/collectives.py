@@ -8,7 +8,7 @@ from torch.autograd import Function
 from skerry_worker.runtime.comm.group import Group
 
 
-class SumParts(Function):
+class ReduceFromGroup(Function):
     """Forward: all-reduce, in place. Backward: identity. What follows is the same on all ranks."""
 
     @staticmethod
@@ -22,7 +22,7 @@ class SumParts(Function):
         return grad, None
 
 
-class SumGradients(Function):
+class CopyToGroup(Function):
     """Forward: identity. Backward: all-reduce. Each rank computes a part of what follows."""
 
     @staticmethod
@@ -32,10 +32,10 @@ class SumGradients(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return SumShared.apply(grad.contiguous(), ctx.group), None
+        return AllReduce.apply(grad.contiguous(), ctx.group), None
 
 
-class SumShared(Function):
+class AllReduce(Function):
     """Forward: all-reduce. Backward: all-reduce. Each rank goes on to use the sum its own way."""
 
     @staticmethod
@@ -47,7 +47,7 @@ class SumShared(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return SumShared.apply(grad.contiguous(), ctx.group), None
+        return AllReduce.apply(grad.contiguous(), ctx.group), None
 
 
 class AllToAll(Function):
@@ -63,8 +63,8 @@ class AllToAll(Function):
         return ctx.group.all_to_all(grad.contiguous()), None
 
 
-class Trade(Function):
-    """An all-to-all with so many rows to and from each member."""
+class AllToAllUneven(Function):
+    """With so many rows to and from each member."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], got: list[int], group: Group) -> Tensor:
@@ -73,8 +73,8 @@ class Trade(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return Trade.apply(grad, *ctx.back), None, None, None
+        return AllToAllUneven.apply(grad, *ctx.back), None, None, None
 
 
-def sum_parts(part: Tensor, group: Group) -> Tensor:
-    return part if group.size == 1 else SumParts.apply(part, group)
+def reduce_from_group(part: Tensor, group: Group) -> Tensor:
+    return part if group.size == 1 else ReduceFromGroup.apply(part, group)

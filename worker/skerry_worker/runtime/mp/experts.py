@@ -14,15 +14,22 @@ from torch.autograd import Function
 from skerry.rules.experts import even_arrivals
 from skerry.rules.ranges import ceil_div, width
 from skerry_worker.runtime.comm.group import Group
-from skerry_worker.runtime.mp.collectives import Trade
-from skerry_worker.runtime.mp.grouped import AllExperts, Copies, Part, Stack, has_kernel, one_by_one
+from skerry_worker.runtime.mp.collectives import AllToAllUneven
+from skerry_worker.runtime.mp.grouped import (
+    AllExperts,
+    Part,
+    Stack,
+    TokenCopies,
+    has_kernel,
+    one_by_one,
+)
 
 
 @dataclass(frozen=True)
 class Route:
     """Of one microbatch through one layer's experts."""
 
-    leaving: Copies | None
+    leaving: TokenCopies | None
     """The rows for the expert group's members, in their order. None without such a group."""
     sent: list[int]
     got: list[int]
@@ -77,12 +84,9 @@ class Experts(nn.Module):
         route, weights = self.routes.known[self], weights.to(x.dtype)
         if not (leaving := route.leaving):
             return self._compute(route, x, weights)
-        x, weights = (
-            Trade.apply(_Spread.apply(rows, leaving), route.sent, route.got, self.group)
-            for rows in (x, weights)
-        )
-        returned = Trade.apply(self._compute(route, x, weights), route.got, route.sent, self.group)
-        return _Sum.apply(returned, leaving)
+        there, back = (route.sent, route.got, self.group), (route.got, route.sent, self.group)
+        x, weights = (AllToAllUneven.apply(_Spread.apply(t, leaving), *there) for t in (x, weights))
+        return _Sum.apply(AllToAllUneven.apply(self._compute(route, x, weights), *back), leaving)
 
     def _route(self, chosen: Tensor) -> Route:
         """The host waits for the device once, unless it can tell the numbers of rows itself."""
@@ -98,7 +102,7 @@ class Experts(nn.Module):
             sent, got = known[group.index, : group.size].tolist(), known[:, group.index].tolist()
             sizes = known[:, group.size :].sum(0)[held].tolist()
             first = wanted.flatten().byte().argsort(descending=True, stable=True)[: sum(sent)]
-            leaving = Copies(first % tokens, tokens)
+            leaving = TokenCopies(first % tokens, tokens)
             chosen = group.all_to_all_uneven(leaving.spread(chosen), sent, got)
         elif at_once and width(held) == self.count:
             sizes = [self.routes.tokens * top_k]
@@ -107,7 +111,7 @@ class Experts(nn.Module):
         mine = chosen.where(_within(chosen, held), self.count).flatten().int()
         slots = mine.argsort(stable=True)[: sum(sizes)].clone()
         if at_once and len(slots):
-            parts: list[Part] = [AllExperts(Copies(slots // top_k, len(chosen)), loads[held])]
+            parts: list[Part] = [AllExperts(TokenCopies(slots // top_k, len(chosen)), loads[held])]
         else:
             parts = one_by_one(slots // top_k, sizes)
         return Route(leaving, sent, got, slots, parts)
@@ -186,7 +190,7 @@ class _Backward(Function):
 
 class _Spread(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, copies: Copies) -> Tensor:
+    def forward(ctx: Any, x: Tensor, copies: TokenCopies) -> Tensor:
         ctx.copies = copies
         return copies.spread(x)
 
@@ -197,7 +201,7 @@ class _Spread(Function):
 
 class _Sum(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, copies: Copies) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, copies: TokenCopies) -> Tensor:
         ctx.copies = copies
         return copies.summed(rows)
 

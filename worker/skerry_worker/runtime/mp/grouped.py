@@ -13,7 +13,7 @@ from skerry_worker.runtime.devices import is_gpu
 
 
 @dataclass(frozen=True)
-class Copies:
+class TokenCopies:
     """Rows that are each a copy of one of `count` tokens."""
 
     tokens: Tensor
@@ -63,7 +63,7 @@ class AllExperts:
 
     run = slice(None)
 
-    def __init__(self, copies: Copies, loads: Tensor) -> None:
+    def __init__(self, copies: TokenCopies, loads: Tensor) -> None:
         self.copies, self.tokens, self.loads = copies, copies.tokens, loads
         self.ends = loads.cumsum(0, dtype=torch.int32)
 

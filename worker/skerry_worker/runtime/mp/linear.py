@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.devices import is_gpu
-from skerry_worker.runtime.mp.collectives import SumShared, sum_parts
+from skerry_worker.runtime.mp.collectives import AllReduce, reduce_from_group
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ class SharedInput:
     The model calls them one by one. The first call computes them all.
     """
 
-    def __init__(self, group: Group, async_allreduce: bool) -> None:
+    def __init__(self, group: Group | None, async_allreduce: bool) -> None:
         self.group = group
         self.async_allreduce = async_allreduce
         self.layers: list[ColumnParallelLinear] = []
@@ -254,17 +254,13 @@ class RowParallelLinear(SplitLinear):
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        return self.total(self.part(x.flatten(0, -2)), x.shape[:-1])
-
-    @torch.compiler.disable
-    def part(self, rows: Tensor) -> Tensor:
-        """This rank's term of the output, without the bias."""
-        return _Products.apply(rows, [self], None, False, *self.factors)[0]
+        (part,) = _Products.apply(x.flatten(0, -2), [self], None, False, *self.factors)
+        return self.total(part, x.shape[:-1])
 
     @torch.compiler.disable
     def total(self, part: Tensor, tokens: torch.Size) -> Tensor:
-        """The layer's output, from this rank's `part` with a row for each token."""
-        total = sum_parts(part, self.group).unflatten(0, tokens)
+        """The layer's output, from this rank's term: a row for each token, without the bias."""
+        total = reduce_from_group(part, self.group).unflatten(0, tokens)
         return total if self.bias is None else total + self.bias
 
 
@@ -278,5 +274,5 @@ class SplitRMSNorm(nn.Module):
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
-        squares = SumShared.apply(wide.square().sum(-1, keepdim=True), self.group)
+        squares = AllReduce.apply(wide.square().sum(-1, keepdim=True), self.group)
         return (self.weight * wide * torch.rsqrt(squares / self.full_width + self.eps)).to(x.dtype)

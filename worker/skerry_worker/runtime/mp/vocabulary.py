@@ -11,7 +11,7 @@ from skerry.rules.batches import loss_chunks
 from skerry.rules.ranges import overlap, share, shifted, width
 from skerry_worker.runtime.comm.group import Group
 from skerry_worker.runtime.devices import is_gpu
-from skerry_worker.runtime.mp.collectives import sum_parts
+from skerry_worker.runtime.mp.collectives import reduce_from_group
 from skerry_worker.runtime.mp.linear import Adapter, Matrix
 
 aten: Any = torch.ops.aten
@@ -88,7 +88,7 @@ class VocabParallelEmbedding(nn.Module):
             narrow = nn.functional.embedding(rows, adapter.a.weight.T) * present[..., None]
             narrow = narrow.where(learns[..., None], narrow.detach())
             part = part.add(adapter.bs[0].forward(narrow), alpha=adapter.scale)
-        vectors = sum_parts(part, self.group)
+        vectors = reduce_from_group(part, self.group)
         if self.scale == 1:
             return vectors
         return vectors * torch.tensor(self.scale, dtype=vectors.dtype)  # rounded, as Gemma has it

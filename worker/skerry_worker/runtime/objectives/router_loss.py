@@ -27,9 +27,8 @@ class RouterLoss:
         """None for a model without routers, or whose config gives their loss no weight."""
         config = model.config.get_text_config()
         # DBRX and JetMoE keep it under other names, from which their models take it.
-        coefficient = _first("router_aux_loss_coef", model, config) or _first(
-            "aux_loss_coef", model
-        )
+        coefficient = _first("router_aux_loss_coef", model, config)
+        coefficient = coefficient or _first("aux_loss_coef", model)
         if not coefficient or coefficient < 0:
             return None
         if (top_k := _first("num_experts_per_tok", model, config)) and records_routers(model):

@@ -83,16 +83,17 @@ class StoredAdapter:
         settings, named = self.settings, self.settings.get("target_modules")
         if not any(map(MATRIX.search, self.tensors)):
             raise InputError(FIELD, f"{ADAPTER_WEIGHTS} holds none of LoRA's matrices.")
-        is_narrowed = settings.get("layers_to_transform") is not None or settings.get(
-            "exclude_modules"
-        )
-        if is_narrowed or not isinstance(named, list):
+        has_layers = settings.get("layers_to_transform") is not None
+        if has_layers or settings.get("exclude_modules") or not isinstance(named, list):
             return
         ends, held = tuple(f".{end}" for end in named), {MATRIX.sub("", k) for k in self.tensors}
         for name, _ in model.named_modules():
             if f".{name}".endswith(ends) and name not in held:
-                message = f"it is for another model: it has nothing for {name}."
-                raise InputError(FIELD, f"{message} Give its base as model.name.")
+                raise other_model(f"it has nothing for {name}")
+
+
+def other_model(sign: str) -> InputError:
+    return InputError(FIELD, f"it is for another model: {sign}. Give its base as model.name.")
 
 
 def _settings(folder: Path) -> Settings:
@@ -112,10 +113,8 @@ def _check_numbers(settings: Settings, lora: LoraSpec) -> None:
     except (TypeError, ValueError, re.error):
         is_sound = False
     if not is_sound:
-        message = (
-            f"r, lora_alpha and alpha_pattern in its {ADAPTER_CONFIG} must give numbers above 0."
-        )
-        raise InputError(FIELD, message)
+        names = "r, lora_alpha and alpha_pattern"
+        raise InputError(FIELD, f"{names} in its {ADAPTER_CONFIG} must give numbers above 0.")
     for field, own in ("r", settings["r"]), ("alpha", settings["lora_alpha"]):
         if field in lora.model_fields_set and getattr(lora, field) != own:
             raise InputError(f"lora.{field}", f"lora.adapter sets it, to {own}. Remove this.")
@@ -148,11 +147,8 @@ def _check_base(settings: Settings, blueprint: Blueprint) -> None:
 
 def _tensors(folder: Path, model: Any) -> dict[str, Tensor]:
     """An adapter may be older than the names that transformers now gives its base's modules."""
-    names, found = StoredNames(model, []), {}
-    header, values = (
-        read_header(folder / ADAPTER_WEIGHTS, FIELD),
-        load_file(folder / ADAPTER_WEIGHTS),
-    )
+    names, file, found = StoredNames(model, []), folder / ADAPTER_WEIGHTS, {}
+    header, values = read_header(file, FIELD), load_file(file)
     for key, stored in header.items():
         if (name := key.removeprefix(PREFIX)).endswith(BIAS):
             continue
