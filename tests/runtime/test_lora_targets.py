@@ -25,8 +25,8 @@ QWEN2_MOE = {
 MLP = ["gate_proj", "up_proj", "down_proj"]
 
 
-def selected(lab, config, lora=None, freeze=()):
-    spec = lab.spec(model={"config": config, "freeze": list(freeze)}, lora=lora)
+def selected(lab, config, lora=None, freeze=(), **model):
+    spec = lab.spec(model={"config": config, "freeze": list(freeze), **model}, lora=lora)
     blueprint = Blueprint.read(spec.model, lab.storage)
     return select(spec, blueprint), blueprint
 
@@ -89,6 +89,13 @@ def test_beside_lora_a_frozen_weight_gets_no_adapter_and_a_matrix_can_be_frozen(
     selection, _ = selected(lab, tiny("llama"), lora, freeze)
     assert [target.module for target in selection.targets] == ["model.layers.2.self_attn.v_proj"]
     assert selection.trained == {"model.layers.2.self_attn.v_proj.lora_B.weight"}
+
+
+def test_new_tokens_do_not_make_up_for_an_adapter_that_is_all_frozen(lab):
+    with pytest.raises(InputError, match=r"freeze: it leaves no weight with an adapter"):
+        selected(lab, tiny("llama"), {}, ["*.layers.*"], add_tokens=["gull"])
+    alone, _ = selected(lab, tiny("llama"), None, ["*"], add_tokens=["gull"])
+    assert alone.trained == {"model.embed_tokens.token_adapter.trainable_tokens_delta"}
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,10 @@ def select(spec: JobSpec, blueprint: Blueprint) -> Selection:
     trained = own | adapters | {rows.name for rows in new_rows}
     if not trained and spec.model.freeze:
         raise InputError("model.freeze", "it leaves nothing to train. Remove a pattern.")
-    if not trained:
+    if spec.lora and not targets and spec.model.freeze:  # peft's files can't hold new rows alone
+        message = "it leaves no weight with an adapter. To train only the new tokens, remove lora"
+        raise InputError("model.freeze", f'{message} and write ["*"].')
+    if not trained or (spec.lora and not targets):
         raise InputError("lora.targets", "the model has no linear layer. Name the modules.")
     return Selection(frozenset(trained), targets, new_rows, blueprint, spec.train.seed, given)
 
@@ -133,7 +136,7 @@ def _reached_by_text(model: Any, blueprint: Blueprint) -> set[str]:
         used = {parameter for part in parts for parameter in part.parameters()}
         unused = {name for name, parameter in model.named_parameters() if parameter not in used}
     else:
-        unused = set(try_out(blueprint.skeleton()).unused)
+        unused = set(try_out(model).unused)
     return {name for name, p in model.named_parameters() if p.requires_grad} - unused
 
 
