@@ -172,7 +172,7 @@ def test_a_job_repeats_bit_for_bit_and_the_gpus_code_agrees(lab, answers):
 
 def test_a_gpus_kernels_do_not_depend_on_the_number_of_experts(lab):
     sections = {"parallel": {"data": 2, "expert": 2}, "distopt": {"bucket_cap_mb": 100}}
-    few, many = (rehearse(lab, MIXTURE | {"num_experts": n}, 8, **sections) for n in (4, 32))
+    few, many = (rehearse(lab, MIXTURE | {"num_experts": n}, **sections) for n in (4, 32))
     assert few.calls == many.calls
     assert many.calls["aten::_grouped_mm"] == 2 * 6
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from skerry_worker.runtime.models.attention_kernels import GpuKernels, block_mas
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES as LISTED
 from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_kernels
-from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
+from skerry_worker.runtime.rehearsal.step import BlankSamples, lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
 from tests.runtime.models import FAMILIES, tiny
 
@@ -82,22 +83,29 @@ def test_flex_attention_is_compiled_once_whatever_the_documents_and_the_window()
     assert graphs["unique_graphs"] == before + 1
 
 
-def rehearse(lab, config, document_tokens, samples=2, **sections):
-    """The second step's operator calls, and the host's reads."""
+def rehearsals(lab, config, lengths, samples=2, **sections):
+    """After a first step, a step's calls and reads on documents of each of those lengths."""
     train = {"precision": "bf16", "global_batch_size": samples, "device_microbatch_size": 2}
     job = lab.job(model={"config": config}, train=train, data={"eval": None}, **sections)
     job.spec.data.seq_len = 400
     blueprint = Blueprint.read(job.spec.model, lab.storage)
-    trainer = lone_trainer(job, blueprint, len(job.plan.ranks) - 1, MetaBackend(), document_tokens)
-    for step in (1, 2):
-        with gpu_kernels(), MetaGpu() as gpu:
+    trainer = lone_trainer(job, blueprint, len(job.plan.ranks) - 1, MetaBackend())
+    gpus = []
+    for step, length in enumerate([lengths[0], *lengths], start=1):
+        documents = mock.patch.object(BlankSamples, "document_tokens", length)
+        with documents, gpu_kernels(), MetaGpu() as gpu:
             take_step(trainer, step)
-    return gpu
+        gpus.append(gpu)
+    return gpus[1:]
+
+
+def rehearse(lab, config, samples=2, **sections):
+    return rehearsals(lab, config, [8], samples, **sections)[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_calls_do_not_depend_on_the_number_of_documents(lab, family):
-    one, two, fifty = (rehearse(lab, tiny(family), length) for length in (400, 200, 8))
+    one, two, fifty = rehearsals(lab, tiny(family), [400, 200, 8])
     assert two.calls == fifty.calls
     assert one.calls.total() <= fifty.calls.total()
     kinds = tiny(family).get("layer_types", ["full_attention"] * 3)
@@ -110,7 +118,7 @@ def test_calls_do_not_depend_on_the_number_of_documents(lab, family):
 def test_a_layer_takes_few_kernels_and_no_extra_pass_for_a_weights_gradient(lab):
     def kernels(layers):
         config = tiny("llama", hidden_size=96, num_hidden_layers=layers)
-        calls = rehearse(lab, config, 8, distopt={"bucket_cap_mb": 100}).calls
+        calls = rehearse(lab, config, distopt={"bucket_cap_mb": 100}).calls
         return Counter({name: count for name, count in calls.items() if not is_view(name)})
 
     def is_view(name):
@@ -126,7 +134,7 @@ def test_a_layer_takes_few_kernels_and_no_extra_pass_for_a_weights_gradient(lab)
 def test_the_host_waits_for_the_device_as_seldom_with_many_microbatches(lab, parallel):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     config = tiny("llama", rope_parameters=rope)
-    few, many = (rehearse(lab, config, 8, samples, parallel=parallel) for samples in (4, 24))
+    few, many = (rehearse(lab, config, samples, parallel=parallel) for samples in (4, 24))
     assert few.reads == many.reads <= 3
 
 

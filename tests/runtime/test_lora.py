@@ -263,7 +263,7 @@ def _work(request, emit):
 
 @pytest.mark.filterwarnings("ignore:.*Overriding")
 def test_an_adapter_with_dropout_runs_on_the_meta_device_without_a_wait_for_it(lab):
-    gpu = rehearse(lab, tiny("llama"), 8, lora=LORA | {"dropout": 0.1})
+    gpu = rehearse(lab, tiny("llama"), lora=LORA | {"dropout": 0.1})
     assert gpu.reads == 2  # the loss and the gradient's norm
     assert gpu.calls["aten::addmm.dtype_out"] == 3 * 7 * 2  # gradients of each A and B alone
 

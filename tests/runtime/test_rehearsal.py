@@ -232,8 +232,8 @@ def test_the_count_of_memory_is_that_of_torchs_own_tracker(lab):
 
 
 def test_a_model_whose_code_needs_values_says_so(lab):
-    config = {"model_type": "jetmoe", **SIZES}
-    job = planned(lab, lab.spec(model={"config": config | {"num_hidden_layers": 1}}), "1xH200")
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "kv_channels": 2, "num_hidden_layers": 1}
+    job = planned(lab, lab.spec(model={"config": {"model_type": "jetmoe", **sizes}}), "1xH200")
     with pytest.raises(
         InputError, match="rehearse: this jetmoe job does not run on the meta device"
     ):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Self
 from unittest import mock
@@ -37,7 +37,6 @@ class MetaGpu(torch_calls.DispatchMode):
         """Each would make the host wait for a GPU. It gets zeros."""
         self._storages: dict[int, int] = {}
         """The bytes of each, by its id."""
-        self._shapes: dict[Any, tuple[Any, ...]] = {}
         for tensor in resident:
             self._hold(tensor.untyped_storage())
 
@@ -71,35 +70,13 @@ class MetaGpu(torch_calls.DispatchMode):
             if operator is torch_calls.COPY and kwargs.get("device") == torch.device("cpu"):
                 self.reads += 1
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
-        result = self._run(operator, args, kwargs)
+        result = _run(operator, args, kwargs)
         outputs = result if isinstance(result, tuple | list) else [result]
         if on_device := [x for x in outputs if isinstance(x, Tensor) and x.is_meta]:
             self.calls[operator.name()] += 1
             for tensor in on_device:
                 self._hold(tensor.untyped_storage())
         return result
-
-    def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Torch works out most shapes in slow Python, and every layer asks for the same again."""
-        if operator is aten.addmm.dtype_out:  # torch 2.11 would take its type for `beta`
-            return kwargs["out"]
-        if operator.is_view or not (args and isinstance(args[0], Tensor) and args[0].is_meta):
-            return operator(*args, **kwargs)
-        key = operator, _described(args), _described(tuple(kwargs.items()))
-        if known := self._shapes.get(key):
-            size, stride, dtype = known
-            if size is None:
-                return args[0]
-            return torch.empty_strided(size, stride, dtype=dtype, device="meta")
-        result = operator(*args, **kwargs)
-        if result is args[0] and key[1] == _described(args):
-            self._shapes[key] = None, None, None
-        elif isinstance(result, Tensor) and result.is_meta and not self._is_held(result):
-            self._shapes[key] = result.shape, result.stride(), result.dtype
-        return result
-
-    def _is_held(self, tensor: Tensor) -> bool:
-        return id(tensor.untyped_storage()) in self._storages
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._storages:
@@ -116,12 +93,54 @@ class MetaGpu(torch_calls.DispatchMode):
         self.held_bytes -= self._storages.pop(storage)
 
 
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_layouts: dict[object, list[_Layout]] = {}
+"""By call, those of the new tensors that it returns. Empty for one that works in place."""
+
+
+def _run(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Torch works out most shapes in slow Python, and every layer asks for the same again."""
+    if operator is aten.addmm.dtype_out:  # torch 2.11 would take its type for `beta`
+        return kwargs["out"]
+    if operator.is_view or (args and isinstance(args[0], Tensor) and not args[0].is_meta):
+        return operator(*args, **kwargs)
+    given = *args, *kwargs.items()
+    call = operator, _described(given)
+    if (known := _layouts.get(call)) is not None:
+        made = [
+            torch.empty_strided(*layout, dtype=dtype, device="meta") for *layout, dtype in known
+        ]
+        return tuple(made) if len(made) > 1 else made[0] if made else args[0]
+    result = operator(*args, **kwargs)
+    inputs, outputs = list(_tensors(given)), result if isinstance(result, tuple) else [result]
+    reads_values = any(x.ndim and not x.is_meta for x in inputs)  # which may decide a shape
+    is_on_device = all(isinstance(x, Tensor) and x.is_meta for x in outputs)
+    if is_on_device and not reads_values and call[1] == _described(given):
+        if args and result is args[0]:
+            _layouts[call] = []
+        elif len(_storages(outputs) - _storages(inputs)) == len(outputs):
+            _layouts[call] = [(x.shape, x.stride(), x.dtype) for x in outputs]
+    return result
+
+
 def _described(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
+        return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
     return type(value), value
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {id(tensor.untyped_storage()) for tensor in tensors}
 
 
 def gpu_kernels() -> AbstractContextManager[None]:

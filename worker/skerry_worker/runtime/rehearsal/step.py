@@ -25,8 +25,12 @@ from skerry_worker.runtime.training.trainer import Signals, Trainer
 @dataclass(frozen=True)
 class BlankSamples:
     seq_len: int
-    document_tokens: int
-    pairs: bool = False
+    pairs: bool
+
+    @property
+    def document_tokens(self) -> int:
+        """A long document and a token take the most memory."""
+        return self.seq_len - 1
 
     def train(self, start: int, stop: int) -> np.ndarray:
         if self.pairs:  # all of one kind: a prompt of one token, and the longest answers
@@ -43,14 +47,9 @@ class BlankSamples:
         """They take no time to read."""
 
 
-def lone_trainer(
-    task: Rehearse, blueprint: Blueprint, rank: int, backend: Backend, document_tokens: int = 0
-) -> Trainer:
-    """By default a sample is a long document and a token, which takes the most memory."""
-    spec, seq_len = task.plan.settle(task.spec), task.spec.data.seq_len
-    samples = partial(
-        BlankSamples, seq_len, document_tokens or seq_len - 1, spec.objective.reads_pairs
-    )
+def lone_trainer(task: Rehearse, blueprint: Blueprint, rank: int, backend: Backend) -> Trainer:
+    spec = task.plan.settle(task.spec)
+    samples = partial(BlankSamples, spec.data.seq_len, spec.objective.reads_pairs)
     mesh = LoneMesh(task.plan, spec.network, rank, backend)
     trainer = Trainer(spec, blueprint, mesh, samples, lambda: None, spec.train.steps)
     if trainer.reference is not None:
