@@ -113,6 +113,9 @@ def test_a_shallow_copy_shares_its_children_until_one_is_replaced():
     view = torch_calls.shallow_copy(module)
     view[0] = torch.nn.Identity()
     assert module[0] is first and view[1] is second
+    norm = torch_calls.shallow_copy(own := torch.nn.BatchNorm1d(2))
+    norm.weight = norm.running_mean = None
+    assert own.weight is not None and own.running_mean is not None and norm.bias is own.bias
 
 
 def test_types_are_spelled_as_in_safetensors_files(tmp_path):

@@ -84,7 +84,8 @@ class Parts:
     def _chunks(self, unit: Unit) -> Iterator[tuple[str, Any]]:
         is_narrow = all(tensor.dtype == torch.bfloat16 for tensor in unit.tensors.values())
         made = {n: self._whole(n).bfloat16() if is_narrow else self._whole(n) for n in unit.names}
-        made = as_stored(self._skeleton, made, self._rules) if unit.is_converted else made
+        if unit.is_converted:
+            made = as_stored(self._model.blueprint.outline, made, self._rules)
         for key, name in unit.keys.items():
             yield key, raw(made[name].to(unit.tensors[key].dtype))
 
@@ -99,10 +100,6 @@ class Parts:
     @cached_property
     def _source(self) -> WeightSource:
         return first_weights(self._model.blueprint, self._model.spec.train.seed)
-
-    @cached_property
-    def _skeleton(self) -> Any:
-        return self._model.blueprint.skeleton()
 
 
 def _copied(key: str, stored: Stored) -> Part:

@@ -48,7 +48,7 @@ def contents(
     blueprint: Blueprint, trained: set[str], merged: set[str], dtype: torch.dtype
 ) -> Contents:
     """Of a job in `dtype`, which `trained` some parameters, or has `merged` an adapter in."""
-    skeleton = blueprint.skeleton(dtype=dtype)
+    skeleton = blueprint.outline if dtype == torch.float32 else blueprint.skeleton(dtype=dtype)
     state = _typed_state(skeleton, dtype)
     if (folder := blueprint.folder(weights=True)) is None:
         names = [n for n in state if n in trained or n not in skeleton.all_tied_weights_keys]

@@ -37,7 +37,7 @@ def _on_pairs(shape: ModelShape) -> ModelShape:
 
 
 def _measure(spec: JobSpec, blueprint: Blueprint) -> ModelShape:
-    model = blueprint.skeleton()
+    model = blueprint.outline
     _check(model, blueprint)
     names = {name for name, _ in model.named_parameters()}
     if spec.has_frozen_weights:

@@ -1,6 +1,5 @@
 """Where a model's first values come from: its files, or a seeded draw."""
 
-import copy
 import hashlib
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.stored import StoredNames, layer_of, stored_tensors
 from skerry_worker.runtime.models.tensor_files import Index, in_full
+from skerry_worker.runtime.private import torch_calls
 from skerry_worker.runtime.private.transformers_calls import as_loaded, initialize, stacks_experts
 
 ROWS_AT_ONCE = 2**10
@@ -158,15 +158,23 @@ class DrawnWeights(WeightSource):
         return self._held[1][name.removeprefix(f"{owner}.")][index]
 
     def _draw(self, owner: str, *expert: int) -> dict[str, Tensor]:
-        """Of a layer's experts it holds one."""
-        module = copy.deepcopy(self.skeleton.get_submodule(owner))
-        for experts in filter(_is_experts, module.modules()):
-            for name, parameter in list(experts.named_parameters()):
-                setattr(experts, name, nn.Parameter(parameter[:1]))
-        module.to_empty(device="cpu")
+        module = _with_memory(self.skeleton.get_submodule(owner))
         torch.default_generator.manual_seed(derive_seed(self.seed, owner, *expert))
         with torch.no_grad():
             return dict(initialize(self.skeleton, owner, module).state_dict())
+
+
+def _with_memory(module: nn.Module) -> nn.Module:
+    """A copy on the CPU, without values. Of a layer's experts it holds one."""
+    copy, is_experts = torch_calls.shallow_copy(module), _is_experts(module)
+    for name, child in module.named_children():
+        setattr(copy, name, _with_memory(child))
+    for name, parameter in module.named_parameters(recurse=False):
+        shape = (1, *parameter.shape[1:]) if is_experts else parameter.shape
+        setattr(copy, name, nn.Parameter(torch.empty(shape, dtype=parameter.dtype)))
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(copy, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+    return copy
 
 
 def _is_experts(module: nn.Module) -> bool:

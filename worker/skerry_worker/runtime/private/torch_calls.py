@@ -52,7 +52,8 @@ def has_nccl_error(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """Its children can be replaced without touching the original's."""
+    """Its children and its tensors can be replaced without touching the original's."""
     view = copy.copy(module)
     view._modules = dict(module._modules)
+    view._parameters, view._buffers = dict(module._parameters), dict(module._buffers)
     return view

@@ -48,6 +48,7 @@ def as_loaded(
 
 def as_stored(model: Any, tensors: dict[str, Tensor], rules: list[Any] | None) -> dict[str, Tensor]:
     """As `save_pretrained` would store them. Without `rules`, as it does for a new model."""
+    model = copy.copy(model)
     model._weight_conversions = rules
     return core_model_loading.revert_weight_conversion(model, tensors)
 
