@@ -8,6 +8,7 @@ import torch
 
 from skerry_worker import tasks
 from tests.runtime.lab import Lab, RankError, run_ranks
+from tests.runtime.pool import Pool
 
 # What NCCL says when it will not put two ranks on one GPU.
 REFUSALS = ("Duplicate GPU", "using the same GPU")
@@ -21,7 +22,8 @@ class Bench:
     def __init__(self, folder, gpus):
         self.folder, self.gpus = folder, gpus
         self.device = "cuda" if gpus else "cpu"
-        self.lab = Lab(folder, self.device)
+        # A process that has used a GPU can't be given another, so only CPUs' ranks serve again.
+        self.lab = Lab(folder, self.device, None if gpus else Pool())
 
     @cached_property
     def gpu(self):

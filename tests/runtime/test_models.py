@@ -78,21 +78,16 @@ def test_a_new_models_weights_depend_on_the_seed_and_not_on_the_layout(lab):
     assert alone[query.format(0)].std().item() == pytest.approx(0.08, rel=0.1)
 
 
-def test_the_export_is_sharded_and_generates_text(lab):
-    run = lab.train(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1})
-    folder = Path(run.job.output)
+def test_a_sharded_export_replaces_an_earlier_ones_weights_and_generates_text(lab):
+    job = lab.job(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1})
+    (folder := Path(job.output)).mkdir()
+    (folder / "model.safetensors").write_text("transformers would load this one first")
+    run = run_ranks(job, tasks.run, pool=lab.pool)
+    assert not (folder / "model.safetensors").exists()
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     assert set(index["weight_map"].values()) == {path.name for path in folder.glob("*.safetensors")}
     prompt = AutoTokenizer.from_pretrained(folder)("the tide", return_tensors="pt")
     assert run.model().generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape == (1, 11)
-
-
-def test_an_export_leaves_no_weights_of_an_earlier_one(lab):
-    job = lab.job(parallel={"pipeline": 2}, train={"steps": 1})
-    (folder := Path(job.output)).mkdir()
-    (folder / "model.safetensors").write_text("transformers would load this one first")
-    run_ranks(job, tasks.run).model()
-    assert not (folder / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("model_type", OTHERS)

@@ -41,12 +41,16 @@ def test_a_loss_that_is_not_finite_in_the_reference_alone_is_a_difference(run, l
 
 
 @pytest.mark.parametrize(("precision", "lr"), [("bf16", 1e-3), ("bf16", 2e-5), ("fp32", 1e-6)])
-def test_untrained_weights_exceed_the_limit_and_trained_ones_do_not(lab, tmp_path, precision, lr):
+def test_untrained_weights_exceed_the_limit_and_trained_ones_do_not(
+    lab, tmp_path, monkeypatch, precision, lr
+):
     run = lab.train(
         model={"config": tiny("qwen2", initializer_range=0.02)},
         train={"steps": 5, "precision": precision},
         optimizer={"lr": lr},
     )
+    expected = lab.reference(run.job)
+    monkeypatch.setattr(reference, "train", lambda *_: expected)  # once for both comparisons
     assert all(row.difference <= row.limit for row in differences(run).values())
     first = reference.initial_model(run.job.spec, lab.storage)
     first.to(DTYPES[precision]).save_pretrained(tmp_path)
