@@ -8,6 +8,7 @@ from benchmarks.check_gpu.results import judged, short_of_memory
 from skerry_worker.errors import PeerError
 from skerry_worker.node.actors.hangs import SHORTEST_S
 from skerry_worker.runtime.training.loop import start
+from tests.runtime.pool import tidy
 
 STEP = 4
 
@@ -47,6 +48,7 @@ def _before_each_layer(loop, hook):
     loop.trainer.model.layers[0].register_forward_pre_hook(lambda *_: hook())
 
 
+@tidy
 def _pausing(request, emit):
     def ask():
         loop.heartbeats.pause_asked = loop.heartbeats.step + 1 == STEP

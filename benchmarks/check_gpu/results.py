@@ -7,6 +7,7 @@ import torch
 from benchmarks.check_gpu.bench import Skipped, each
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.models import tiny
+from tests.runtime.pool import tidy
 
 EXACT, ROUNDED = 1e-4, 3e-2
 OVERLAPS = {"mp": {"async_allreduce": True}, "distopt": {"overlap_param_sync": True}}
@@ -103,6 +104,7 @@ def more_gpus(bench):
     return f"On {2 * half} GPUs. {found}"
 
 
+@tidy
 def short_of_memory(request, emit):
     """The last rank has room for two samples. A job that holds more must halve them, or fail."""
 

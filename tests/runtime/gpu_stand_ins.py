@@ -15,8 +15,10 @@ from torch.nn.attention import flex_attention
 
 from skerry_worker import tasks
 from skerry_worker.runtime import devices
+from tests.runtime.pool import tidy
 
 
+@tidy
 def train_as_on_gpus(request, emit):
     with as_on_gpus():
         return tasks.run(request, emit)

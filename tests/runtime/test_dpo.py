@@ -19,6 +19,7 @@ from skerry_worker.runtime.objectives.defined import Scoring
 from skerry_worker.runtime.training import reference_pass
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import tiny
+from tests.runtime.pool import patch, tidy
 from tests.runtime.test_models import saved
 from tests.runtime.test_rehearsal import assert_activations_agree, medium, planned
 from tests.runtime.test_router_loss import MIXTURE as UNLISTED_MIXTURE
@@ -38,9 +39,10 @@ LONG_ROPE = {
 }
 
 
+@tidy
 def _with_the_models_own_logits(request, emit):
     try_out = whole_model.try_out
-    whole_model.try_out = lambda model: try_out(model)._replace(head=None)
+    patch(whole_model, "try_out", lambda model: try_out(model)._replace(head=None))
     tasks.run(request, emit)
 
 
@@ -87,8 +89,9 @@ def test_unequal_shares_give_the_reference_result(lab):
     lab.assert_reference(run_ranks(job, tasks.run, pool=lab.pool))
 
 
+@tidy
 def _in_small_chunks(request, emit):
-    batches.CPU_TOKENS = 7
+    patch(batches, "CPU_TOKENS", 7)
     tasks.run(request, emit)
 
 
@@ -143,6 +146,7 @@ def test_trl_gives_the_same_losses_and_metrics(lab, tmp_path):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 
+@tidy
 def _counting(request, emit, dies_at=None):
     """Returns how many pairs the reference has scored on this rank."""
     score, scored = Scoring.__call__, []
@@ -153,7 +157,9 @@ def _counting(request, emit, dies_at=None):
         scored.extend(batch.pairs.keys)
         return score(self, outputs, batch)
 
-    Scoring.__call__, reference_pass.SAVE_S, reference_pass.COST_RATIO = counted, 0, 0
+    patch(Scoring, "__call__", counted)
+    patch(reference_pass, "SAVE_S", 0)
+    patch(reference_pass, "COST_RATIO", 0)
     tasks.run(request, emit)
     return len(scored)
 

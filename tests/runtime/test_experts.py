@@ -20,6 +20,7 @@ from skerry_worker.runtime.rehearsal.step import lone_trainer, take_step
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.gpu_stand_ins import train_as_on_gpus
 from tests.runtime.models import SIZES, tiny
+from tests.runtime.pool import tidy
 from tests.runtime.replay import record_all, replay
 from tests.runtime.test_gpu_code import rehearse
 from tests.runtime.test_models import saved
@@ -144,6 +145,7 @@ def test_tokens_go_once_to_each_rank_and_padding_stays(lab, answers):
         assert max(trades[0]) <= tokens < sum(trades[0]) < 2 * tokens
 
 
+@tidy
 def _traffic(request, emit):
     loop, plain, trades = start(request, emit), GlooGroup.all_to_all_uneven, []
 

@@ -31,7 +31,9 @@ from skerry_worker.runtime.reference import initial_model
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
+from tests.runtime.pool import patch, tidy
 from tests.runtime.test_models import saved
+from tests.runtime.tracing import settle
 
 STILL = {"train": {"steps": 1, "precision": "bf16"}, "optimizer": {"lr": 0}}
 EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 12, "num_experts_per_tok": 2}
@@ -123,9 +125,11 @@ def test_a_new_models_frozen_weights_and_buffers_are_exported_as_drawn(lab):
     assert same == {n for n in first if any(fnmatch(n, p) for p in (*frozen, "*_correction_bias"))}
 
 
+@tidy
 def _in_small_files(request, emit):
-    writing.LARGEST_FILE, tensor_files.CHUNK_BYTES = 20_000, 7
-    shards.REPORT_S = 0
+    patch(writing, "LARGEST_FILE", 20_000)
+    patch(tensor_files, "CHUNK_BYTES", 7)
+    patch(shards, "REPORT_S", 0)
     return tasks.run(request, emit)
 
 
@@ -138,7 +142,7 @@ def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_pat
     for name in [*stale, "profile/step-1.json.gz"]:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
         (output / name).write_text("earlier")
-    run_ranks(job, _in_small_files)
+    run_ranks(job, _in_small_files, pool=lab.pool)
     assert_same(tensors(output), {k: v for k, v in source.items() if ".2." not in k})
     assert (
         read(output, "model.safetensors.index.json")["weight_map"].keys() == tensors(output).keys()
@@ -151,6 +155,7 @@ def test_layers_that_are_cut_off_and_an_earlier_export_are_left_out(lab, tmp_pat
     assert_same(tensors(tmp_path), source)
 
 
+@tidy
 def _with_a_full_disk_at_first(request, emit):
     loop = start(request, emit)
     loop.step(1)
@@ -164,6 +169,7 @@ def _with_a_full_disk_at_first(request, emit):
         export(loop.trainer, loop.blueprint, request.output)
     assert not Path(request.output, "config.json").exists()
     export(loop.trainer, loop.blueprint, request.output)
+    settle(loop)
 
 
 def test_a_full_disk_fails_every_rank_alike_and_they_can_export_again(lab, tmp_path):

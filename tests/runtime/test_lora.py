@@ -19,6 +19,7 @@ from skerry_worker.runtime.training.loop import start
 from tests.runtime.gpu_stand_ins import train_as_on_gpus
 from tests.runtime.lab import RankError
 from tests.runtime.models import FAMILIES, MULTIMODAL, tiny
+from tests.runtime.pool import patch, tidy
 from tests.runtime.test_checkpoints import assert_same_bits, crash, dying, folders, pause
 from tests.runtime.test_gpu_code import rehearse
 from tests.runtime.test_lora_targets import MIXTRAL, selected
@@ -180,6 +181,7 @@ def test_dropout_repeats_after_a_fault_and_under_recomputation(lab):
         assert (first == second) == is_whole
 
 
+@tidy
 def _noting_masks(request, emit):
     masks, draw = [], Adapter._mask
 
@@ -188,7 +190,7 @@ def _noting_masks(request, emit):
         masks.append((rows.shape[1] == 48, mask.flatten()[:100].tolist()))
         return mask
 
-    Adapter._mask = noting
+    patch(Adapter, "_mask", noting)
     tasks.run(request, emit)
     return masks
 
@@ -213,10 +215,8 @@ def test_an_adapters_gradients_with_dropout_are_autograds():
 
 def test_an_adapter_adds_no_collective_to_a_layer(lab):
     def sums(lora):
-        one_pass = {"global_batch_size": 2}
-        trace = lab.train(traced, **job("llama", lora, **layout(tensor=2), train=one_pass)).results[
-            0
-        ]
+        one_pass = job("llama", lora, **layout(tensor=2), train={"global_batch_size": 2})
+        trace = lab.train(traced, **one_pass).results[0]
         return trace[: trace.last("weight gradient")].count("tensor all_reduce")
 
     # Nothing needs the gradient of the first layer's input.
@@ -236,6 +236,7 @@ def test_frozen_weights_get_no_gradient_and_no_backward_pass_goes_below_what_tra
     assert not last["summed"] & {96, 100}
 
 
+@tidy
 def _work(request, emit):
     loop, seen = start(request, emit), {"sent": [], "graphs": {}, "summed": set()}
     model, send = loop.trainer.model, executor._Pass._send
@@ -247,7 +248,7 @@ def _work(request, emit):
     def after(layer, _, output):
         seen["graphs"][layer.self_attn.layer_idx] = output.requires_grad
 
-    executor._Pass._send = sending
+    patch(executor._Pass, "_send", sending)
     for layer in model.layers:
         layer.register_forward_hook(after)
     with torch.profiler.profile(record_shapes=True) as profile:

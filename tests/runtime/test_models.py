@@ -19,6 +19,7 @@ from skerry_worker.runtime.models.trial import try_out
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
+from tests.runtime.pool import patch, tidy
 from tests.runtime.tracing import settle
 
 pytestmark = pytest.mark.steps(4)
@@ -59,6 +60,7 @@ def test_a_rank_holds_only_its_share_of_the_parameters(lab):
     assert sum(run.results.values()) == pytest.approx(run.parameters, rel=0.01)
 
 
+@tidy
 def _held(request, emit):
     loop = start(request, emit)
     settle(loop)
@@ -132,10 +134,11 @@ def test_another_model_is_never_loaded_whole_and_never_has_whole_logits(
     assert [exact.results[0], rounded.results[0]] == [(0, 1), (0, 1)]
 
 
+@tidy
 def _loads_and_logits(request, emit):
     """The whole loads, and the most tokens of a row that the stock output layer sees."""
     spy = mock.Mock(wraps=AutoModelForCausalLM.from_pretrained)
-    AutoModelForCausalLM.from_pretrained = spy
+    patch(AutoModelForCausalLM, "from_pretrained", spy)
     loop, tokens = start(request, emit), []
     head = loop.trainer.model.module.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: tokens.append(logits.shape[1]))
