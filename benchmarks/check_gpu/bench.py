@@ -32,7 +32,8 @@ class Bench:
 
     def train(self, body=tasks.run, blocks=None, after=None, **sections):
         """A small job, in fp32 unless told otherwise. With `after`, that run's next attempt."""
-        sections["train"] = {"precision": "fp32", **sections.get("train", {})}
+        microbatch = {"device_microbatch_size": 2 if self.gpus else 4}  # a CPU pays by the pass
+        sections["train"] = {"precision": "fp32", **microbatch, **sections.get("train", {})}
         start = partial(self.lab.resume, after) if after else self.lab.train
         try:
             return start(self.placed(body), blocks, **sections)

@@ -25,7 +25,7 @@ from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import MULTIMODAL, tiny
 from tests.runtime.test_export import assert_same, read, tensors
 from tests.runtime.test_model_files import blueprint_of
-from tests.runtime.test_models import saved
+from tests.runtime.test_models import TWO_PASSES, saved
 from tests.runtime.test_weights import MIXTURE
 
 pytestmark = pytest.mark.steps(3)
@@ -51,7 +51,7 @@ def assert_logits(model, expected, ids=IDS):
 )
 def test_peft_gives_the_merged_models_logits_with_new_tokens(lab, tmp_path, config, layout):
     model = saved(tmp_path, config, torch.bfloat16) | {"add_tokens": ["tide", "gull"]}
-    run = lab.train(model=model, lora={"r": 3}, optimizer=FAST, **layout)
+    run = lab.train(model=model, lora={"r": 3}, optimizer=FAST, train=TWO_PASSES, **layout)
     adapter = Path(run.job.output, "adapter")
     assert read(adapter, "adapter_config.json")["base_model_name_or_path"] == str(tmp_path)
     assert AutoTokenizer.from_pretrained(adapter).encode("gull") == [258]
@@ -105,15 +105,18 @@ def test_an_adapter_alone_replaces_an_earlier_model_but_not_its_own_source(lab, 
 
 
 def test_a_new_models_adapter_comes_with_its_base(lab):
-    run = lab.train(lora={"merge": False}, parallel={"pipeline": 2}, optimizer=FAST)
+    run = lab.train(
+        lora={"merge": False}, parallel={"pipeline": 2}, optimizer=FAST, train=TWO_PASSES
+    )
     base = AutoModelForCausalLM.from_pretrained(Path(run.job.output, "base"))
     adapted = peft.PeftModel.from_pretrained(base, run.job.output)
     assert_logits(adapted, lab.reference(run.job).model.eval(), IDS % 200)
 
 
-def test_verify_tells_a_merged_model_from_its_16_bit_source(lab, tmp_path):
-    run = lab.train(model=saved(tmp_path, tiny("llama"), torch.bfloat16), lora={})
-    job, steps = run.job, run.of("step")
+def test_verify_tells_a_merged_model_from_its_16_bit_source(lab, tmp_path, monkeypatch):
+    run = lab.train(model=saved(tmp_path, tiny("llama"), torch.bfloat16), lora={}, train=TWO_PASSES)
+    job, steps, expected = run.job, run.of("step"), lab.reference(run.job)
+    monkeypatch.setattr(verification.reference, "train", lambda *_: expected)  # once for both
     for folder, passes in (Path(job.output), True), (tmp_path, False):
         rows = verification.differences(job.spec, job.dataset, job.storage, steps, folder, True)
         assert all(row.difference <= row.limit for row in rows.values()) == passes

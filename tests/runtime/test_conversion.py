@@ -19,10 +19,10 @@ from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.export.conversion import convert
 from tests.runtime.models import tiny
 from tests.runtime.test_export import assert_same, tensors
-from tests.runtime.test_models import saved
+from tests.runtime.test_models import TWO_PASSES, saved
 
 pytestmark = pytest.mark.steps(4)
-SAVING = {"checkpoint": {"every": 2}, "optimizer": {"lr": 1e-2}}
+SAVING = {"checkpoint": {"every": 2}, "optimizer": {"lr": 1e-2}, "train": TWO_PASSES}
 SPLIT = {"tensor": 2, "pipeline": 2}
 
 
@@ -126,7 +126,7 @@ def test_so_do_other_layouts_and_models(lab, tmp_path, sections):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("lora", [None, {"merge": False}], ids=["whole", "adapter"])
 def test_the_last_step_in_bf16_is_the_export(lab, tmp_path, lora):
-    run = lab.train(train={"precision": "bf16"}, lora=lora, parallel={"data": 2}, **SAVING)
+    run = lab.train(lora=lora, parallel={"data": 2}, **SAVING | {"train": {"precision": "bf16"}})
     assert_is_the_export(converted(run.job, 4, tmp_path / "4"), run.job.output)
 
 

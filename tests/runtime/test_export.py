@@ -32,10 +32,10 @@ from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.pool import patch, tidy
-from tests.runtime.test_models import saved
+from tests.runtime.test_models import ONE_PASS, saved
 from tests.runtime.tracing import settle
 
-STILL = {"train": {"steps": 1, "precision": "bf16"}, "optimizer": {"lr": 0}}
+STILL = {"train": {"steps": 1, "precision": "bf16", **ONE_PASS}, "optimizer": {"lr": 0}}
 EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 12, "num_experts_per_tok": 2}
 
 
@@ -87,7 +87,9 @@ def test_a_multimodal_model_keeps_its_tower_and_its_experts_layout(lab, tmp_path
     config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     source = rewrite(tmp_path, lambda stored: stored | {"mtp.norm.weight": torch.randn(5).half()})
-    run = lab.train(model={"name": str(tmp_path), "tokenizer": "bytes"}, train={"steps": 3})
+    run = lab.train(
+        model={"name": str(tmp_path), "tokenizer": "bytes"}, train={"steps": 3, **ONE_PASS}
+    )
     exported = tensors(run.job.output)
     assert {k: v.shape for k, v in exported.items()} == {k: v.shape for k, v in source.items()}
     same = {key for key in source if torch.equal(source[key], exported[key])}

@@ -10,6 +10,7 @@ from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES, MULTIMODAL
 from tests.runtime.models import tiny
 from tests.runtime.test_checkpoints import pausing
+from tests.runtime.test_models import TWO_PASSES
 
 LAYOUTS = {
     "tensor-pipeline": {"tensor": 2, "pipeline": 2},
@@ -61,7 +62,7 @@ def files_of(tmp_path_factory):
 @pytest.mark.parametrize(("family", "layout", "source"), CASES)
 def test_each_family_gives_the_reference_result(lab, files_of, family, layout, source):
     model = {"config": tiny(family)} if source == "new" else files_of(family)
-    lab.assert_reference(lab.train(model=model, parallel=LAYOUTS[layout]))
+    lab.assert_reference(lab.train(model=model, parallel=LAYOUTS[layout], train=TWO_PASSES))
 
 
 @pytest.mark.exhaustive
@@ -94,7 +95,7 @@ def test_gemma_4s_files_may_hold_keys_for_layers_that_use_anothers(lab, tmp_path
     (keys,) = (key for key in tensors if "language_model.layers.0.self_attn.k_proj" in key)
     tensors[keys.replace(".0.", ".2.")] = tensors[keys].clone()
     save_file(tensors, file, {"format": "pt"})
-    exported = load_file(f"{lab.train(model=model).job.output}/model.safetensors")
+    exported = load_file(f"{lab.train(model=model, train=TWO_PASSES).job.output}/model.safetensors")
     assert exported.keys() == tensors.keys()
     same = {key for key in tensors if exported[key].equal(tensors[key])}
     assert {key for key in tensors if "vision" in key or "layer_scalar" in key} < same

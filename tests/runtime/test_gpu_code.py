@@ -19,6 +19,7 @@ from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_ker
 from skerry_worker.runtime.rehearsal.step import BlankSamples, lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
 from tests.runtime.models import FAMILIES, tiny
+from tests.runtime.test_models import TWO_PASSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Overriding|without torch.compile)")
 
@@ -47,7 +48,8 @@ def test_each_kernel_is_called_so_that_it_gives_plain_attention(case):
     ids=str,
 )
 def test_the_gpus_code_gives_the_reference_result(lab, family, precision, parallel):
-    train, config = {"precision": precision, "steps": 4}, tiny(family, pad_token_id=None)
+    train = {"precision": precision, "steps": 4, **TWO_PASSES}
+    config = tiny(family, pad_token_id=None)
     run = lab.train(train_as_on_gpus, model={"config": config}, train=train, parallel=parallel)
     lab.assert_reference(run, 1e-4 if precision == "fp32" else 3e-2)
 
@@ -142,7 +144,11 @@ def test_check_gpu_runs_on_cpus_without_ray_and_goes_on_past_a_failure(tmp_path)
     script = """if True:
         import sys
         sys.modules.update(dict.fromkeys(["ray", "pytest", "psutil", "pyarrow", "fastapi"]))
+        from tests.runtime import warm  # first, since it imports the most quickly
         from benchmarks.check_gpu import __main__ as check
+        from tests.runtime.pool import PROCESSES
+        preload = ["tests.runtime.warm", "tests.runtime.crowded", "benchmarks.check_gpu.speed"]
+        PROCESSES.set_forkserver_preload(preload)
         def broken(bench):
             return bench.train(model={"name": "/nowhere"})
         check.CHECKS = {broken: 60} | check.CHECKS

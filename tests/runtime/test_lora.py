@@ -23,6 +23,7 @@ from tests.runtime.pool import patch, tidy
 from tests.runtime.test_checkpoints import assert_same_bits, crash, dying, folders, pause
 from tests.runtime.test_gpu_code import rehearse
 from tests.runtime.test_lora_targets import MIXTRAL, selected
+from tests.runtime.test_models import TWO_PASSES
 from tests.runtime.tracing import settle, traced
 
 pytestmark = pytest.mark.steps(4)
@@ -57,8 +58,10 @@ RECOMPUTED = {"train": {"activation_checkpointing": True}}
 SHARDED = {"distopt": {"shard_params": True}}
 TABLES = LORA | {"targets": ["embed_tokens", "lm_head", "qkv_proj", "down_proj"]}
 JOBS = {
-    "new tied rows": job("llama", add_tokens=NEW, **layout(tensor=2, pipeline=2)),
-    "transposed, fused": job("gpt2", **layout(tensor=2, sequence=2), **RECOMPUTED),
+    "new tied rows": job("llama", add_tokens=NEW, **layout(tensor=2, pipeline=2), train=TWO_PASSES),
+    "transposed, fused": job(
+        "gpt2", **layout(tensor=2, sequence=2), train=RECOMPUTED["train"] | TWO_PASSES
+    ),
     "tables, sharded": job("phi3", TABLES, **layout(tensor=2, data=2), **SHARDED),
     "unlisted, new rows": job(OPT, add_tokens=NEW, **layout(data=2)),
     "experts": job("deepseek_v3", **layout(tensor=2, data=2, expert=2), **RECOMPUTED),
@@ -132,7 +135,7 @@ def test_each_familys_adapter_is_pefts(lab, family):
 def test_peft_loads_the_adapter_and_a_job_goes_on_from_it(lab, tmp_path):
     base = reference.initial_model(lab.spec(**job("gpt2", None)), lab.storage)
     base.save_pretrained(tmp_path)
-    stored = job("gpt2", **layout(tensor=2)) | {"model": {"name": str(tmp_path)}}
+    stored = job("gpt2", **layout(tensor=2), train=TWO_PASSES) | {"model": {"name": str(tmp_path)}}
     stored["data"] = {"train": lab.write_rows("lora-ids.jsonl", _rows_of_ids())}
     run, ids = lab.train(**stored), torch.arange(20)[None]
     adapter, untrained = f"{run.job.output}/adapter", base.eval()(ids).logits

@@ -23,9 +23,13 @@ from tests.runtime.pool import patch, tidy
 from tests.runtime.tracing import settle
 
 pytestmark = pytest.mark.steps(4)
+ONE_PASS = {"device_microbatch_size": 8}
+TWO_PASSES = {"device_microbatch_size": 4}
+"""A step of a tiny model costs by its passes. These give the same result as the lab's four."""
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 XGLM = {
     "d_model": 32,
+    "ffn_dim": 40,
     "num_layers": 2,
     "attention_heads": 4,
     "dropout": 0.0,
@@ -52,7 +56,7 @@ def saved(folder, config, dtype=torch.float32, **options):
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi", "phi3", "olmo2"])
 def test_ranks_read_their_own_slices_of_sharded_16_bit_files(lab, tmp_path, family):
     model = saved(tmp_path, tiny(family), torch.bfloat16, max_shard_size="30KB")
-    lab.assert_reference(lab.train(model=model, parallel={"tensor": 3}))
+    lab.assert_reference(lab.train(model=model, parallel={"tensor": 3}, train=ONE_PASS))
 
 
 def test_a_rank_holds_only_its_share_of_the_parameters(lab):
@@ -69,8 +73,8 @@ def _held(request, emit):
 
 def test_a_new_models_weights_depend_on_the_seed_and_not_on_the_layout(lab):
     def weights(seed, **parallel):
-        train = {"steps": 1, "seed": seed}
-        return lab.train(parallel=parallel, train=train, optimizer={"lr": 0}).model().state_dict()
+        still = {"train": {"steps": 1, "seed": seed, **ONE_PASS}, "optimizer": {"lr": 0}}
+        return lab.train(parallel=parallel, data={"eval": None}, **still).model().state_dict()
 
     alone = weights(1)
     torch.testing.assert_close(weights(1, tensor=3, pipeline=2), alone, rtol=0, atol=0)
@@ -81,7 +85,7 @@ def test_a_new_models_weights_depend_on_the_seed_and_not_on_the_layout(lab):
 
 
 def test_a_sharded_export_replaces_an_earlier_ones_weights_and_generates_text(lab):
-    job = lab.job(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1})
+    job = lab.job(parallel={"tensor": 2, "pipeline": 2}, train={"steps": 1, **ONE_PASS})
     (folder := Path(job.output)).mkdir()
     (folder / "model.safetensors").write_text("transformers would load this one first")
     run = run_ranks(job, tasks.run, pool=lab.pool)
@@ -126,9 +130,8 @@ def test_another_model_is_never_loaded_whole_and_never_has_whole_logits(
 ):
     model = saved(tmp_path, config, torch.bfloat16)
     assert try_out(AutoModelForCausalLM.from_pretrained(tmp_path)).head == pytest.approx(head)
-    exact = lab.train(
-        _loads_and_logits, model=model, train={"steps": 3}, optimizer={"clip_grad_norm": 0.1}
-    )
+    sections = {"train": {"steps": 3, **TWO_PASSES}, "optimizer": {"clip_grad_norm": 0.1}}
+    exact = lab.train(_loads_and_logits, model=model, **sections)
     lab.assert_reference(exact)
     rounded = lab.train(_loads_and_logits, model=model, train={"steps": 1, "precision": "bf16"})
     assert [exact.results[0], rounded.results[0]] == [(0, 1), (0, 1)]

@@ -13,7 +13,7 @@ from skerry_worker.runtime.models.weights import first_weights
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.test_export import assert_same, read
 from tests.runtime.test_model_files import blueprint_of
-from tests.runtime.test_models import saved
+from tests.runtime.test_models import TWO_PASSES, saved
 
 pytestmark = pytest.mark.steps(4)
 TOKENS = {"add_tokens": ["tide", "gull", "north"]}
@@ -52,7 +52,7 @@ def test_new_rows_are_the_mean_of_the_others_and_all_else_stays(tmp_path, config
     ids=["split", "whole"],
 )
 def test_a_job_learns_new_tokens_and_exports_them(lab, tmp_path, config, parallel):
-    run = lab.train(model=saved(tmp_path, config) | TOKENS, parallel=parallel)
+    run = lab.train(model=saved(tmp_path, config) | TOKENS, parallel=parallel, train=TWO_PASSES)
     lab.assert_reference(run)
     assert AutoTokenizer.from_pretrained(run.job.output).encode("a gull") == [97, 32, 258]
     assert read(run.job.output) == read(tmp_path) | {"vocab_size": 260}

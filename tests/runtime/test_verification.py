@@ -9,6 +9,7 @@ import pytest
 from skerry_worker.runtime import reference, verification
 from skerry_worker.runtime.devices import DTYPES
 from tests.runtime.models import tiny
+from tests.runtime.test_models import ONE_PASS
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def test_untrained_weights_exceed_the_limit_and_trained_ones_do_not(
 ):
     run = lab.train(
         model={"config": tiny("qwen2", initializer_range=0.02)},
-        train={"steps": 5, "precision": precision},
+        train={"steps": 5, "precision": precision, **ONE_PASS},
         optimizer={"lr": lr},
     )
     expected = lab.reference(run.job)
