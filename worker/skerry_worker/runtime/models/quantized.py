@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skerry.rules.ranges import ceil_div, width
+from skerry.rules.ranges import ceil_div
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.models.overrides import Settings
-from skerry_worker.runtime.models.tensor_files import Index, Stored, in_full, raw
+from skerry_worker.runtime.models.tensor_files import Index, Stored, by_expert, in_full, raw
 
 SETTING = "quantization_config"
 PARTS = {"fp8": ("", "_scale_inv"), "mxfp4": ("_blocks", "_scales")}
@@ -99,15 +99,16 @@ class Mxfp4(Quantized):
     """
 
     def read(self, index: Index = ()) -> Tensor:
-        index, signed = in_full(index, self.shape), torch.tensor([*FP4, *(-v for v in FP4)])
+        signed = torch.tensor([*FP4, *(-v for v in FP4)])
         of_bytes = torch.cartesian_prod(signed, signed).flip(1)
-        plain = torch.empty([width(run) for run in index])
-        for place, number in enumerate(range(self.shape[0])[index[0]]):
+
+        def expert(number: int) -> Tensor:
             one = (slice(number, number + 1),)
             values = of_bytes[self.codes.read(one)[0].int()].flatten(2)
             values *= (self.scales.read(one)[0, ..., None] - 127.0).exp2()
-            plain[place] = values.flatten(1).T[index[1:]]
-        return plain
+            return values.flatten(1).T
+
+        return by_expert(expert, index, self.shape)
 
 
 def _fp8(codes: Stored, scales: Stored, method: Settings) -> Stored:

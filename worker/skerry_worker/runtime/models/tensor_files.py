@@ -1,7 +1,7 @@
 """Reads a safetensors file a tensor, or a part of one, at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from skerry.rules.ranges import width
 from skerry_worker.errors import InputError
 
 CHUNK_BYTES = 2**24
@@ -53,6 +54,15 @@ def in_full(index: Index, shape: list[int]) -> Index:
     """With both ends, for each dimension."""
     runs = (*index, *[slice(None)] * (len(shape) - len(index)))
     return tuple(slice(*run.indices(size)[:2]) for run, size in zip(runs, shape, strict=True))
+
+
+def by_expert(one: Callable[[int], Tensor], index: Index, shape: list[int]) -> Tensor:
+    """A part of a stack of experts, in fp32, with only `one` of them whole at a time."""
+    experts, *inside = index = in_full(index, shape)
+    part = torch.empty([width(run) for run in index])
+    for place, number in enumerate(range(experts.start, experts.stop)):
+        part[place] = one(number)[*inside]
+    return part
 
 
 def read_header(path: Path, field: str = "model.name") -> dict[str, Stored]:

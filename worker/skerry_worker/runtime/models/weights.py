@@ -14,7 +14,7 @@ from skerry_worker.runtime.devices import return_freed_memory
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.pieces import Piece
 from skerry_worker.runtime.models.stored import StoredNames, layer_of, stored_tensors
-from skerry_worker.runtime.models.tensor_files import Index, in_full
+from skerry_worker.runtime.models.tensor_files import Index, by_expert, in_full
 from skerry_worker.runtime.private import torch_calls
 from skerry_worker.runtime.private.transformers_calls import as_loaded, initialize, stacks_experts
 
@@ -111,12 +111,13 @@ class StoredWeights(WeightSource):
     def _experts(self, name: str, shape: list[int], index: Index) -> Tensor:
         for keys in self.names.conversions[name].keys.values():
             _check_shape(name, [len(keys), *shape[1:]], shape)
-        value = torch.empty([width(run) for run in index])
-        for place, number in enumerate(range(shape[0])[index[0]]):
-            expert = self._convert(name, slice(number, number + 1))[name]
-            _check_shape(name, [shape[0], *expert.shape[1:]], shape)
-            value[place] = expert[0][index[1:]]
-        return value
+
+        def expert(number: int) -> Tensor:
+            stack = self._convert(name, slice(number, number + 1))[name]
+            _check_shape(name, [shape[0], *stack.shape[1:]], shape)
+            return stack[0]
+
+        return by_expert(expert, index, shape)
 
     def _convert(self, name: str, some: slice) -> dict[str, Tensor]:
         rule, keys = self.names.conversions[name]
@@ -145,11 +146,7 @@ class DrawnWeights(WeightSource):
         owner, _, last = name.rpartition(".")
         if _is_experts(module := self.skeleton.get_submodule(owner)):
             shape = list(getattr(module, last).shape)
-            index = in_full(index, shape)
-            value = torch.empty([width(run) for run in index])
-            for place, number in enumerate(range(shape[0])[index[0]]):
-                value[place] = self._draw(owner, number)[last][0][index[1:]]
-            return value
+            return by_expert(lambda number: self._draw(owner, number)[last][0], index, shape)
         if layer := layer_of(name):  # a layer's attention or MLP may set its children anew
             owner = ".".join(owner.split(".")[: layer.count(".") + 1])
         if self._held is None or self._held[0] != owner:
