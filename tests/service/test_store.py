@@ -1,6 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC
+from datetime import UTC, datetime
 
 import pytest
 
@@ -191,6 +191,19 @@ def test_tokens_outlast_the_server_as_hashes_until_they_are_revoked(database_url
         with database.engine.connect() as connection:
             stored = str(connection.exec_driver_sql("SELECT * FROM tokens").all())
     assert "ada" in stored and kept.token[4:] not in stored
+
+
+def test_owners_use_and_limits_in_memory_are_those_in_the_database(database_url):
+    with open_database(database_url) as database:
+        store = Store(database.engine)
+        store.tokens.create("ada", max_devices=3)
+        for job_id in started(store), started(store):
+            store.head_for(job_id, JobState.PAUSED)
+            store.settle(job_id)
+        started(store)
+        now, restarted = datetime.now(UTC), Store(database.engine).owners
+        assert store.owners.limits() == restarted.limits() == {"ada": 3}
+        assert store.owners.use(now) == restarted.use(now) and restarted.use(now)["admin"] > 0
 
 
 def test_keys_and_queues_are_each_owners_own(store):

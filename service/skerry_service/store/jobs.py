@@ -59,8 +59,8 @@ class Store:
         self._listeners = listeners
         # The lease makes this process the only writer, so a lock here orders all writes.
         self._writing = threading.Lock()
-        self.owners = Owners(self._sessions)
-        self.tokens = Tokens(self._sessions, self._writing)
+        self.owners = Owners(self._sessions, self.unfinished)
+        self.tokens = Tokens(self._sessions, self._writing, self.owners)
         self.uploaders = Uploaders(self._sessions, self._writing)
         self.aside = Aside(self._sessions, self._writing)
         self.deliveries = Deliveries(self._sessions, self._writing)
@@ -310,14 +310,16 @@ class Store:
             with self._sessions.begin() as session:
                 job = _find(session, job_id)
                 journal, spec, plan = Journal(job), job.spec, job.plan
-                ran_s, devices = job.ran_s, len(job.workers)
+                ran_s, devices, charged = job.ran_s, len(job.workers), None
                 yield journal
                 if job.ran_s > ran_s:
-                    charge(session, job.owner, devices, job.ran_s - ran_s)
+                    charged = charge(session, job.owner, devices, job.ran_s - ran_s)
                 if job.spec is not spec:
                     follow_spec(session, job)
                 if journal.events:
                     session.execute(insert(JobEvent), journal.rows())
+            if charged:
+                self.owners.committed(charged)
             self._committed(job, same_setup=job.spec is spec and job.plan is plan)
             for listener in self._listeners if journal.events else ():
                 listener(job_id, journal.events)

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session, load_only, sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
 
-from skerry.job import JobState
 from skerry_service.store.tables import Job, Owner
 
 HALF_LIFE_S = 7 * 86400
@@ -15,42 +15,50 @@ HALF_LIFE_S = 7 * 86400
 
 
 class Owners:
-    def __init__(self, sessions: sessionmaker[Session]) -> None:
-        self._sessions = sessions
+    """The scheduler asks at every pass, so it is answered from a copy in memory."""
+
+    def __init__(
+        self, sessions: sessionmaker[Session], unfinished: Callable[[], Sequence[Job]]
+    ) -> None:
+        self._unfinished = unfinished
+        with sessions() as session:
+            self._rows = {row.name: row for row in session.scalars(select(Owner))}
+
+    def committed(self, row: Owner) -> None:
+        """Take what `charge` or `set_limit` gave."""
+        self._rows = self._rows | {row.name: row}  # a new map, since other threads may be reading
 
     def limits(self) -> dict[str, int]:
-        with self._sessions() as session:
-            rows = session.execute(select(Owner.name, Owner.max_devices))
-            return {name: most for name, most in rows if most is not None}
+        return {name: row.max_devices for name, row in self._rows.items() if row.max_devices}
 
     def use(self, now: datetime | None = None) -> defaultdict[str, float]:
         """In device-seconds, with what running jobs have used so far."""
         now = now or datetime.now(UTC)
-        running = select(Job).where(Job.state.in_([JobState.STARTING, JobState.RUNNING]))
-        running = running.options(load_only(Job.owner, Job.workers, Job.running_since))
-        with self._sessions() as session:
-            use = defaultdict(
-                float, {o.name: _left(o, now) for o in session.scalars(select(Owner))}
-            )
-            for job in session.scalars(running):
-                seconds = (now - (job.running_since or now)).total_seconds()
+        use = defaultdict(float, {name: _left(row, now) for name, row in self._rows.items()})
+        for job in self._unfinished():
+            if job.running_since:
+                seconds = (now - job.running_since).total_seconds()
                 use[job.owner] += len(job.workers) * _discounted(seconds)
         return use
 
 
-def charge(session: Session, name: str, devices: int, seconds: float) -> None:
+def charge(session: Session, name: str, devices: int, seconds: float) -> Owner:
     """For a stretch of running that ends now."""
     owner, now = _owner(session, name), datetime.now(UTC)
     owner.device_s, owner.as_of = _left(owner, now) + devices * _discounted(seconds), now
+    return owner
 
 
-def set_limit(session: Session, name: str, max_devices: int | None) -> None:
-    _owner(session, name).max_devices = max_devices
+def set_limit(session: Session, name: str, max_devices: int | None) -> Owner:
+    owner = _owner(session, name)
+    owner.max_devices = max_devices
+    return owner
 
 
 def _owner(session: Session, name: str) -> Owner:
     if not (owner := session.get(Owner, name)):
-        session.add(owner := Owner(name=name, device_s=0.0, as_of=datetime.now(UTC)))
+        owner = Owner(name=name, max_devices=None, device_s=0.0, as_of=datetime.now(UTC))
+        session.add(owner)
     return owner
 
 

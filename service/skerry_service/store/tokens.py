@@ -27,14 +27,16 @@ def _digest(secret: str) -> str:
 class Tokens:
     """The server is the table's only writer, so requests are answered from a copy in memory."""
 
-    def __init__(self, sessions: sessionmaker[Session], writing: threading.Lock) -> None:
-        self._sessions, self._writing = sessions, writing
+    def __init__(
+        self, sessions: sessionmaker[Session], writing: threading.Lock, owners: Owners
+    ) -> None:
+        self._sessions, self._writing, self._owners = sessions, writing, owners
         with sessions() as session:
             self._known = {
                 row.sha256: TokenInfo.model_validate(row, from_attributes=True)
                 for row in session.scalars(select(Token))
             }
-        limits = Owners(sessions).limits()
+        limits = owners.limits()
         for token in self._known.values():
             token.max_devices = limits.get(token.name)
 
@@ -76,7 +78,8 @@ class Tokens:
                 session.add(
                     Token(sha256=_digest(secret), **token.model_dump(exclude={"max_devices"}))
                 )
-                set_limit(session, name, max_devices)
+                owner = set_limit(session, name, max_devices)
+            self._owners.committed(owner)
             self._known[_digest(secret)] = token
         return NewToken(token=secret, **dict(token))
 
