@@ -3,6 +3,7 @@
 Left alone, nearly every id would be a 404, and nearly every spec would lack its model and data.
 """
 
+import gc
 import json
 import os
 import zlib
@@ -10,6 +11,7 @@ import zlib
 import schemathesis
 
 REAL = json.loads(os.environ["SKERRY_FUZZ"])
+gc.set_threshold(100_000)  # generating makes many objects and little garbage
 
 
 @schemathesis.hook

@@ -11,7 +11,7 @@ import pytest
 
 from skerry_service.api.examples.requests import CORPUS, SPECS
 from tests.service.jobs import MODEL, Jobs, faults
-from tests.service.process import ServerProcess
+from tests.service.process import ROOT, ServerProcess
 
 CHECKS = (
     "not_a_server_error",
@@ -81,6 +81,7 @@ def fuzz(jobs, folder, *options):
         | {
             "SKERRY_FUZZ": json.dumps(real),
             "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_hooks.py")),
+            "HYPOTHESIS_STORAGE_DIRECTORY": f"{ROOT}/.hypothesis",  # for its tables of Unicode
             "no_proxy": "*",
         },
         stdout=subprocess.PIPE,
