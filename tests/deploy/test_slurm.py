@@ -19,7 +19,11 @@ from tests.service.jobs import MODEL, TEXT, states
 from tests.service.process import eventually
 
 SCRIPT = DEPLOY / "slurm" / "skerry.sbatch"
-TASKS = "tests.deploy.slow_at_first"
+SKERRY = f"""#!/bin/sh
+[ $1 = serve ] && exec {sys.executable} -m tests.service.command tests.deploy.slow_at_first "$@"
+[ "$2" = --head ] && [ $SLURM_RESTART_COUNT ] && set -- "$@" --no-dashboard  # once is enough
+exec {sys.executable} -m skerry "$@"
+"""
 STEPS = 80
 """At one a second. Slurm looks at time limits every 30 s."""
 
@@ -30,10 +34,7 @@ class Slurm:
         self.environment = plain_environment(folder) | CALM | {"SLURM_CONF": f"{state}/slurm.conf"}
         self.environment["TMPDIR"] = state  # for the logs of a Ray that is killed
         self.environment["PATH"] = f"{folder}:{self.environment['PATH']}"
-        (folder / "skerry").write_text(
-            f"#!/bin/sh\n[ $1 = serve ] && exec {sys.executable} -m tests.service.command "
-            f'{TASKS} "$@"\nexec {sys.executable} -m skerry "$@"\n'
-        )
+        (folder / "skerry").write_text(SKERRY)
         (folder / "skerry").chmod(0o755)
 
     def __call__(self, *words):
