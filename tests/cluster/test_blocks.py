@@ -289,7 +289,7 @@ def test_a_node_that_joins_later_is_welcomed_and_examined(rig, cluster, tmp_path
     assert (late.speed, late.unusable_speed) == (0.5, None)
     assert found["versions"].detail.startswith("torch is 1.0 on 10.0.0.12, but 2.")
     assert "'ib7', from the label skerry/block-ifname" in found["interfaces"].detail
-    assert 5e14 < flops < 1e15  # from the table, since nothing runs on this GPU
+    assert flops == 1e9 / 0.5  # the scripted rate of the only GPU with a name, at full speed
     eventually(lambda: len(cluster.info().nodes) == 4)
 
 
