@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -367,8 +368,8 @@ def test_a_checkpoint_from_a_newer_skerry_is_refused_and_left_alone(
 ):
     run = copy_of(saved_at_3_and_6, tmp_path)
     index = folders(run)[-1] / "index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 3}))
-    with pytest.raises(RankError, match="has format 3, from a newer Skerry"):
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 4}))
+    with pytest.raises(RankError, match="has format 4, from a newer Skerry"):
         lab.resume(run)
     assert len(folders(run)) == 2
 
@@ -396,6 +397,17 @@ def test_a_checkpoint_of_format_1_opens(lab, tmp_path):
     run = run_ranks(job, tasks.run, pool=lab.pool)
     assert run.from_step == 4
     assert run.curve() == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_checkpoint_of_format_2_opens(lab, saved_at_3_and_6, tmp_path):
+    run = copy_of(saved_at_3_and_6, tmp_path)
+    index = folders(run)[-1] / "index.json"
+    body = json.loads(index.read_text())["body"]
+    del body["evaluations"], body["samples"]
+    checksum = zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    index.write_text(json.dumps({"version": 2, "crc32": checksum, "body": body}))
+    resumed = lab.resume(run)
+    assert (resumed.from_step, resumed.warnings) == (6, [])
 
 
 def without_room(request, emit):

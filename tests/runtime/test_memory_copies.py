@@ -50,10 +50,13 @@ def with_memory(files, request, emit, dies_in=None, spare=None):
 
 
 def test_all_ranks_copy_as_rarely_as_the_slowest_and_save_what_they_recall(lab, files):
-    job = lab.job(**JOB)
+    job = lab.job(**JOB, train={"eval_every": 3})
     with pytest.raises(RankError) as failure:
         run_ranks(job, partial(with_memory, files, dies_in=10), patient=True)
-    run = lab.resume(failure.value.run, partial(with_memory, files), **JOB)
+    crashed = failure.value.run
+    crashed.events = [event for event in crashed.events if event["type"] != "eval"]  # never heard
+    run = lab.resume(crashed, partial(with_memory, files), **JOB, train={"eval_every": 3})
+    assert [event.step for event in run.of("eval")] == [0, 3, 6, 9, 10]
     assert run.from_step == 8  # the first review comes at step 5
     assert [event.step for event in run.of("checkpoint")] == [8]
     assert not run.warnings

@@ -17,12 +17,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from skerry import storage
-from skerry.events import StepEvent
+from skerry.events import EvalEvent, SampleEvent, StepEvent
 from skerry.rules.checkpoints import COMMITTED, listed_in
 from skerry.rules.ranges import overlap, shifted, width
 from skerry_worker.errors import InputError
 
-VERSION = 2
+VERSION = 3
 INDEX = "index.json"
 
 
@@ -106,6 +106,8 @@ class Position(BaseModel):
     updates: int
     """Steps that were not skipped."""
     recent: list[StepEvent]
+    evaluations: list[EvalEvent] = []
+    samples: list[SampleEvent] = []
     apart: Apart | None = None
 
     @property

@@ -38,7 +38,9 @@ class Evaluation:
         found = self._held_out(step) if self._runs else Findings(None, [])
         if self._sampler:
             sample = partial(self._sampler.sample, step)
-            found.events.extend(self._auto_microbatch.run(sample, self._trainer.together(step)))
+            samples = self._auto_microbatch.run(sample, self._trainer.together(step))
+            # Any rank's rescue may have to stand for rank 0's.
+            found.events.extend(self._trainer.mesh.world.from_first(lambda: samples))
         return found
 
     def _held_out(self, step: int) -> Findings:

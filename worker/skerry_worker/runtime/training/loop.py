@@ -153,9 +153,7 @@ class Loop:
         print(self._greeting(), file=sys.stderr, flush=True)
         self.mesh.world.barrier()
         self.reporter.send(Ready(from_step=self.heartbeats.step))
-        for event in self.reporter.recent:
-            if event.step > self.task.reported.step:
-                self.reporter.send(event)
+        self.reporter.send_again(self.task.reported, self._from_step)
 
     def _catch_up(self, furthest: int) -> Tallies:
         """A dead link may have stopped this cohort some steps before another."""
@@ -206,7 +204,7 @@ class Loop:
                 self._evaluate_and_keep(step)
             with self.trainer.merged(step):
                 if self._owes_evaluation(step) and not self.spec.checkpoint.keep_best:
-                    self.reporter.send(*self._evaluate(step).events)
+                    self.reporter.evaluation(step, self._evaluate(step).events)
                 self.heartbeats.phase = "saving"
                 self.checkpointer.finish()
                 self.reporter.flush()
@@ -270,7 +268,7 @@ class Loop:
             self.heartbeats.phase = "saving"
             self.best.consider(step, found.loss, self._position)
             if is_owed:
-                self.reporter.send(*found.events)
+                self.reporter.evaluation(step, found.events)
             self.reporter.restart_clock()
 
     def _owes_evaluation(self, step: int) -> bool:
@@ -286,7 +284,9 @@ class Loop:
 
     def _position(self) -> Position:
         recent, tallies = list(self.reporter.recent), list(self.reporter.tallies)
-        return self.checkpointer.shards.position(self.trainer.steps_done or 0, recent, tallies)
+        position = self.checkpointer.shards.position(self.trainer.steps_done or 0, recent, tallies)
+        position.evaluations, position.samples = self.reporter.evaluations, self.reporter.samples
+        return position
 
     def _note_skip(self, step: int, totals: Totals) -> None:
         self._skips = 0 if totals.is_finite else self._skips + 1

@@ -2,13 +2,16 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
-from skerry.events import StepEvent, WarningEvent
+from skerry.events import EvalEvent, SampleEvent, StepEvent, WarningEvent
 from skerry.messages.reports import Emit, RankReport
-from skerry.messages.tasks import Train
+from skerry.messages.tasks import Reported, Train
 from skerry_worker.runtime.bootstrap.mesh import Mesh
 from skerry_worker.runtime.checkpoint.folder import Position, Tallies
 from skerry_worker.runtime.comm.control import ControlGroup
@@ -18,6 +21,8 @@ from skerry_worker.runtime.training.slowness import SlowLink, Stragglers
 from skerry_worker.runtime.training.trainer import Signals, Totals
 
 REMEMBERED_STEPS = 200
+REMEMBERED_CHARACTERS = 2**17
+"""Of samples. Each rank stores them, and a copy in memory has little room for events."""
 
 
 class _Figures(NamedTuple):
@@ -51,8 +56,11 @@ class Reporter:
         self.ideal_step_s = task.plan.ideal_step_s
         self.recent: deque[StepEvent] = deque(maxlen=REMEMBERED_STEPS)
         """Saved with the state, since a failure can take a finished step's event with it."""
+        self.evaluations: list[EvalEvent] = []
+        """Saved too, like the samples: a later state cannot make them again."""
+        self.samples: list[SampleEvent] = []
         self.tallies: deque[tuple[int, list[float]]] = deque(maxlen=REMEMBERED_STEPS)
-        """This cohort's totals of those steps. While blocks are apart `recent` has only them."""
+        """This cohort's totals of recent steps. While blocks are apart `recent` has only them."""
         self._stragglers = Stragglers(task.plan, task.spec.train.global_batch_size)
         self._slow_link = SlowLink(task.spec, task.plan, task.dataset.steps)
         self._emit_here = emit
@@ -90,6 +98,23 @@ class Reporter:
             if found := [t[event.step] for _, t in sorted(by_cohort.items()) if event.step in t]:
                 _put_results(event, combined(found, list(event.metrics)))
             self.recent.append(event)
+        self.evaluations, self.samples = saved.evaluations, saved.samples
+
+    def send_again(self, reported: Reported, from_step: int) -> None:
+        """What was recalled and has never arrived. The evaluation of `from_step` is made anew."""
+        steps = [event for event in self.recent if event.step > reported.step]
+        findings: list[EvalEvent | SampleEvent] = [*self.evaluations, *self.samples]
+        lost = [event for event in findings if reported.eval < event.step < from_step]
+        self.send(*sorted([*steps, *lost], key=attrgetter("step")))
+
+    def evaluation(self, step: int, events: Sequence[RankReport]) -> None:
+        """Send what was found after that step, and remember it."""
+        earlier = range(step - REMEMBERED_STEPS, step)
+        self.evaluations = [event for event in self.evaluations if event.step in earlier]
+        self.evaluations += [event for event in events if isinstance(event, EvalEvent)]
+        samples = [event for event in self.samples if event.step in earlier]
+        self.samples = _latest(samples + [e for e in events if isinstance(e, SampleEvent)])
+        self.send(*events)
 
     def step(self, step: int, totals: Totals, lr: float) -> None:
         """After the update: send the step, with what all ranks measured."""
@@ -178,6 +203,12 @@ class Reporter:
         if self.ideal_step_s:
             event.mfu = self.ideal_step_s / seconds
         return event
+
+
+def _latest(samples: list[SampleEvent]) -> list[SampleEvent]:
+    """As many as may be remembered. 100 characters stand for the rest of an event."""
+    totals = accumulate(100 + len(event.prompt) + len(event.text) for event in reversed(samples))
+    return samples[sum(total > REMEMBERED_CHARACTERS for total in totals) :]
 
 
 def _put_results(event: StepEvent, totals: Totals) -> None:
