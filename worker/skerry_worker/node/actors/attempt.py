@@ -240,7 +240,7 @@ class Attempt:
                 # An earlier attempt's step says nothing of this one's pace.
                 if report.step > (self.from_step or 0):
                     self._watchdog.note(time.monotonic(), report)
-            case EvalEvent():
+            case EvalEvent() if report.step >= (self.from_step or 0):  # nor does its evaluation
                 self._watchdog.note(time.monotonic(), report)
         self._emit(report)
 
