@@ -55,13 +55,12 @@ def layout(**degrees):
 
 
 RECOMPUTED = {"train": {"activation_checkpointing": True}}
+RECOMPUTED_IN_TWO = {"train": RECOMPUTED["train"] | TWO_PASSES}
 SHARDED = {"distopt": {"shard_params": True}}
 TABLES = LORA | {"targets": ["embed_tokens", "lm_head", "qkv_proj", "down_proj"]}
 JOBS = {
     "new tied rows": job("llama", add_tokens=NEW, **layout(tensor=2, pipeline=2), train=TWO_PASSES),
-    "transposed, fused": job(
-        "gpt2", **layout(tensor=2, sequence=2), train=RECOMPUTED["train"] | TWO_PASSES
-    ),
+    "transposed, fused": job("gpt2", **layout(tensor=2, sequence=2), **RECOMPUTED_IN_TWO),
     "tables, sharded": job("phi3", TABLES, **layout(tensor=2, data=2), **SHARDED),
     "unlisted, new rows": job(OPT, add_tokens=NEW, **layout(data=2)),
     "experts": job("deepseek_v3", **layout(tensor=2, data=2, expert=2), **RECOMPUTED),
@@ -175,9 +174,10 @@ def test_only_the_adapter_is_saved_and_crosses_blocks_and_it_resumes_in_any_layo
 
 def test_dropout_repeats_after_a_fault_and_under_recomputation(lab):
     dropping = job("llama", LORA | {"dropout": 0.3}, **layout(tensor=2), data={"eval": None})
+    dropping["train"] = TWO_PASSES
     crashed = crash(lab, 1, 4, "backward", **dropping, checkpoint={"every": 2})
     whole = lab.train(_noting_masks, **dropping)
-    assert_same_bits(lab.resume(crashed, **dropping, **RECOMPUTED), whole)
+    assert_same_bits(lab.resume(crashed, **dropping | RECOMPUTED_IN_TWO), whole)
     assert whole.curve("grad_norm") != pytest.approx(lab.reference(whole.job).grad_norms, rel=0.01)
     # The ranks drop the same of an input that both hold, and each its own of one that they split.
     for (is_whole, first), (_, second) in zip(*whole.results.values(), strict=True):

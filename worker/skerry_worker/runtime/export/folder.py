@@ -108,7 +108,7 @@ def _failing_together(world: ControlGroup) -> Iterator[None]:
             yield
     except OSError as error:
         fault = error
-    if first := next(filter(None, world.gather_objects(fault)), None):
+    if first := world.first_fault(fault):
         raise fault or first
 
 

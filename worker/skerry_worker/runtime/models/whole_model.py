@@ -80,7 +80,7 @@ class WholeModel:
         groups = _unpack(batch, self.module.config)
         # Replicas that gather each layer together must make equally many passes.
         blank = torch.full_like(groups[0][:1], batch.ids.numel())
-        groups += [blank] * (max(self._in_step.gather_objects(len(groups))) - len(groups))
+        groups += [blank] * (self._in_step.decide(len(groups), max) - len(groups))
         ids = nn.functional.pad(batch.ids.flatten(), (0, 1))
         tokens = [upload(group, ids.device) for group in groups]
         hidden, passes = zip(*(self._forward(ids[rows]) for rows in tokens), strict=True)
