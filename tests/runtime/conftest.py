@@ -10,7 +10,8 @@ from tests.runtime.pool import PROCESSES, Pool  # noqa: E402
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    PROCESSES.set_forkserver_preload(["tests.runtime.warm", "tests.runtime.crowded"])
+    of_tests = ["pytest", "hypothesis"]  # a rank imports the module that holds its body
+    PROCESSES.set_forkserver_preload([*of_tests, "tests.runtime.warm", "tests.runtime.crowded"])
     forkserver.ensure_running()  # now, or it would keep the variables and the network of some test
     return Lab(tmp_path_factory.mktemp("lab"), pool=Pool())
 
