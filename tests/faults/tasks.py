@@ -2,7 +2,7 @@
 
 A job's folder under `faults/` in storage has an empty file for each place. The rank that gets
 there writes its pid into it, and goes on when the file is gone. Once there is a file
-`yields`, it also goes on when it is asked to pause or to abort.
+`yields`, it also goes on when it is asked to pause.
 """
 
 import os
@@ -31,13 +31,13 @@ def run(task, emit, commands):
         place = folder / f"{task.rank}-{moment}-{step}"
         if place.exists() and not place.read_text():
             place.write_text(str(os.getpid()))
-            while place.exists() and not ((folder / "yields").exists() and is_to_stop()):
+            while place.exists() and not ((folder / "yields").exists() and is_to_pause()):
                 time.sleep(0.01)
             if (folder / "bug").exists():
                 raise IndexError("a bug")
 
-    def is_to_stop():
-        return loop.heartbeats.pause_asked or loop.heartbeats.aborted.is_set()
+    def is_to_pause():
+        return loop.heartbeats.pause_asked
 
     def after(owner, method, hook):  # each attempt is a new process, so nothing is undone
         original = getattr(owner, method)

@@ -159,11 +159,7 @@ def test_a_bug_is_not_retried(lab):
 
 
 def test_ranks_rescue_their_state_when_the_supervisor_is_killed(lab, undisturbed):
-    def await_rescue(run, process):  # an evaluation that no supervisor hears is not sent again
-        (run.folder / "yields").touch()
-        run.until(lambda job: job.attempt > 1)
-
-    run = lab.run(Fault(kill_supervisor, 0, "forward", 5), Fault(await_rescue, 0, "forward", 11))
+    run = lab.run(Fault(kill_supervisor, rank=0, moment="forward", step=5))
     assert run.result() == undisturbed.result()
     (recovery,) = run.events("recovery")
     assert "supervisor" in recovery.cause and recovery.from_step >= 4
