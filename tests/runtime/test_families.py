@@ -29,7 +29,7 @@ QUICK = {
     ("gpt_oss", "sequence", "files"),
 }
 CASES = [
-    pytest.param(*case, marks=pytest.mark.steps(4) if case in QUICK else pytest.mark.exhaustive)
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.exhaustive)
     for family in [*FAMILIES, *MULTIMODAL]
     for layout in LAYOUTS
     for case in [(family, layout, "new"), (family, layout, "files")]

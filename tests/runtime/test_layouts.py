@@ -10,7 +10,6 @@ from tests.runtime.models import tiny
 from tests.runtime.pool import patch, tidy
 from tests.runtime.small import shallow
 
-pytestmark = pytest.mark.steps(4)
 TWO_LAYERS = {"model": shallow(2)}
 """For jobs without a pipeline, whose stages a third layer would make unequal."""
 SYNCS = {"sync_grad": True, "sync_param": True, "sync_moment": True}
@@ -69,7 +68,6 @@ def test_pipelines_keep_one_order_when_only_some_of_them_cross_blocks(lab):
     lab.assert_reference(run)
 
 
-@pytest.mark.steps(10)
 def test_tensor_pipeline_and_sequence_work_together(lab):
     run = lab.train(
         blocks=[4, 4],

@@ -22,7 +22,6 @@ from tests.runtime.models import SIZES, tiny
 from tests.runtime.pool import patch, tidy
 from tests.runtime.tracing import settle
 
-pytestmark = pytest.mark.steps(4)
 ONE_PASS = {"device_microbatch_size": 8}
 TWO_PASSES = {"device_microbatch_size": 4}
 """A step of a tiny model costs by its passes. These give the same result as the lab's four."""

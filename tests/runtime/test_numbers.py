@@ -19,7 +19,6 @@ from tests.runtime.pool import patch, tidy
 from tests.runtime.small import shallow
 from tests.runtime.tracing import settle
 
-pytestmark = pytest.mark.steps(4)
 DROPOUT = shallow(2, "gpt2", n_head=4, attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
 
 
@@ -30,7 +29,6 @@ def test_microbatches_of_unequal_target_counts_are_weighed_by_targets(lab, size)
     lab.assert_reference(run)
 
 
-@pytest.mark.steps(10)
 def test_tied_embeddings_have_one_value_on_both_stages_at_every_step(lab):
     run = lab.train(_tied_values, model=shallow(2), parallel={"data": 2, "pipeline": 2})
     assert len(set(run.results[0])) == 10
@@ -151,13 +149,11 @@ def _poisoned_at_step_2(request, emit):
     return changed
 
 
-@pytest.mark.steps(10)
 def test_a_job_whose_gradients_stay_infinite_fails_and_says_so(lab):
     with pytest.raises(RankError, match=r"optimizer.lr: the gradient was not finite in steps \d"):
         lab.train(optimizer={"lr": 1e30}, parallel={"data": 2})
 
 
-@pytest.mark.steps(10)
 def test_packed_answers_match_documents_run_alone_though_some_ranks_hold_no_target(lab):
     rows = [{"prompt": f"{n} is" * (1 + n % 4), "completion": str(n * n)} for n in range(40)]
     rows += [{"input_ids": [7] * 24, "labels": [-100] * 24}] * 10
@@ -208,7 +204,6 @@ def test_a_batch_without_targets_is_skipped_without_a_nan(lab):
 
 
 @pytest.mark.parametrize("parallel", [{}, {"data": 2, "tensor": 2, "pipeline": 2}], ids=str)
-@pytest.mark.steps(10)
 def test_bf16_follows_the_reference(lab, parallel):
     run = lab.train(parallel=parallel, train={"precision": "bf16"})
     lab.assert_reference(run, tolerance=3e-2)
@@ -229,7 +224,6 @@ def _master_and_value(request, emit):
     return next(loop.trainer.optimizer.states_of(norm)).master[0].item(), norm[0].item()
 
 
-@pytest.mark.steps(10)
 def test_evaluation_comes_first_last_and_in_between_and_counts_each_sample_once(lab):
     run = lab.train(
         model=shallow(1),
