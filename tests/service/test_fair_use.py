@@ -14,6 +14,7 @@ from skerry_service.admission import Admission
 from skerry_service.planning import Speeds
 from skerry_service.scheduling import fair_use
 from skerry_service.scheduling.preparation import PREPARING
+from skerry_service.scheduling.scaling import node_groups
 from skerry_service.store import Store
 from skerry_service.store.owners import HALF_LIFE_S
 from tests.planning.cases import SMOL, cluster, job
@@ -114,6 +115,20 @@ def test_a_job_with_auto_degrees_counts_as_many_devices_as_its_plan_takes(store,
         says(store, large, "needs 2 of the 1 devices that ada may hold. Make it smaller")
         says(store, second, "needs 2 of the 3 devices that bo may hold, and waits")
         assert ray.held == {first: 2}
+
+
+def test_a_job_that_keeps_its_limit_only_on_larger_gpus_asks_the_autoscaler_for_one(store, ray):
+    groups = node_groups(["new=1x1xH100"])
+    small = cluster([8], gpu_gib=4)
+    ray.info = lambda: ClusterInfo(blocks=[], nodes=small, autoscaling=True, node_groups=groups)
+    ray.probe, ray.speeds = lambda spec, job_id: SMOL, lambda device: Speeds()
+    store.tokens.create("ada", max_devices=1)
+    first, second = (store.create(job("auto"), PREPARING, owner="ada").id for _ in range(2))
+    with scheduling(store, ray):
+        says(store, first, "takes 2 devices, not 1. It waits for larger ones")
+        says(store, second, "take all that ada may hold")
+        eventually(lambda: ray.asked == 1)
+        assert not ray.held
 
 
 def test_admission_refuses_by_the_plans_size(ray):

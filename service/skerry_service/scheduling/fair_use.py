@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from skerry.cluster import ClusterInfo
+from skerry.cluster import ClusterInfo, Node
 from skerry.faults import SpecError
 from skerry.job import JobState
+from skerry.plan import Plan
 from skerry.spec import JobSpec
 from skerry_service.planning import Shortage, idle
 from skerry_service.scheduling.claims import Waiting
@@ -71,30 +73,48 @@ def take_turns(
         if claim.grows_to or owner not in limits:
             allowed.append(claim)
             continue
-        workers = jobs[claim.id].spec["resources"]["workers"] or _planned_size(claim, info)
-        limit = f"The job needs {workers} of the {limits[owner]} devices that {owner} may hold"
-        if workers > limits[owner]:  # the limit or the cluster has changed since its submission
+        most, workers = limits[owner], jobs[claim.id].spec["resources"]["workers"]
+        if not workers and counted[owner] >= most:  # spares the planner
+            held_back[claim.id] = (
+                f"The job waits for {owner}'s other jobs, which take all that {owner} may hold."
+            )
+            continue
+        if not workers:
+            workers = _planned_size(claim, info, most)
+            claim = replace(claim, place=partial(_place_on_at_most, workers, claim))
+        limit = f"The job needs {workers} of the {most} devices that {owner} may hold"
+        if workers > most:  # the limit or the cluster has changed since its submission
             held_back[claim.id] = f"{limit}. Make it smaller, or {_RAISE}"
             continue
-        if counted[owner] < limits[owner] and is_out_of_reach(info, refused, claim):
+        if counted[owner] < most and is_out_of_reach(info, refused, claim):
             allowed.append(claim)  # the queue tells it why
             continue
         counted[owner] += workers
-        if counted[owner] > limits[owner]:
+        if counted[owner] > most:
             held_back[claim.id] = f"{limit}, and waits for {owner}'s other jobs."
         else:
             allowed.append(claim)
     return allowed, held_back
 
 
-def _planned_size(claim: Waiting, info: ClusterInfo) -> int:
-    """On the nodes that there are, or else with those that an autoscaler could add."""
-    least = 0
+def _planned_size(claim: Waiting, info: ClusterInfo, most: int) -> int:
+    """On the nodes that there are or, if that takes over `most`, with an autoscaler's too."""
+    workers = 0
     for nodes in (info.nodes, scaled_up(info)):
         try:
-            return len(claim.place(idle(nodes)).ranks)
+            if (workers := len(claim.place(idle(nodes)).ranks)) <= most:
+                break
         except Shortage as shortage:
-            least = shortage.workers
+            workers = shortage.workers
         except SpecError:  # the queue tells it why
             continue
-    return least
+    return workers
+
+
+def _place_on_at_most(workers: int, claim: Waiting, nodes: list[Node]) -> Plan:
+    """On smaller GPUs than it was counted for, a job would take more of them."""
+    plan = claim.place(nodes)
+    if len(plan.ranks) > workers:
+        message = f"On the present nodes the job takes {len(plan.ranks)} devices, not {workers}."
+        raise Shortage(f"{message} It waits for larger ones.", plan.device, workers, ever=False)
+    return plan
