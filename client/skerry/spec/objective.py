@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import (
     BaseModel,
@@ -34,6 +34,7 @@ _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    reads_pairs: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -46,6 +47,7 @@ class Options(BaseModel):
 
 
 class DpoOptions(Options):
+    reads_pairs = True
     beta: Annotated[Amount, expects("a number above 0, such as 0.1")] = 0.1
 
 
@@ -71,7 +73,7 @@ class ObjectiveSpec(Described):
     def reads_pairs(self) -> bool:
         """Raises `SpecError`, as `plugin` does."""
         plugin = self.plugin()
-        return plugin.group == PAIR_PLUGINS if plugin else self.name == DPO
+        return plugin.group == PAIR_PLUGINS if plugin else BUILT_IN[self.name].reads_pairs
 
     def plugin(self, machine: str = "this machine") -> EntryPoint | None:
         """None for one that is built in. Raises `SpecError` unless just one is installed here."""

@@ -9,13 +9,14 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from skerry.faults import SpecError
-from skerry.spec.objective import DPO, PAIR_PLUGINS, ObjectiveSpec
+from skerry.spec.objective import DPO, NEXT_TOKEN, PAIR_PLUGINS, ObjectiveSpec
 from skerry_worker.errors import InputError
 from skerry_worker.runtime.objectives import router_loss, routing
 from skerry_worker.runtime.objectives.dpo import Dpo
 from skerry_worker.runtime.objectives.plugin import Answers, PairObjective, Terms, TokenObjective
 
 Definition = PairObjective | TokenObjective
+BUILT_IN: dict[str, type[Definition]] = {DPO: Dpo}
 _TAKEN = router_loss.METRIC, routing.LOAD, "grad_norm", "lr", "step", "tokens", "weights"
 
 
@@ -29,7 +30,7 @@ def find_plugin(spec: ObjectiveSpec) -> EntryPoint | None:
 def load_definition(spec: ObjectiveSpec) -> Definition | None:
     """None for `next_token`."""
     if not (plugin := find_plugin(spec)):
-        return Dpo.model_validate(spec.options) if spec.name == DPO else None
+        return None if spec.name == NEXT_TOKEN else _with_options(BUILT_IN[spec.name], spec)
     base = PairObjective if plugin.group == PAIR_PLUGINS else TokenObjective
     try:
         kind = plugin.load()
