@@ -12,7 +12,8 @@ from contextlib import suppress
 
 ADDRESS, PROGRAM = "_SKERRY_WORKER_TEMPLATE", "_SKERRY_RAY_WORKER"
 """These variables hold the template's abstract socket, and the file of Ray's own worker."""
-ANSWER_S = 30.0
+ANSWER_S = 10.0
+"""Enough for a template that is still importing. Then a worker starts without it."""
 
 
 def is_own_user(line: socket.socket) -> bool:
