@@ -13,7 +13,7 @@ def preload():
     paced.preload()
 
     def slowed(loop, number, step=Loop.step):
-        time.sleep(loop.task.attempt == 1)
+        time.sleep(1 if loop.task.attempt == 1 else 0)
         return step(loop, number)
 
     Loop.step = slowed

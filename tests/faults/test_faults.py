@@ -218,11 +218,15 @@ def test_an_elastic_job_outlasts_a_short_cut_with_no_restart(lab, undisturbed, e
             assert run.job.state == "recovering"
         (run.folder / "passed").rename(run.folder / "0-forward-5")
 
+    def await_running(run, process):  # or the last steps may be over before block b has answered
+        run.until(lambda job: job.state == "running")
+
     elastic = {"parallel": {"data": "auto"}, "resources": {"workers": 4}}
     if every > 1:
         elastic["distopt"] = {"cross_block_every": every, "cross_block_warmup": 2}
         undisturbed = lab.run(**elastic)
-    run = lab.run(Fault(cut, 0, "forward", step=5), recovery={"max_restarts": 0}, **elastic)
+    faults = Fault(cut, 0, "forward", step=5), Fault(await_running, 0, "forward", step=20)
+    run = lab.run(*faults, recovery={"max_restarts": 0}, **elastic)
     assert run.result() == undisturbed.result()
     assert (run.job.attempt, run.steps_redone(), run.events("recovery")) == (1, 0, [])
     assert [event.state for event in run.events("state")][-2:] == ["running", "succeeded"]

@@ -3,6 +3,9 @@
 from tests.runtime.lab import Lab
 from tests.runtime.models import tiny
 
+ONE_PASS = {"device_microbatch_size": 8}
+TWO_PASSES = {"device_microbatch_size": 4}
+
 
 def shallow(layers, family="llama", **changes):
     """A `model` section."""
@@ -14,5 +17,5 @@ class SmallLab(Lab):
     """By default a job has one layer, and a step one microbatch. It still has five buckets."""
 
     def spec(self, **sections):
-        train = {"device_microbatch_size": 8} | sections.get("train", {})
+        train = ONE_PASS | sections.get("train", {})
         return super().spec(**{"model": shallow(1)} | sections | {"train": train})

@@ -23,9 +23,10 @@ from skerry_worker.runtime import verification
 from skerry_worker.runtime.models.blueprint import auto_class
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import MULTIMODAL, tiny
+from tests.runtime.small import TWO_PASSES
 from tests.runtime.test_export import assert_same, read, tensors
 from tests.runtime.test_model_files import blueprint_of
-from tests.runtime.test_models import TWO_PASSES, saved
+from tests.runtime.test_models import saved
 from tests.runtime.test_weights import MIXTURE
 
 pytestmark = pytest.mark.steps(3)

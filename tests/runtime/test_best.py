@@ -58,7 +58,9 @@ def test_the_best_step_stays_through_a_pause_until_the_held_out_data_changes(lab
 
     # No loss on the other data could beat this record, if the two were compared.
     longer = lab.job(**sections | {"train": {"steps": 10, "eval_every": 1}, "data": {}})
-    again = replace(longer, attempt=3, checkpoints=run.job.checkpoints, reported=Reported(8, 7))
+    again = replace(
+        longer, attempt=3, checkpoints=run.job.checkpoints, reported=Reported(step=8, eval=7)
+    )
     record = read_best(again.checkpoints).model_copy(update={"loss": 0.0})
     Path(again.checkpoints, BEST).write_text(record.model_dump_json())
     run = run_ranks(replace(again, course=Course(held_out_since=3)), tasks.run, pool=lab.pool)

@@ -131,9 +131,9 @@ def test_a_run_of_a_piece_is_at_most_three_boxes_of_the_whole_tensor(data):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, precision):
     job = {
-        "model": shallow(1, "gpt2", resid_pdrop=0.2, attn_pdrop=0.2),
+        "model": shallow(2, "gpt2", resid_pdrop=0.2, attn_pdrop=0.2),
         "parallel": {"data": 2, "tensor": 2},
-        "train": {"precision": precision},
+        "train": {"precision": precision, "device_microbatch_size": 2},
         "distopt": OVERLAP,
     }
     paused = pause(lab, **job)
@@ -170,7 +170,7 @@ def test_pause_and_resume_repeat_bit_for_bit_with_dropout_and_overlap(lab, preci
 )
 @pytest.mark.steps(7)
 def test_resume_in_another_layout_stays_on_the_curve(lab, family, before, after):
-    model = shallow(2, family)
+    model = shallow(3, family)  # so that two stages are unequal
     resumed = lab.resume(pause(lab, model=model, **before), model=model, **after)
     assert resumed.from_step == 4
     lab.assert_reference(resumed)

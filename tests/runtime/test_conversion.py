@@ -18,8 +18,9 @@ from skerry_worker.runtime.checkpoint import reading
 from skerry_worker.runtime.checkpoint.folder import Folder
 from skerry_worker.runtime.export.conversion import convert
 from tests.runtime.models import tiny
+from tests.runtime.small import TWO_PASSES
 from tests.runtime.test_export import assert_same, tensors
-from tests.runtime.test_models import TWO_PASSES, saved
+from tests.runtime.test_models import saved
 
 pytestmark = pytest.mark.steps(4)
 SAVING = {"checkpoint": {"every": 2}, "optimizer": {"lr": 1e-2}, "train": TWO_PASSES}

@@ -32,7 +32,8 @@ from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.pool import patch, tidy
-from tests.runtime.test_models import ONE_PASS, saved
+from tests.runtime.small import ONE_PASS
+from tests.runtime.test_models import saved
 from tests.runtime.tracing import settle
 
 STILL = {"train": {"steps": 1, "precision": "bf16", **ONE_PASS}, "optimizer": {"lr": 0}}

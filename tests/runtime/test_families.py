@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from skerry_worker.runtime.models.blueprint import Blueprint
 from skerry_worker.runtime.models.families import FAMILIES, MULTIMODAL
 from tests.runtime.models import tiny
+from tests.runtime.small import TWO_PASSES
 from tests.runtime.test_checkpoints import pausing
-from tests.runtime.test_models import TWO_PASSES
 
 LAYOUTS = {
     "tensor-pipeline": {"tensor": 2, "pipeline": 2},

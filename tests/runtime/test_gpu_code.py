@@ -19,7 +19,7 @@ from skerry_worker.runtime.rehearsal.device import MetaBackend, MetaGpu, gpu_ker
 from skerry_worker.runtime.rehearsal.step import BlankSamples, lone_trainer, take_step
 from tests.runtime.gpu_stand_ins import as_on_gpus, train_as_on_gpus
 from tests.runtime.models import FAMILIES, tiny
-from tests.runtime.test_models import TWO_PASSES
+from tests.runtime.small import TWO_PASSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Overriding|without torch.compile)")
 

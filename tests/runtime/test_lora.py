@@ -20,10 +20,10 @@ from tests.runtime.gpu_stand_ins import train_as_on_gpus
 from tests.runtime.lab import RankError
 from tests.runtime.models import FAMILIES, MULTIMODAL, tiny
 from tests.runtime.pool import patch, tidy
+from tests.runtime.small import TWO_PASSES
 from tests.runtime.test_checkpoints import assert_same_bits, crash, dying, folders, pause
 from tests.runtime.test_gpu_code import rehearse
 from tests.runtime.test_lora_targets import MIXTRAL, selected
-from tests.runtime.test_models import TWO_PASSES
 from tests.runtime.tracing import settle, traced
 
 pytestmark = pytest.mark.steps(4)

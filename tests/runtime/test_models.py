@@ -20,10 +20,9 @@ from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.models import SIZES, tiny
 from tests.runtime.pool import patch, tidy
+from tests.runtime.small import ONE_PASS, TWO_PASSES
 from tests.runtime.tracing import settle
 
-ONE_PASS = {"device_microbatch_size": 8}
-TWO_PASSES = {"device_microbatch_size": 4}
 """A step of a tiny model costs by its passes. These give the same result as the lab's four."""
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 XGLM = {

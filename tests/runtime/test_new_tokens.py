@@ -11,9 +11,10 @@ from skerry_worker.runtime.export.files import write_files
 from skerry_worker.runtime.models.loading import load_whole
 from skerry_worker.runtime.models.weights import first_weights
 from tests.runtime.models import SIZES, tiny
+from tests.runtime.small import TWO_PASSES
 from tests.runtime.test_export import assert_same, read
 from tests.runtime.test_model_files import blueprint_of
-from tests.runtime.test_models import TWO_PASSES, saved
+from tests.runtime.test_models import saved
 
 pytestmark = pytest.mark.steps(4)
 TOKENS = {"add_tokens": ["tide", "gull", "north"]}

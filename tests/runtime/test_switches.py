@@ -263,7 +263,7 @@ def test_activation_checkpointing_computes_each_layer_again(lab):
     ids=str,
 )
 def test_the_plan_foresees_the_bytes_that_cross_blocks(lab, blocks, parallel):
-    job = {"model": shallow(2), "data": {"eval": None}, "train": {"steps": 2}}
+    job = {"data": {"eval": None}, "train": {"steps": 2}}
     run = lab.train(blocks=blocks, parallel=parallel, **job)
     planned = run.job.plan.cross_block_bytes
     assert run.curve("cross_block_bytes")[-1] == pytest.approx(planned, rel=0.03)

@@ -9,7 +9,7 @@ import pytest
 from skerry_worker.runtime import reference, verification
 from skerry_worker.runtime.devices import DTYPES
 from tests.runtime.models import tiny
-from tests.runtime.test_models import ONE_PASS
+from tests.runtime.small import ONE_PASS
 
 
 @pytest.fixture(scope="module")
