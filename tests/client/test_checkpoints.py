@@ -171,8 +171,9 @@ def test_the_best_step_follows_a_resume_with_other_held_out_data_into_dpo(client
 
     after = held_out(source.resume({"data.eval": str(other), "train.steps": 12}))
     [best] = (each for each in source.checkpoints() if each.best)
-    assert best.eval_loss == min(after[step] for step in range(4, 13) if after[step] != before[4])
-    assert best.eval_loss > before[4]
+    # Step 4 is evaluated anew, though its event stays that of the first data.
+    assert best.step == 4
+    assert before[4] < best.eval_loss < min(after[step] for step in range(5, 13))
     assert source.convert(4).files and source.convert("latest").id == "step-12-final-2-model"
 
     pair = {"prompt": "The tide", "chosen": " leaves", "rejected": " stays"}

@@ -77,9 +77,9 @@ class Reader:
             self._skerry("plan", arguments[0])
             self._skerry("data", arguments[0])
         elif command == "run":  # the same job, without a service of its own
-            *spec, option, output = arguments
-            self._skerry("submit", *spec, "--watch")
-            self._skerry("download", "JOB", option, output)
+            output = arguments[(at := arguments.index("--output")) + 1]
+            self._skerry("submit", *arguments[:at], *arguments[at + 2 :], "--watch")
+            self._skerry("download", "JOB", "--output", output)
             assert (self.folder / output / "config.json").exists()
         elif command not in shell.OWN_SERVICE:
             try:

@@ -171,6 +171,7 @@ def test_a_frozen_supervisor_is_replaced(lab, undisturbed):
     run = lab.run(Fault(freeze_supervisor, rank=0, moment="forward", step=5))
     assert run.result() == undisturbed.result()
     assert "supervisor" in run.events("recovery")[0].cause
+    eventually(lambda: not lab.rig.processes("ray::Supervisor"), timeout=30)
 
 
 def test_a_job_keeps_its_curve_through_a_killed_server(lab, undisturbed):

@@ -95,6 +95,7 @@ def test_a_job_goes_on_through_a_killed_server_a_clean_stop_and_a_lost_head(jobs
 
     jobs.resume(job_id)
     jobs.training(job_id, step=stopped["step"] + 1)
+    named(server, "ray::Supervisor").suspend()  # or it may be the first to tell of the loss
     for process in [named(server, "gcs_server"), named(server, "raylet")]:
         with suppress(psutil.NoSuchProcess):  # the server may be quicker to end the second
             process.kill()
