@@ -100,7 +100,7 @@ def take_turns(
 def _planned_size(claim: Waiting, info: ClusterInfo, most: int) -> int:
     """On the nodes that there are or, if that takes over `most`, with an autoscaler's too."""
     workers = 0
-    for nodes in (info.nodes, scaled_up(info)):
+    for nodes in [info.nodes, scaled_up(info)] if info.node_groups else [info.nodes]:
         try:
             if (workers := len(claim.place(idle(nodes)).ranks)) <= most:
                 break
