@@ -5,12 +5,17 @@ from tests.runtime.models import tiny
 
 ONE_PASS = {"device_microbatch_size": 8}
 TWO_PASSES = {"device_microbatch_size": 4}
+"""A step of a tiny model costs by its passes. These give the same result as the lab's four."""
 
 
 def shallow(layers, family="llama", **changes):
     """A `model` section."""
     key = "n_layer" if family == "gpt2" else "num_hidden_layers"
     return {"config": tiny(family, **{key: layers}, **changes)}
+
+
+TWO_LAYERS = {"model": shallow(2)}
+"""A third would make a pipeline's two stages unequal."""
 
 
 class SmallLab(Lab):

@@ -35,10 +35,9 @@ from skerry_worker.runtime.training import loop as training_loop
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import RankError, run_ranks
 from tests.runtime.pool import patch, tidy
-from tests.runtime.small import SmallLab, shallow
+from tests.runtime.small import TWO_LAYERS, SmallLab, shallow
 
 DATA_2 = {"parallel": {"data": 2}}
-TWO_LAYERS = {"model": shallow(2)}
 OVERLAP = {"overlap_param_sync": True}
 
 

@@ -8,10 +8,8 @@ from skerry_worker.runtime.bootstrap import cpu
 from skerry_worker.runtime.comm.group import Group
 from tests.runtime.models import tiny
 from tests.runtime.pool import patch, tidy
-from tests.runtime.small import shallow
+from tests.runtime.small import TWO_LAYERS
 
-TWO_LAYERS = {"model": shallow(2)}
-"""For jobs without a pipeline, whose stages a third layer would make unequal."""
 SYNCS = {"sync_grad": True, "sync_param": True, "sync_moment": True}
 SWITCHES = {
     "defaults": {},

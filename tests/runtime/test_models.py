@@ -23,7 +23,6 @@ from tests.runtime.pool import patch, tidy
 from tests.runtime.small import ONE_PASS, TWO_PASSES
 from tests.runtime.tracing import settle
 
-"""A step of a tiny model costs by its passes. These give the same result as the lab's four."""
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 XGLM = {
     "d_model": 32,

@@ -11,9 +11,8 @@ from skerry_worker import tasks
 from skerry_worker.runtime.training.loop import start
 from tests.runtime.lab import run_ranks
 from tests.runtime.pool import tidy
-from tests.runtime.small import shallow
+from tests.runtime.small import TWO_LAYERS, shallow
 
-TWO_LAYERS = {"model": shallow(2)}
 SHARDED = {"distopt": {"shard_params": True}}
 MIXTURE = {"model": shallow(2, "qwen3_moe")}
 exhaustive = pytest.mark.exhaustive
