@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from skerry.cluster import DEFAULT_BLOCK, Node
@@ -108,8 +109,13 @@ def _cut(start: int, stop: int, per_block: int) -> Iterator[tuple[str, int]]:
 
 def by_address(node: Node) -> tuple[float, int, str, str]:
     """The order in which `gpus_per_block` counts nodes, and in which the cluster lists them."""
+    return *_in_order(node.address), node.id
+
+
+@lru_cache(maxsize=2**14)
+def _in_order(address: str) -> tuple[float, int, str]:
     try:
-        address = ipaddress.ip_address(node.address)
+        parsed = ipaddress.ip_address(address)
     except ValueError:
-        return float("inf"), 0, node.address, node.id
-    return address.version, int(address), "", node.id
+        return float("inf"), 0, address
+    return parsed.version, int(parsed), ""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, product
+from itertools import chain, groupby, product
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -29,7 +29,7 @@ class Seating:
     @cached_property
     def blocks(self) -> tuple[str, ...]:
         """By rank."""
-        return tuple(host.block for host in self.hosts)
+        return tuple(chain.from_iterable([host.block] * count for host, count in self.runs))
 
     @cached_property
     def speeds(self) -> list[float]:

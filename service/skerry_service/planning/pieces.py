@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import TypeVar
@@ -198,6 +198,7 @@ class Pieces:
         return (rows + shape.last_weights).flops() + again
 
 
+@lru_cache(maxsize=1024)
 def _slices(layer: LayerShape, tensor: int) -> list[Slice]:
     splits_kv = heads.splits_kv(layer.heads, layer.kv_heads, tensor)
 

@@ -6,7 +6,7 @@ from skerry.messages.shape import ModelShape
 from skerry.plan import Alternative, Group, Plan, Rank
 from skerry.rules.replicas import is_narrow
 from skerry.spec import JobSpec
-from skerry_service.planning.blocks import find_blocks, free_devices, idle
+from skerry_service.planning.blocks import all_of, find_blocks, free_of, idle
 from skerry_service.planning.cautions import cautions
 from skerry_service.planning.degrees import fixed_degrees
 from skerry_service.planning.exact import overlapped, tuned
@@ -78,14 +78,14 @@ def _ranked(work: Workload, nodes: list[Node]) -> list[Candidate]:
     if (workers := work.spec.workers()) > capacity(work, whole):
         raise too_large(work, workers, whole)
 
-    if not (ranked := fitting(work, fixed, whole)):
+    is_busy = any(free_of(node, work.device) < all_of(node, work.device) for node in nodes)
+    if not (ranked := fitting(work, fixed, whole, any_will_do=is_busy)):
         raise nothing_fits(work, fixed, whole, workers)
-    work = ranked[0].work
-
-    free = find_blocks(nodes, work.device, per_block)
-    if sum(free_devices(free)) == sum(free_devices(whole)):
+    if not is_busy:
         return ranked
-    ideal = ranked[0].layout
+
+    work, ideal = ranked[0].work, ranked[0].layout
+    free = find_blocks(nodes, work.device, per_block)
     workers = ideal.degrees.workers
     ranked = Search(work, fixed, free).ranked(workers) if workers <= capacity(work, free) else []
     if not ranked or ranked[0].layout.straddles > ideal.straddles:

@@ -44,23 +44,22 @@ class Candidate:
         return self.timing.layout
 
     @classmethod
-    def of(cls, timing: Timing, batches: Microbatches) -> "Candidate":
+    def of(cls, timing: Timing, batches: Microbatches, step_s: float | None = None) -> "Candidate":
         pieces, layout = timing.pieces, timing.layout
         peak = peak_bytes(pieces, batches, timing.replicas, layout.slow_edges)
         has_room = fits(pieces, layout, batches, peak)
-        return cls(timing, batches, peak, has_room, timing.mean_step_s(batches))
+        return cls(timing, batches, peak, has_room, step_s or timing.mean_step_s(batches))
 
     @classmethod
     def fastest(cls, timing: Timing) -> "Candidate":
         """With the fastest microbatch that fits, or else the smallest."""
         options = microbatch_options(timing.work, timing.layout.degrees, timing.shares.largest)
-        by_speed = sorted(
-            options, key=lambda b: timing.mean_step_s(b) * (1 if b.even else UNEVEN_MICROBATCHES)
-        )
+        step_s = {batches: timing.mean_step_s(batches) for batches in options}
+        by_speed = sorted(options, key=lambda b: step_s[b] * (1 if b.even else UNEVEN_MICROBATCHES))
         too_large = math.inf
         for batches in by_speed:
             if batches.tokens < too_large:
-                if (candidate := cls.of(timing, batches)).fits:
+                if (candidate := cls.of(timing, batches, step_s[batches])).fits:
                     return candidate
                 too_large = batches.tokens
         return candidate
@@ -77,14 +76,16 @@ def capacity(work: Workload, blocks: Blocks) -> int:
     return max(free_devices(blocks), default=0) if one_block else sum(free_devices(blocks))
 
 
-def fitting(work: Workload, fixed: dict[str, int], blocks: Blocks) -> list[Candidate]:
-    """The job's layouts that fit, the best first.
+def fitting(
+    work: Workload, fixed: dict[str, int], blocks: Blocks, any_will_do: bool = False
+) -> list[Candidate]:
+    """The job's layouts that fit, the best first. `any_will_do` is that of `Search`.
 
     `auto` shards parameters only if none fits otherwise, or to keep a group from spanning blocks.
     """
     workers, best = work.spec.resources.workers, list[Candidate]()
     for settled in work.settled():
-        search = Search(settled, fixed, blocks)
+        search = Search(settled, fixed, blocks, any_will_do)
         found = search.ranked(workers) if workers else search.on_fewest_workers()
         if found and (not best or found[0].layout.straddles < best[0].layout.straddles):
             best = found
@@ -94,8 +95,12 @@ def fitting(work: Workload, fixed: dict[str, int], blocks: Blocks) -> list[Candi
 
 
 class Search:
-    def __init__(self, work: Workload, fixed: dict[str, int], blocks: Blocks) -> None:
+    def __init__(
+        self, work: Workload, fixed: dict[str, int], blocks: Blocks, any_will_do: bool = False
+    ) -> None:
+        """With `any_will_do`, it ends at the first layout that fits and straddles nothing."""
         self.work, self.fixed, self.blocks = work, fixed, blocks
+        self._any_will_do = any_will_do
         self._pieces = cache(partial(Pieces, work))
         hosts = [host for hosts in blocks.values() for host in hosts]
         self._most_memory = max((host.memory or math.inf for host in hosts), default=0)
@@ -140,7 +145,12 @@ class Search:
 
         allowed = (d for d in fillings(self.work, self.fixed, workers) if d.pipeline <= most_stages)
         for _, tier in groupby(sorted(allowed, key=oddness), key=oddness):
-            if found := [c for d in tier if self._may_fit(d) for c in self._candidates(placer, d)]:
+            found = []
+            for each in (c for d in tier if self._may_fit(d) for c in self._candidates(placer, d)):
+                if self._any_will_do and not each.layout.straddles:
+                    return [each]
+                found.append(each)
+            if found:
                 # A move to roomier devices can make a layout straddle more than its tier.
                 least = min(candidate.layout.straddles for candidate in found)
                 found = [candidate for candidate in found if candidate.layout.straddles == least]
@@ -156,7 +166,11 @@ class Search:
         return None
 
     def _may_fit(self, degrees: Degrees) -> bool:
-        return self._most_memory == math.inf or self._least_bytes(degrees) <= self._most_memory
+        if self._most_memory == math.inf:
+            return True
+        holders = degrees.tensor * degrees.pipeline * degrees.expert
+        mean = least_bytes(self.work, degrees.data * degrees.sequence) / holders  # needs no cut
+        return mean <= self._most_memory and self._least_bytes(degrees) <= self._most_memory
 
     def _least_bytes(self, degrees: Degrees) -> int:
         """A bound that needs no placement: the smallest microbatch, and all replicas in a block."""

@@ -36,10 +36,10 @@ def state_bytes(
     return _whole(work, undivided, replicas) + divided + carried
 
 
-def least_bytes(work: Workload) -> int:
-    """Of all ranks together, in any layout."""
-    alone = Replicas(1, 1)
-    return (_divided if work.shards_params else _whole)(work, work.shape.weights, alone)
+def least_bytes(work: Workload, copies: int = 1) -> int:
+    """Of the ranks that hold one of so many copies of the model, in any layout."""
+    replicas = Replicas(copies, 1)
+    return (_divided if work.shards_params else _whole)(work, work.shape.weights, replicas)
 
 
 def gathered_bytes(pieces: Pieces, stage: int) -> tuple[int, int, int]:

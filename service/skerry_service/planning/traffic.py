@@ -79,9 +79,11 @@ class Traffic:
         if len(layout.shard_groups) == 1:
             return
         blocks = (shard.blocks for shard in layout.shard_groups)
+        on_blocks: Counter[tuple[str, ...]] = Counter()  # many pieces have twins on the same
         for position, twins in enumerate(zip(*blocks, strict=True)):
             stage, lane = divmod(position, lanes)
-            parameters = sum(pieces.trained[stage][lane::lanes])
+            on_blocks[twins] += sum(pieces.trained[stage][lane::lanes])
+        for twins, parameters in on_blocks.items():
             if work.shard == "all":
                 collective(self.reduce, "twin", twins, parameters * work.twin_sync_bytes)
                 back = wire_bytes(work.dtypes.cross_block_params)
@@ -92,6 +94,8 @@ class Traffic:
     def _copied_parameters(self, pieces: Pieces, layout: Layout) -> None:
         """Each holder of a tied embedding, or of whole keys and values, sums what it owns."""
         work, shape, lanes = pieces.work, pieces.work.shape, layout.lanes
+        if not (shape.tied or layout.straddles):
+            return
         for copies, blocks in layout.shard_groups:
             sharers = Replicas(len(copies), len(layout.shard_groups)).sharers(work)
             size = 2 * 4 * len(copies) / sharers
@@ -114,6 +118,8 @@ class Traffic:
             size = row * rows / lanes  # a tensor group's ranks each send a share
             for lane in range(lanes):
                 for stage, (here, there) in enumerate(pairwise(blocks[lane::lanes] * pieces.turns)):
+                    if here == there:
+                        continue
                     self.between_stages.send("pipeline", here, there, size)
                     if stage >= pieces.first_with_backward:
                         self.between_stages.send("pipeline", there, here, size)
