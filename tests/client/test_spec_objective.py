@@ -3,7 +3,8 @@
 import pytest
 
 from skerry import JobSpec, SpecError
-from skerry.spec.variants import runs
+from skerry.sdk.local import given_fields
+from skerry.spec.variants import copied, runs
 
 LEAST = {"model": {"name": "a/b"}, "data": {"train": "a.jsonl"}, "train": {"steps": 1}}
 
@@ -48,3 +49,37 @@ def test_an_option_can_be_set_or_swept_where_the_spec_has_only_the_name(tmp_path
     assert [run.document["objective"] for run in swept] == [
         {"name": "dpo", "beta": beta} for beta in (1, 2)
     ]
+
+
+@pytest.mark.parametrize(
+    ("sections", "lr"),
+    [
+        ({}, 1e-4),
+        ({"lora": {}}, 1e-4),
+        ({"objective": "dpo"}, 1e-6),
+        ({"objective": "dpo", "lora": {}, "optimizer": {"warmup_steps": 3}}, 1e-5),
+        ({"objective": "dpo", "optimizer": {"lr": 1e-4}}, 1e-4),
+    ],
+)
+def test_the_default_learning_rate_suits_the_objective(sections, lr):
+    spec = JobSpec.parse(LEAST | sections)
+    assert spec.optimizer.warmup_steps == sections.get("optimizer", {}).get("warmup_steps", 0)
+    sent, stored = given_fields(spec), spec.model_dump(mode="json")
+    assert ("lr" in sent.get("optimizer", {})) == ("lr" in sections.get("optimizer", {}))
+    for each in spec, JobSpec.parse(sent), JobSpec.parse(stored):
+        assert each.optimizer.lr == lr
+
+
+@pytest.mark.parametrize(
+    ("old", "changes", "lr"),
+    [
+        ("next_token", {"objective": "dpo"}, 1e-6),
+        ("next_token", {"objective.name": "dpo", "optimizer.lr": 0.5}, 0.5),
+        ("dpo", {"objective": "next_token"}, 1e-4),
+        ("dpo", {"objective.beta": 0.5}, 0.25),
+        ("dpo", {"objective": "dpo"}, 0.25),
+    ],
+)
+def test_a_copy_keeps_the_learning_rate_only_for_the_same_objective(old, changes, lr):
+    source = LEAST | {"objective": old, "optimizer": {"lr": 0.25}}
+    assert JobSpec.parse(copied(source, changes, is_own=True)).optimizer.lr == lr

@@ -24,7 +24,7 @@ from pydantic_core import ErrorDetails, InitErrorDetails
 
 from skerry.faults import Fault, SpecError
 from skerry.spec.limits import LIMITS
-from skerry.spec.objective import NEXT_TOKEN, Objective
+from skerry.spec.objective import DPO, NEXT_TOKEN, Objective
 from skerry.spec.rules import ALL_AUTO, DEGREES, RULES, broken_rules
 from skerry.spec.sections import (
     CheckpointSpec,
@@ -233,7 +233,15 @@ class JobSpec(Section, metaclass=_Explaining):
                 ],
                 hide_input=True,
             )
+        spec._suit_lr_to_objective()
         return spec
+
+    def _suit_lr_to_objective(self) -> None:
+        """It still counts as not given, so that it follows a change of the objective."""
+        given = self.optimizer.model_fields_set
+        if self.objective.name == DPO and "lr" not in given:
+            values = dict(self.optimizer) | {"lr": 1e-5 if self.lora else 1e-6}
+            self.optimizer = OptimizerSpec.model_construct(set(given), **values)
 
 
 SECTIONS: dict[str, type[Section]] = {

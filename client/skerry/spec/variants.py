@@ -54,7 +54,12 @@ def copied(spec: Mapping[str, Any], changes: Any, *, is_own: bool) -> Any:
         copy.name = " ".join(words) or None
     if not is_own:
         copy.visibility, copy.report_to, copy.resources.priority = "private", [], 0
-    return _changed(copy.model_dump(mode="json"), nested(changes))
+    document, changes = copy.model_dump(mode="json"), nested(changes)
+    objective = changes.get("objective")
+    name = objective.get("name") if isinstance(objective, Mapping) else objective
+    if name not in (None, copy.objective.name):
+        del document["optimizer"]["lr"]  # it suited the old one
+    return _changed(document, changes)
 
 
 def _changed(document: Any, changes: Any) -> Any:
