@@ -9,12 +9,12 @@ import pytest
 
 from skerry.cluster import Check, ClusterInfo
 from skerry.job import JobState
-from skerry_service.scheduling.resizing import STEADY_S, VERDICT_S
+from skerry_service.scheduling.resizing import REJOIN_S, STEADY_S, VERDICT_S
 from tests.cluster.samples import step
 from tests.planning.cases import cluster
 from tests.service.pretend import PretendCluster, one_database, queue, reach, scheduling
 from tests.service.process import eventually
-from tests.service.records import RUNNING
+from tests.service.records import CHIEF, RUNNING
 
 pytestmark = one_database
 
@@ -28,12 +28,14 @@ class Blocks(PretendCluster):
         super().__init__(storage)
         self.store, self.now, self.start_s = store, int(time.time()), 5
         self.away, self.unfit, self.plans, self.looks = set(), set(), {}, 0
+        self.head = ""
+        """Ends each node's id, which is another under a new head."""
 
     def info(self):
         self.looks += 1
         used = Counter(r.node_id for id_ in [*self.held] for r in self.plans[id_].ranks)
         nodes = [
-            node.model_copy(update={"free_cpus": 1 - used[node.id]})
+            node.model_copy(update={"id": (id_ := node.id + self.head), "free_cpus": 1 - used[id_]})
             for node in cluster([1, 1], [1, 1])
             if node.id not in self.away
         ]
@@ -134,6 +136,34 @@ def test_nodes_that_return_in_time_spare_a_job_the_shrinking(store, ray):
     ray.bring_back()
     ray.expect({job_id: 4})
     assert resizes(store, job_id) == []
+
+
+@pytest.mark.parametrize("rejoined", [4, 2])
+def test_a_job_that_heard_only_of_a_lost_node_waits_for_all_to_join_a_new_head(
+    store, ray, rejoined
+):
+    job_id = ray.train()
+    ray.head = "-again"
+    ray.lose(job_id, is_cut=False)
+    eventually(lambda: not store.get(job_id).supervisor)
+    ray.expect({job_id: 0})
+    ray.expect({job_id: 0}, after_s=REJOIN_S - 1)
+    if rejoined == 4:
+        ray.bring_back()
+    ray.expect({job_id: rejoined}, after_s=1)
+    assert resizes(store, job_id) == [(1, 4, 2)] * (rejoined == 2)
+
+
+def test_the_queue_lists_a_job_that_waits_to_shrink_where_the_scheduler_has_it(store, ray):
+    ray.lose(job_id := ray.train())
+    ray.expect({job_id: 0})
+    equal, urgent = queue(store, workers=4), queue(store, workers=4, priority=1)
+    ray.expect({job_id: 0, equal: 0, urgent: 0})
+    listed, cursor = [], None
+    for _ in range(3):
+        page = store.summaries.queue(CHIEF, cursor, 1, ray.scheduler.resizing_jobs)
+        listed, cursor = listed + [each.id for each in page.items], page.next
+    assert listed == [urgent, job_id, equal]
 
 
 def test_a_job_takes_returned_nodes_before_its_equals_and_uses_no_restart(store, ray):

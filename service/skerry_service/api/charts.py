@@ -96,4 +96,4 @@ def list_queue(
     caller: Caller, service: TheService, cursor: QueueCursor = None, limit: Limit = 100
 ) -> SummaryPage:
     """Jobs that wait for devices: recovering ones first, then by priority, owners' use and age."""
-    return service.store.summaries.queue(caller, cursor, limit)
+    return service.store.summaries.queue(caller, cursor, limit, service.scheduler.resizing_jobs)

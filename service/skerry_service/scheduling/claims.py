@@ -9,6 +9,7 @@ from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry_service.planning import Shortage
 from skerry_service.planning.blocks import all_of, free_of
+from skerry_service.store.turns import Standing, Turn, turn
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,15 @@ class Waiting:
     overtaken: int
     place: Callable[[list[Node]], Plan]
     """Plans the job on these nodes' free devices, or raises `Shortage` or `SpecError`."""
-    recovering: bool = False
-    resizing: bool = False
-    """It grows, or waits before it shrinks. That goes before its equals in priority, no more."""
+    standing: Standing = Standing.QUEUED
     grows_to: int = 0
     """Of a job that runs with too few workers: the fewest that are worth another start."""
     used: float = 0.0
     """By its owner, lately."""
 
     @property
-    def turn(self) -> tuple[bool, int, bool, float, int]:
-        first = self.recovering and not self.resizing
-        return not first, -self.priority, not self.resizing, self.used, self.number
+    def turn(self) -> Turn:
+        return turn(self.standing, self.priority, self.used, self.number)
 
     def fits(self, nodes: list[Node]) -> bool:
         try:

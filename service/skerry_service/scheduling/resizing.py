@@ -21,6 +21,7 @@ from skerry_service.scheduling.history import History
 from skerry_service.scheduling.sizing import Planner
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
+from skerry_service.store.turns import Standing
 
 REJOIN_S = 30.0
 """About how long nodes take to join again once their Ray has ended."""
@@ -60,10 +61,10 @@ class Resizing:
         claim = Waiting(job.id, job.priority, job.number, steps, job.overtaken, planner.place)
         if not job.plan:
             return claim
-        place = partial(planner.place_again, last=job.plan, shrink=self._shrink(job))
+        place = partial(planner.place_again, last=job.plan, shrink=self._shrink(job, job.plan))
         if job.supervisor:
             return self._claim_more(job, job.plan, replace(claim, place=place))
-        unfit, recovering = self._unfit(job), job.state == JobState.RECOVERING
+        unfit = self._unfit(job)
 
         def place_on_the_fit(nodes: list[Node]) -> Plan:
             if unfit:
@@ -71,8 +72,7 @@ class Resizing:
                     return place([node for node in nodes if node.id not in unfit])
             return place(nodes)
 
-        resizing = recovering and (not job.cause or self._wait_s(job) is not None)
-        return replace(claim, place=place_on_the_fit, recovering=recovering, resizing=resizing)
+        return replace(claim, place=place_on_the_fit, standing=self._standing(job))
 
     def why_not_yet(self, job: Job, plan: Plan) -> str | None:
         """Of a job that could start with this plan."""
@@ -116,7 +116,7 @@ class Resizing:
         return replace(
             claim,
             place=lambda nodes: claim.place([node for node in nodes if node.id not in shunned]),
-            resizing=True,
+            standing=Standing.RESIZING,
             grows_to=least,
         )
 
@@ -145,12 +145,21 @@ class Resizing:
         culprits = new & {rank.node_id for rank in plan.ranks if rank.node in named}
         verdicts |= dict.fromkeys(culprits or new, _Verdict(faults == [], self._clock()))
 
-    def _shrink(self, job: Job) -> Literal["now", "if_too_large", "never"]:
+    def _standing(self, job: Job) -> Standing:
+        if job.state != JobState.RECOVERING:
+            return Standing.QUEUED
+        has_a_choice = not job.cause or self._wait_s(job) is not None
+        return Standing.RESIZING if has_a_choice else Standing.RECOVERING
+
+    def _shrink(self, job: Job, last: Plan) -> Literal["now", "if_too_large", "never"]:
         if job.supervisor:
             return "now"
         now = self._clock()
         rejoining = now - max(self._since.values(), default=now) < REJOIN_S
-        if rejoining and job.cause and job.cause.cause in (HEAD_LOST, SERVER_LEAVES):
+        # A supervisor can report a lost node before the server misses the head. Then only the
+        # nodes' ids tell, which are all new under a new head.
+        are_new = _nodes(last).isdisjoint(self._since)
+        if rejoining and job.cause and (are_new or job.cause.cause in (HEAD_LOST, SERVER_LEAVES)):
             return "never"
         return "now" if job.state == JobState.RECOVERING else "if_too_large"
 

@@ -2,8 +2,9 @@
 
 import json
 from bisect import bisect_right
+from collections.abc import Collection
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from sqlalchemy import Row, bindparam, select
 from sqlalchemy.orm import Session, sessionmaker
@@ -15,8 +16,9 @@ from skerry_service.rights import Right, for_watchers, right_to
 from skerry_service.store.listing import Entry, Listing, Wanted
 from skerry_service.store.owners import Owners
 from skerry_service.store.tables import Job, JobEvent
+from skerry_service.store.turns import Standing, Turn, turn
 
-PLACE_IN_QUEUE = r"^[01]_-?[0-9]{1,10}_[0-9]{1,10}_[a-z0-9._@-]{1,64}$"
+PLACE_IN_QUEUE = r"^[012]_-?[0-9]{1,10}_[0-9]{1,10}_[a-z0-9._@-]{1,64}$"
 """The queue's cursor: the last job's `_Place`, which outlasts that job."""
 
 
@@ -54,14 +56,10 @@ class SummaryPage(Page[Summary]):
 
 
 class _Place(NamedTuple):
-    queued: int
+    standing: Standing
     priority: int
     number: int
     owner: str
-
-    @classmethod
-    def of(cls, entry: Entry) -> Self:
-        return cls(int(entry.state == JobState.QUEUED), entry.priority, entry.number, entry.owner)
 
 
 _NEWEST_EVENTS = select(JobEvent.json).order_by(JobEvent.seq.desc())
@@ -87,25 +85,33 @@ class Summaries:
         page = self._listing.page(caller, wanted, cursor, limit)
         return SummaryPage(items=self._rows(page.entries, caller), **page._asdict())
 
-    def queue(self, caller: TokenInfo, after: str | None, limit: int) -> SummaryPage:
-        """Jobs that wait for devices, in the order in which the scheduler looks at them."""
+    def queue(
+        self, caller: TokenInfo, after: str | None, limit: int, resizing: Collection[str] = ()
+    ) -> SummaryPage:
+        """Jobs that wait for devices, in the scheduler's order. `resizing` are ids from there."""
         use = self._owners.use()
 
-        def turn(place: _Place) -> tuple[int, int, float, int]:
-            return place.queued, -place.priority, use[place.owner], place.number
+        def place(entry: Entry) -> _Place:
+            standing = Standing.QUEUED
+            if entry.state == JobState.RECOVERING:
+                standing = Standing.RESIZING if entry.id in resizing else Standing.RECOVERING
+            return _Place(standing, entry.priority, entry.number, entry.owner)
+
+        def turn_of(place: _Place) -> Turn:
+            return turn(place.standing, place.priority, use[place.owner], place.number)
 
         found = self._listing.find(caller, Wanted([JobState.QUEUED, JobState.RECOVERING]))
         waiting = [each for each in found if each.state == JobState.QUEUED or not each.placed]
-        waiting.sort(key=(key := lambda entry: turn(_Place.of(entry))))
+        waiting.sort(key=(key := lambda entry: turn_of(place(entry))))
         start = 0
         if after:
-            queued, priority, number, owner = after.split("_", 3)
-            last = _Place(int(queued), int(priority), int(number), owner)
-            start = bisect_right(waiting, turn(last), key=key)
+            standing, priority, number, owner = after.split("_", 3)
+            last = _Place(Standing(int(standing)), int(priority), int(number), owner)
+            start = bisect_right(waiting, turn_of(last), key=key)
         page, more = waiting[start : start + limit], len(waiting) > start + limit
         return SummaryPage(
             items=self._rows(page, caller),
-            next="_".join(map(str, _Place.of(page[-1]))) if more else None,
+            next="_".join(map(str, place(page[-1]))) if more else None,
             offset=start,
             total=len(waiting),
         )
