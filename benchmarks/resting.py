@@ -2,7 +2,6 @@
 
 import time
 
-import tests.runtime.crowded  # noqa: F401
 from skerry.messages.tasks import Train
 from skerry_worker import tasks
 from skerry_worker.runtime.training.loop import Loop

@@ -16,11 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from skerry.cli import main
 from skerry_service.cluster import Cluster, ClusterError
-from skerry_service.cluster.head import Head
 from skerry_service.cluster.head_process import kill
 from skerry_service.cluster.links import OVERRIDE, Links, overriding_url
 from skerry_worker.node import ray_private
-from tests.cluster.driver import driver_of
 from tests.service.jobs import ENDLESS, Jobs
 from tests.service.process import ServerProcess, alive, eventually, missing
 from tests.spendable import Spendable
@@ -33,17 +31,6 @@ FIGURES = r"step (\d+),? loss (\d+\.\d{4})"
 def jobs(service, tmp_path_factory):
     with Jobs(service, tmp_path_factory.mktemp("dashboard")) as jobs:
         yield jobs
-
-
-@pytest.fixture(scope="module")
-def head(service):
-    return Head.find(service.home / "ray")
-
-
-@pytest.fixture(scope="module")
-def driver(head):
-    with driver_of(head) as driver:
-        yield driver
 
 
 @pytest.fixture(scope="module")

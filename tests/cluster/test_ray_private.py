@@ -14,22 +14,8 @@ import psutil
 import pytest
 import ray
 
-from skerry_service.cluster.head import Head
 from skerry_worker.node import ray_private
-from tests.cluster.driver import driver_of
 from tests.cluster.jobs import ROOT, eventually, gone
-
-
-@pytest.fixture(scope="module")
-def head(service):
-    service.api.get("/cluster").raise_for_status()
-    return Head.find(service.home / "ray")
-
-
-@pytest.fixture(scope="module")
-def driver(head):
-    with driver_of(head) as driver:
-        yield driver
 
 
 def public_nodes():
