@@ -24,7 +24,7 @@ from pydantic_core import ErrorDetails, InitErrorDetails
 
 from skerry.faults import Fault, SpecError
 from skerry.spec.limits import LIMITS
-from skerry.spec.objective import DPO, NEXT_TOKEN, Objective
+from skerry.spec.objective import BUILT_IN, NEXT_TOKEN, Objective
 from skerry.spec.rules import ALL_AUTO, DEGREES, RULES, broken_rules
 from skerry.spec.sections import (
     CheckpointSpec,
@@ -238,9 +238,9 @@ class JobSpec(Section, metaclass=_Explaining):
 
     def _suit_lr_to_objective(self) -> None:
         """It still counts as not given, so that it follows a change of the objective."""
-        given = self.optimizer.model_fields_set
-        if self.objective.name == DPO and "lr" not in given:
-            values = dict(self.optimizer) | {"lr": 1e-5 if self.lora else 1e-6}
+        given, kind = self.optimizer.model_fields_set, BUILT_IN.get(self.objective.name)
+        if kind and kind.default_lr and "lr" not in given:
+            values = dict(self.optimizer) | {"lr": kind.default_lr[bool(self.lora)]}
             self.optimizer = OptimizerSpec.model_construct(set(given), **values)
 
 
