@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--dashboard", action="store_true", help="after a visit to it")
     parser.add_argument("--threads", action="store_true", help="by thread")
     options = parser.parse_args()
-    os.environ.setdefault("PYTHONPATH", str(Path(__file__).parents[1]))
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     os.environ["STEP_S"] = str(options.step_s)
     with tempfile.TemporaryDirectory() as folder:
         server = ServerProcess(Path(folder, "home"), "--data-root", folder)

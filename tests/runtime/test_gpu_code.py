@@ -140,6 +140,15 @@ def test_the_host_waits_for_the_device_as_seldom_with_many_microbatches(lab, par
     assert few.reads == many.reads <= 3
 
 
+def test_check_gpu_names_a_transformers_that_is_too_old(tmp_path):
+    (record := tmp_path / "transformers-5.17.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: transformers\nVersion: 5.17.0\n")
+    command = [sys.executable, "-m", "benchmarks.check_gpu"]
+    ended = subprocess.run(command, env={"PYTHONPATH": tmp_path}, capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert "has transformers 5.17.0. Run: pip install 'transformers<" in ended.stderr
+
+
 def test_check_gpu_runs_on_cpus_without_ray_and_goes_on_past_a_failure(tmp_path):
     script = """if True:
         import sys

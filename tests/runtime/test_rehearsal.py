@@ -216,6 +216,7 @@ def test_a_shortened_step_has_the_whole_steps_peak(lab, monkeypatch):
     assert step.peaks(job) == pytest.approx(short, rel=1e-3)  # but for the ids of its samples
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its meta addmm takes no out_dtype")
 def test_the_count_of_memory_is_that_of_torchs_own_tracker(lab):
     job = medium(lab, "llama", global_batch_size=2)
     trainer = step.lone_trainer(job, Blueprint.read(job.spec.model, "/"), 0, MetaBackend())

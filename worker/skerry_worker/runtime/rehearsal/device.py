@@ -100,7 +100,7 @@ _layouts: dict[object, list[_Layout]] = {}
 
 def _run(operator: Any, args: Any, kwargs: Any) -> Any:
     """Torch works out most shapes in slow Python, and every layer asks for the same again."""
-    if operator is aten.addmm.dtype_out:  # torch 2.11 would take its type for `beta`
+    if operator is aten.addmm.dtype_out:  # before 2.13, torch would take its type for `beta`
         return kwargs["out"]
     if operator.is_view or (args and isinstance(args[0], Tensor) and not args[0].is_meta):
         return operator(*args, **kwargs)

@@ -288,7 +288,7 @@ def build_model(
         if not model.module.supports_gradient_checkpointing:
             message = f"transformers cannot do this for {blueprint.config.model_type} models."
             raise InputError("train.activation_checkpointing", message)
-        model.module.gradient_checkpointing_enable({"use_reentrant": False})
+        model.module.activation_checkpointing_enable({"use_reentrant": False})
         model.module.disable_input_require_grads()  # or frozen layers would get a backward pass
     if not drops:  # noise would swamp the small difference between two long sums
         never_drop(model.module)
