@@ -238,10 +238,11 @@ class JobSpec(Section, metaclass=_Explaining):
 
     def _suit_lr_to_objective(self) -> None:
         """It still counts as not given, so that it follows a change of the objective."""
-        given, kind = self.optimizer.model_fields_set, BUILT_IN.get(self.objective.name)
-        if kind and kind.default_lr and "lr" not in given:
-            values = dict(self.optimizer) | {"lr": kind.default_lr[bool(self.lora)]}
-            self.optimizer = OptimizerSpec.model_construct(set(given), **values)
+        kind = BUILT_IN.get(self.objective.name)
+        if kind and kind.default_lr and "lr" not in self.optimizer.model_fields_set:
+            lr = kind.default_lr[bool(self.lora)]
+            self.optimizer = self.optimizer.model_copy(update={"lr": lr})
+            self.optimizer.model_fields_set.remove("lr")
 
 
 SECTIONS: dict[str, type[Section]] = {
