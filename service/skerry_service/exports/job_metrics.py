@@ -44,7 +44,7 @@ Sample = tuple[str, float | None, dict[str, str]]
 class JobMetrics:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._census = Census(datetime.now(UTC))
+        self._census = Census()
         self._lock = threading.Lock()
         # Kept here and not read from the store, where deleting a job would make it fall.
         self._waits = Histogram(
@@ -53,13 +53,12 @@ class JobMetrics:
             buckets=WAIT_BUCKETS,
             registry=None,
         )
+        store.at_first_start.append(lambda wait: self._waits.observe(max(0, wait.total_seconds())))
 
     def collect(self) -> list[Metric]:
         with self._lock, self._store.reading() as session:
             now = datetime.now(UTC)
             standing = self._census.take(session, now)
-            for wait in standing.first_waits:
-                self._waits.observe(max(0, wait.total_seconds()))
             unsent = _unsent(self._store.deliveries.waiting_jobs())
             return [*_of_all(standing, now), *self._waits.collect(), *_of_each(standing), unsent]
 

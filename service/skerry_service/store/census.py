@@ -79,20 +79,13 @@ class Standing:
     """Lately, the latest first."""
     queued_since: datetime | None
     """Of the job that has waited longest."""
-    first_waits: list[timedelta]
-    """From submission to the first start, of the jobs that have started since the last count."""
 
 
 class Census:
     """For one thread at a time."""
 
-    _COMMIT_LAG = timedelta(minutes=5)
-    """A start shows only once it is committed, which is later than the time that it bears."""
-
-    def __init__(self, now: datetime) -> None:
+    def __init__(self) -> None:
         self._records: dict[int, Record] = {}
-        self._starts_from = now
-        self._starts_told: set[int] = set()
 
     def take(self, session: Session, now: datetime) -> Standing:
         counted = session.execute(select(Job.state, func.count()).group_by(Job.state))
@@ -110,7 +103,6 @@ class Census:
             live=[(job, record) for job, record in followed if job.state in LIVE],
             failed=session.scalars(latest_failed).all(),
             queued_since=min(filter(None, since), default=None),
-            first_waits=self._first_waits(session, now),
         )
 
     def _follow(self, session: Session, which: ColumnElement[bool]) -> list[tuple[Job, Record]]:
@@ -119,10 +111,3 @@ class Census:
         for job in jobs:
             self._records[job.number].catch_up(session, job)
         return [(job, self._records[job.number]) for job in jobs]
-
-    def _first_waits(self, session: Session, now: datetime) -> list[timedelta]:
-        query = select(Job.number, Job.created_at, Job.started_at)
-        starts = session.execute(query.where(Job.started_at >= self._starts_from)).all()
-        told, self._starts_told = self._starts_told, {start.number for start in starts}
-        self._starts_from = max(self._starts_from, now - self._COMMIT_LAG)
-        return [start.started_at - start.created_at for start in starts if start.number not in told]

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Engine, delete, func, insert, select
@@ -57,6 +57,8 @@ class Store:
     def __init__(self, engine: Engine, *listeners: Listener) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._listeners = listeners
+        self.at_first_start: list[Callable[[timedelta], None]] = []
+        """Each is told how long a job has waited since its submission."""
         # The lease makes this process the only writer, so a lock here orders all writes.
         self._writing = threading.Lock()
         self.owners = Owners(self._sessions, self.unfinished)
@@ -203,8 +205,12 @@ class Store:
     def start(self, job_id: str, plan: Plan) -> Job:
         """Begin the next attempt, under a new supervisor."""
         with self._change(job_id) as journal:
+            job, is_first = journal.job, journal.job.started_at is None
             lifecycle.start(journal, plan)
-        return journal.job
+        if is_first and job.started_at:
+            for listener in self.at_first_start:
+                listener(job.started_at - job.created_at)
+        return job
 
     def relay(
         self,
