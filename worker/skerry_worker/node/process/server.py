@@ -23,7 +23,7 @@ from skerry_worker.node.process import task
 from skerry_worker.node.process.forking import (
     die_first_without_memory,
     die_with_parent,
-    preloading,
+    import_for_forks,
 )
 from skerry_worker.node.process.forks import ADOPT, INHERIT
 from skerry_worker.node.startup.worker import is_own_user
@@ -60,8 +60,7 @@ def cuda_is_initialised() -> bool:
 def preload(module: str) -> bool:
     """Returns whether children can go on from this process's state."""
     try:
-        with preloading():
-            importlib.import_module(module).preload()
+        import_for_forks(lambda: importlib.import_module(module).preload())
     except Exception:
         traceback.print_exc()  # a fresh child meets it again, and reports it to its job
         return False

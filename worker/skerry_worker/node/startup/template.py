@@ -17,7 +17,7 @@ from contextlib import suppress
 from skerry_worker.node.process.forking import (
     die_first_without_memory,
     die_with_parent,
-    preloading,
+    import_for_forks,
 )
 from skerry_worker.node.startup.worker import is_own_user
 
@@ -39,7 +39,8 @@ def imported_files() -> list[str]:
 def preload(program: str) -> dict[str, tuple[int, int]]:
     """Returns the stamps of what this process has imported."""
     before = stamps(imported_files())  # an upgrade meanwhile changes these too
-    with preloading():
+
+    def imports() -> None:
         runpy.run_path(program)
         import skerry_worker.node.actors.supervisor  # noqa: F401  and so the other actors
         from skerry_worker.node.ray_private import LATE_IMPORTS
@@ -47,6 +48,8 @@ def preload(program: str) -> dict[str, tuple[int, int]]:
         for module in LATE_IMPORTS:
             with suppress(ImportError):
                 importlib.import_module(module)
+
+    import_for_forks(imports)
     return stamps(imported_files()) | before
 
 
