@@ -82,8 +82,11 @@ class Admission:
         reason = "It is about to be placed." if has_data else PREPARING
         if not any(fault.field.startswith(("model.", "lora.")) for fault in faults):
             try:
+                for_pairs = spec.optimizer_for_pairs()  # while it shows which fields were given
                 spec = spec if has_data else self._pinned(self._resolve(spec))
                 shape, info = self._cluster.probe(spec), self._cluster.info()
+                if shape.pairs:  # of a plugin, only the probe tells
+                    spec = spec.model_copy(update={"optimizer": for_pairs})
                 try:
                     workers = len(plan(with_device(spec, info), shape, at_its_best(info)).ranks)
                 except Shortage as shortage:

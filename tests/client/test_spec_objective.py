@@ -1,10 +1,16 @@
 """The spec's `objective`: a name, or a map with options."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 from skerry import JobSpec, SpecError
+from skerry.cluster import ClusterInfo
 from skerry.sdk.local import given_fields
 from skerry.spec.variants import copied, runs
+from skerry_service.admission import Admission
+from tests.planning.cases import SMALL, cluster
 
 LEAST = {"model": {"name": "a/b"}, "data": {"train": "a.jsonl"}, "train": {"steps": 1}}
 
@@ -73,13 +79,38 @@ def test_the_default_learning_rate_suits_the_objective(sections, lr):
 @pytest.mark.parametrize(
     ("old", "changes", "lr"),
     [
-        ("next_token", {"objective": "dpo"}, 1e-6),
-        ("next_token", {"objective.name": "dpo", "optimizer.lr": 0.5}, 0.5),
-        ("dpo", {"objective": "next_token"}, 1e-4),
-        ("dpo", {"objective.beta": 0.5}, 0.25),
-        ("dpo", {"objective": "dpo"}, 0.25),
+        ({}, {"objective": "dpo"}, 1e-6),
+        ({}, {"objective.name": "dpo", "optimizer.lr": 0.5}, 0.5),
+        ({"objective": "dpo"}, {"objective.name": "next_token"}, 1e-4),
+        ({"objective": "dpo"}, {"objective.beta": 0.5}, 1e-6),
+        ({"objective": "dpo", "lora": {}}, {"lora": None}, 1e-6),
+        ({"objective": "dpo", "optimizer": {"lr": 1e-4}}, {"lora": {}}, 1e-4),
+        ({"objective": "simpo", "optimizer": {"lr": 1e-4}}, {"objective": "dpo"}, 1e-4),
     ],
 )
-def test_a_copy_keeps_the_learning_rate_only_for_the_same_objective(old, changes, lr):
-    source = LEAST | {"objective": old, "optimizer": {"lr": 0.25}}
+def test_a_copys_default_learning_rate_follows_its_changes_and_any_other_stays(old, changes, lr):
+    source = JobSpec.parse(LEAST | old).model_dump(mode="json")
     assert JobSpec.parse(copied(source, changes, is_own=True)).optimizer.lr == lr
+
+
+def test_each_run_of_a_swept_copy_gets_its_own_default_learning_rate():
+    copy = copied(JobSpec.parse(LEAST).model_dump(mode="json"), {}, is_own=True)
+    swept = runs(copy, {"objective": ["next_token", "dpo"]})
+    assert [JobSpec.parse(run.document).optimizer.lr for run in swept] == [1e-4, 1e-6]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "given", "lr"), [(True, {}, 1e-6), (True, {"lr": 1e-4}, 1e-4), (False, {}, 1e-4)]
+)
+def test_a_plugin_on_pairs_gets_that_default_at_admission(pairs, given, lr):
+    ray = SimpleNamespace(
+        pin=lambda spec: spec,
+        probe=lambda spec: replace(SMALL, pairs=pairs),
+        info=lambda: ClusterInfo(blocks=[], nodes=cluster([1])),
+    )
+    sources = SimpleNamespace(check=lambda document: ([], set()))
+    # As for a model from another job, whose spec is written out and read again.
+    admission = Admission(ray, sources, resolve=lambda spec: JobSpec.parse(spec.model_dump()))
+    spec = JobSpec.parse(LEAST | {"objective": "simpo", "optimizer": given})
+    assert admission.admit(spec)[0].optimizer.lr == lr
+    assert spec.optimizer.lr == 1e-4  # a retry under its idempotency key must find it unchanged

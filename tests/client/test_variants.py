@@ -59,7 +59,8 @@ def test_a_copy_keeps_nothing_that_held_only_for_the_old_job():
     old.model.revision = "c0ffee"
     spec = in_sweep(old, "lr=1 r=2", "sweep-0123abcd").model_dump(mode="json")
     assert (spec["name"], spec["tags"]) == ("my run lr=1 r=2", ["x", "sweep-0123abcd"])
-    assert copied(spec, {"model.name": "a/b"}, is_own=True) == old.model_dump(mode="json")
+    same = JobSpec.parse(copied(spec, {"model.name": "a/b"}, is_own=True))
+    assert same.model_dump() == old.model_dump()
     theirs = JobSpec.parse(copied(spec, {"model.name": "c/d", "train.steps": 3}, is_own=False))
     assert (theirs.visibility, theirs.report_to, theirs.resources.priority) == ("private", [], 0)
     assert (theirs.model.revision, theirs.train.steps, theirs.train.epochs) == (None, 3, None)

@@ -190,6 +190,14 @@ class JobSpec(Section, metaclass=_Explaining):
     def has_frozen_weights(self) -> bool:
         return bool(self.lora or self.model.freeze)
 
+    def optimizer_for_pairs(self) -> OptimizerSpec:
+        """Preferences take a far lower rate by default. That still counts as not given."""
+        if "lr" in self.optimizer.model_fields_set:
+            return self.optimizer
+        optimizer = self.optimizer.model_copy(update={"lr": 1e-5 if self.lora else 1e-6})
+        optimizer.model_fields_set.remove("lr")
+        return optimizer
+
     def given_degrees(self) -> dict[str, int]:
         """Those that are not left to the planner. A fractional microbatch gives `sequence`."""
         degrees = {name: n for name, n in self.parallel if name in DEGREES and n != "auto"}
@@ -233,16 +241,9 @@ class JobSpec(Section, metaclass=_Explaining):
                 ],
                 hide_input=True,
             )
-        spec._suit_lr_to_objective()
+        if (kind := BUILT_IN.get(spec.objective.name)) and kind.reads_pairs:
+            spec.optimizer = spec.optimizer_for_pairs()
         return spec
-
-    def _suit_lr_to_objective(self) -> None:
-        """It still counts as not given, so that it follows a change of the objective."""
-        kind = BUILT_IN.get(self.objective.name)
-        if kind and kind.default_lr and "lr" not in self.optimizer.model_fields_set:
-            lr = kind.default_lr[bool(self.lora)]
-            self.optimizer = self.optimizer.model_copy(update={"lr": lr})
-            self.optimizer.model_fields_set.remove("lr")
 
 
 SECTIONS: dict[str, type[Section]] = {

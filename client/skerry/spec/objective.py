@@ -35,8 +35,6 @@ _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
     reads_pairs: ClassVar[bool] = False
-    default_lr: ClassVar[tuple[float, float] | None] = None
-    """Without LoRA and with it, where the optimizer's own does not suit."""
 
     @model_validator(mode="before")
     @classmethod
@@ -50,7 +48,6 @@ class Options(BaseModel):
 
 class DpoOptions(Options):
     reads_pairs = True
-    default_lr = 1e-6, 1e-5
     beta: Annotated[Amount, expects("a number above 0, such as 0.1")] = 0.1
 
 

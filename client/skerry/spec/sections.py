@@ -183,7 +183,7 @@ class TrainSpec(Section):
 
 class OptimizerSpec(Section):
     lr: NonNegative = 1e-4
-    """AdamW's peak learning rate. For `objective: dpo` it defaults to 1e-6, or 1e-5 with LoRA."""
+    """AdamW's peak learning rate. On pairs, as with DPO, it defaults to 1e-6, or 1e-5 with LoRA."""
     betas: Annotated[tuple[Beta, Beta], expects("two numbers from 0 and below 1")] = (0.9, 0.95)
     """Decay rates of the two moments."""
     eps: Annotated[Positive, expects("a number above 0")] = 1e-8

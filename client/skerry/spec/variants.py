@@ -12,6 +12,7 @@ from skerry.faults import Fault, SpecError
 from skerry.redaction import redact
 from skerry.spec.job import MAX_NAME, MAX_TAGS, JobSpec
 from skerry.spec.merging import gives, merge, nested, value_at
+from skerry.spec.objective import BUILT_IN
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,10 +56,13 @@ def copied(spec: Mapping[str, Any], changes: Any, *, is_own: bool) -> Any:
     if not is_own:
         copy.visibility, copy.report_to, copy.resources.priority = "private", [], 0
     document, changes = copy.model_dump(mode="json"), nested(changes)
-    objective = changes.get("objective")
-    name = objective.get("name") if isinstance(objective, Mapping) else objective
-    if name not in (None, copy.objective.name):
-        del document["optimizer"]["lr"]  # it suited the old one
+    # A default rate follows `objective` and `lora`. A plugin's default is not known here.
+    lr = document["optimizer"].pop("lr")
+    usual = JobSpec.parse(document, admitted=True).optimizer.lr
+    if lr != usual or copy.objective.name not in BUILT_IN:
+        document["optimizer"]["lr"] = lr
+    if gives(changes, "objective.name") and changes["objective"]["name"] != copy.objective.name:
+        del document["objective"]
     return _changed(document, changes)
 
 
