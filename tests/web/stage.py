@@ -153,7 +153,7 @@ class Stage(Script):
         links = Links("https://ray.example")
         nodes = SimpleNamespace(info=self._cluster, set_aside=self._set_aside, links=links)
         self.roster = Roster(self.store, nodes, time.time, lambda: None)
-        scheduler = SimpleNamespace(roster=self.roster)
+        scheduler = SimpleNamespace(roster=self.roster, resizing_jobs=set())
         copies = Copies(self.store, self.storage.uri, nodes)
         admission = Admission(nodes, Sources(self.storage, [Path("/")]))
         service = Service(
