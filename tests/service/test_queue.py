@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from skerry_service.planning import plan
 from skerry_service.scheduling.claims import Running, Waiting
 from skerry_service.scheduling.queue import MAX_OVERTAKEN, Grow, Preempt, Start, Wait, decide
-from skerry_service.store.turns import Standing
+from skerry_service.store.turns import Precedence
 from tests.planning.cases import LLAMA_70B, SMALL, cluster, job
 
 SLOTS = 4
@@ -92,14 +92,14 @@ def test_a_job_that_no_longer_fits_in_memory_waits_for_its_nodes_and_blocks_nobo
 
 
 def test_a_recovering_job_goes_first_but_keeps_nothing_from_a_higher_priority():
-    recovering = replace(waiting(9, 3, overtaken=MAX_OVERTAKEN), standing=Standing.RECOVERING)
+    recovering = replace(waiting(9, 3, overtaken=MAX_OVERTAKEN), precedence=Precedence.RECOVERING)
     assert starts([waiting(1, 3), waiting(2, 3, priority=1), recovering]) == ["j9"]
     assert starts([waiting(1, 1), waiting(2, 1, priority=1), recovering], [running(2)]) == ["j2"]
 
 
 def test_a_small_job_grows_into_free_devices_only_and_by_enough():
     def kinds(least, *others):
-        small = replace(waiting(0, 4, priority=1), standing=Standing.RESIZING, grows_to=least)
+        small = replace(waiting(0, 4, priority=1), precedence=Precedence.RESIZING, grows_to=least)
         busy = [replace(running(2, priority=1), id=small.id), *others]
         return [type(decision) for decision in decisions([small, waiting(1, 1)], busy)]
 

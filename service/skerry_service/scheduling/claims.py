@@ -9,7 +9,7 @@ from skerry.faults import SpecError
 from skerry.plan import Plan
 from skerry_service.planning import Shortage
 from skerry_service.planning.blocks import all_of, free_of
-from skerry_service.store.turns import Standing, Turn, turn
+from skerry_service.store.turns import Precedence, Turn, turn
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Waiting:
     overtaken: int
     place: Callable[[list[Node]], Plan]
     """Plans the job on these nodes' free devices, or raises `Shortage` or `SpecError`."""
-    standing: Standing = Standing.QUEUED
+    precedence: Precedence = Precedence.QUEUED
     grows_to: int = 0
     """Of a job that runs with too few workers: the fewest that are worth another start."""
     used: float = 0.0
@@ -31,7 +31,7 @@ class Waiting:
 
     @property
     def turn(self) -> Turn:
-        return turn(self.standing, self.priority, self.used, self.number)
+        return turn(self.precedence, self.priority, self.used, self.number)
 
     def fits(self, nodes: list[Node]) -> bool:
         try:

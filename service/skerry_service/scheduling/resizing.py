@@ -21,7 +21,7 @@ from skerry_service.scheduling.history import History
 from skerry_service.scheduling.sizing import Planner
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.store import Job, Store
-from skerry_service.store.turns import Standing
+from skerry_service.store.turns import Precedence
 
 REJOIN_S = 30.0
 """About how long nodes take to join again once their Ray has ended."""
@@ -72,7 +72,7 @@ class Resizing:
                     return place([node for node in nodes if node.id not in unfit])
             return place(nodes)
 
-        return replace(claim, place=place_on_the_fit, standing=self._standing(job))
+        return replace(claim, place=place_on_the_fit, precedence=self._precedence(job))
 
     def why_not_yet(self, job: Job, plan: Plan) -> str | None:
         """Of a job that could start with this plan."""
@@ -116,7 +116,7 @@ class Resizing:
         return replace(
             claim,
             place=lambda nodes: claim.place([node for node in nodes if node.id not in shunned]),
-            standing=Standing.RESIZING,
+            precedence=Precedence.RESIZING,
             grows_to=least,
         )
 
@@ -145,11 +145,11 @@ class Resizing:
         culprits = new & {rank.node_id for rank in plan.ranks if rank.node in named}
         verdicts |= dict.fromkeys(culprits or new, _Verdict(faults == [], self._clock()))
 
-    def _standing(self, job: Job) -> Standing:
+    def _precedence(self, job: Job) -> Precedence:
         if job.state != JobState.RECOVERING:
-            return Standing.QUEUED
+            return Precedence.QUEUED
         has_a_choice = not job.cause or self._wait_s(job) is not None
-        return Standing.RESIZING if has_a_choice else Standing.RECOVERING
+        return Precedence.RESIZING if has_a_choice else Precedence.RECOVERING
 
     def _shrink(self, job: Job, last: Plan) -> Literal["now", "if_too_large", "never"]:
         if job.supervisor:

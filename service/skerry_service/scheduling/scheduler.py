@@ -29,7 +29,7 @@ from skerry_service.scheduling.suspects import Suspects
 from skerry_service.scheduling.tasks import Tasks
 from skerry_service.storage import Storage
 from skerry_service.store import Job, Store
-from skerry_service.store.turns import Standing
+from skerry_service.store.turns import Precedence
 from skerry_service.token_cache import TokenCache
 
 STOPPED = "The server was stopped, and its Ray with it. Resume the job to go on."
@@ -70,7 +70,7 @@ class Scheduler:
         self._strays = True
         """Whether Ray may hold a supervisor of a job that is not placed."""
         self.resizing_jobs: set[str] = set()
-        """The ids of those that have this standing in the queue, as of the last pass."""
+        """The ids of those that have this precedence in the queue, as of the last pass."""
         self._resizing = Resizing(store, cluster, self._tasks, clock)
         self.roster = Roster(store, cluster, clock, self.wake)
         self._suspects = Suspects(cluster, self.roster, clock)
@@ -181,7 +181,7 @@ class Scheduler:
             self._explain(jobs[job_id], reason)
         able = [job for job in jobs.values() if job.id not in lacking]
         waiting = [claim for job in able if (claim := self._resizing.claim(job, planners[job.id]))]
-        self.resizing_jobs = {each.id for each in waiting if each.standing == Standing.RESIZING}
+        self.resizing_jobs = {each.id for each in waiting if each.precedence == Precedence.RESIZING}
         waiting = [self._suspects.steer(jobs[claim.id], claim) for claim in waiting]
         waiting, held_back = take_turns(self._store, waiting, jobs, placed, info, self._refused)
         for job_id, reason in held_back.items():

@@ -16,7 +16,7 @@ from skerry_service.rights import Right, for_watchers, right_to
 from skerry_service.store.listing import Entry, Listing, Wanted
 from skerry_service.store.owners import Owners
 from skerry_service.store.tables import Job, JobEvent
-from skerry_service.store.turns import Standing, Turn, turn
+from skerry_service.store.turns import Precedence, Turn, turn
 
 PLACE_IN_QUEUE = r"^[012]_-?[0-9]{1,10}_[0-9]{1,10}_[a-z0-9._@-]{1,64}$"
 """The queue's cursor: the last job's `_Place`, which outlasts that job."""
@@ -56,7 +56,7 @@ class SummaryPage(Page[Summary]):
 
 
 class _Place(NamedTuple):
-    standing: Standing
+    precedence: Precedence
     priority: int
     number: int
     owner: str
@@ -92,21 +92,21 @@ class Summaries:
         use = self._owners.use()
 
         def place(entry: Entry) -> _Place:
-            standing = Standing.QUEUED
+            precedence = Precedence.QUEUED
             if entry.state == JobState.RECOVERING:
-                standing = Standing.RESIZING if entry.id in resizing else Standing.RECOVERING
-            return _Place(standing, entry.priority, entry.number, entry.owner)
+                precedence = Precedence.RESIZING if entry.id in resizing else Precedence.RECOVERING
+            return _Place(precedence, entry.priority, entry.number, entry.owner)
 
         def turn_of(place: _Place) -> Turn:
-            return turn(place.standing, place.priority, use[place.owner], place.number)
+            return turn(place.precedence, place.priority, use[place.owner], place.number)
 
         found = self._listing.find(caller, Wanted([JobState.QUEUED, JobState.RECOVERING]))
         waiting = [each for each in found if each.state == JobState.QUEUED or not each.placed]
         waiting.sort(key=(key := lambda entry: turn_of(place(entry))))
         start = 0
         if after:
-            standing, priority, number, owner = after.split("_", 3)
-            last = _Place(Standing(int(standing)), int(priority), int(number), owner)
+            precedence, priority, number, owner = after.split("_", 3)
+            last = _Place(Precedence(int(precedence)), int(priority), int(number), owner)
             start = bisect_right(waiting, turn_of(last), key=key)
         page, more = waiting[start : start + limit], len(waiting) > start + limit
         return SummaryPage(

@@ -5,7 +5,7 @@ from enum import IntEnum
 Turn = tuple[bool, int, int, float, int]
 
 
-class Standing(IntEnum):
+class Precedence(IntEnum):
     RECOVERING = 0
     """It goes before all others."""
     RESIZING = 1
@@ -13,6 +13,6 @@ class Standing(IntEnum):
     QUEUED = 2
 
 
-def turn(standing: Standing, priority: int, used: float, number: int) -> Turn:
-    """The lowest goes first. `used` is by the job's owner, and `number` the order of submission."""
-    return standing != Standing.RECOVERING, -priority, standing, used, number
+def turn(precedence: Precedence, priority: int, used: float, number: int) -> Turn:
+    """The lowest goes first. `used` is by the owner, and `number` the order of submission."""
+    return precedence != Precedence.RECOVERING, -priority, precedence, used, number
