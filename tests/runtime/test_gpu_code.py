@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Overriding|without torch.comp
 @pytest.mark.parametrize("case", attention.CASES, ids=str)
 def test_each_kernel_is_called_so_that_it_gives_plain_attention(case):
     attention_kernels._compiled_flex.cache_clear()
+    torch.compiler.reset()  # or which sizes are dynamic would follow from earlier cases
     with as_on_gpus():
         attention.compare(GpuKernels, "cpu", *case)
 

@@ -4,11 +4,14 @@ import gzip
 import hashlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
 
 import fsspec
 import httpx
@@ -46,9 +49,15 @@ IDENTITIES = [
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+    """Below those that the kernel hands out, or another process could get one meanwhile."""
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    ports = random.SystemRandom().sample(range(lowest - 10_000, lowest), 1000)
+    return list(islice(filter(is_free, ports), count))
 
 
 @pytest.fixture(scope="module")
