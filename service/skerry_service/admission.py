@@ -165,7 +165,7 @@ class Admission:
         return self._sources.check(_to_read(spec, has_data))
 
 
-def _to_read(spec: JobSpec, has_data: bool) -> dict[str, Any]:
+def _to_read(spec: JobSpec, has_data: bool) -> dict[str, object]:
     """A job whose data is in the token cache never reads its files again."""
     return spec.model_dump(exclude={"data"} if has_data else None)
 

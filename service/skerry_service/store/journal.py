@@ -1,7 +1,7 @@
 """A job changes by its events: each is numbered, applied to the job's row, and kept."""
 
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from skerry.events import (
     DataEvent,
@@ -73,7 +73,7 @@ class Journal:
         if (state, storable(reason)) != (self.job.state, self.job.reason):
             self.record(StateEvent(state=state, reason=reason))
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, object]]:
         return [{"job": self.job.number, **event._asdict()} for event in self.events]
 
     def _enter(self, event: StateEvent) -> None:

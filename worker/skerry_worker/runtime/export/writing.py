@@ -72,7 +72,7 @@ def write_parts(parts: list[Part], pipeline: ControlGroup, publish: Publish) -> 
 
 def write_file(path: Path, entries: dict[str, Entry], chunks: Iterable[tuple[str, Any]]) -> None:
     """safetensors' own writer wants a whole file in memory, and hides a full disk's `OSError`."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     places, end = {}, 0
     # The widest types go first, so that each tensor is aligned.
     for key, (dtype, shape, size) in sorted(entries.items(), key=lambda item: -item[1].itemsize):
