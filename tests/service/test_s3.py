@@ -4,14 +4,10 @@ import gzip
 import hashlib
 import json
 import os
-import random
 import shutil
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack, suppress
-from itertools import islice
-from pathlib import Path
 
 import fsspec
 import httpx
@@ -29,6 +25,7 @@ from skerry_service.storage import Storage
 from skerry_service.store import Store, open_database
 from skerry_worker import tasks
 from skerry_worker.errors import InputError
+from skerry_worker.node.ray_private import reserve_port
 from tests.client.specs import TEXT, tiny
 from tests.data.test_formats import jsonl, parquet
 from tests.service.jobs import ENDLESS, Jobs
@@ -48,18 +45,6 @@ IDENTITIES = [
 ]
 
 
-def free_ports(count):
-    """Below those that the kernel hands out, or another process could get one meanwhile."""
-    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-
-    def is_free(port):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return True
-
-    ports = random.SystemRandom().sample(range(lowest - 10_000, lowest), 1000)
-    return list(islice(filter(is_free, ports), count))
-
-
 @pytest.fixture(scope="module")
 def environment():
     with pytest.MonkeyPatch.context() as patch:
@@ -75,7 +60,7 @@ def s3(tmp_path_factory, environment):
     (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
     parts = ("master", "volume", "filer", "s3")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = {name: reserve_port() for name in names}
     command = [
         *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-master.electionTimeout=100ms"),
